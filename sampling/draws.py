@@ -1,0 +1,57 @@
+"""One step's rows of logits, tied to the slots whose parameters govern them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .arrays import Array, Arrays
+from .slots import HostSlots, SlotBuffer
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Row `i` of the logits predicts the token after the first `lengths[i]` tokens of `slots[i]`.
+
+    Decide on the host (`host`, `slots`, `lengths`) and compute on the device (`device`, `column`, `history`):
+    that way nothing waits for the device.
+    """
+
+    arrays: Arrays
+    host: HostSlots
+    device: SlotBuffer[Array]
+    slots: NDArray[Any]
+    lengths: NDArray[Any]
+
+    def subset(self, rows: NDArray[Any]) -> "Draws":
+        return Draws(self.arrays, self.host, self.device, self.slots[rows], self.lengths[rows])
+
+    @cached_property
+    def output_lengths(self) -> NDArray[Any]:
+        return np.asarray(self.lengths - self.host.prompt_length[self.slots])
+
+    @cached_property
+    def device_slots(self) -> Array:
+        return self.arrays.upload(self.slots.astype(np.int64))
+
+    def column(self, field: Array) -> Array:
+        """One of `device`'s scalar fields as `[rows, 1]`."""
+        return field[self.device_slots][:, None]
+
+    def table(self, field: Array, width: int) -> Array:
+        """The first `width` entries of one of `device`'s wide fields."""
+        return field[:, :width][self.device_slots]
+
+    def per_row(self, values: NDArray[Any]) -> Array:
+        """Host values, one for each row, as `[rows, 1]` on the device."""
+        return self.arrays.upload(values[:, None])
+
+    def history(self, *, with_prompt: bool) -> tuple[Array, Array]:
+        """Each row's token ids, padded by repeating its last token, and a mask of the entries that are not padding."""
+        counts = self.lengths if with_prompt else self.output_lengths
+        last = self.per_row(self.lengths.astype(np.int64) - 1)
+        index = self.per_row((self.lengths - counts).astype(np.int64)) + self.arrays.arange(int(counts.max()))[None, :]
+        real = index <= last
+        return self.device.token_ids[self.device_slots[:, None], self.arrays.where(real, index, last)], real

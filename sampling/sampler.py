@@ -1,0 +1,84 @@
+"""The one sampler. It runs on the device that holds the logits, and makes one transfer to the host."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import logprobs, rules, truncation
+from .arrays import MASKED, Array, Arrays
+from .draws import Draws
+from .logprobs import TokenLogprobs
+from .noise import draw_keys
+from .slots import NO_LOGPROBS, HostSlots, SlotBuffer
+
+
+class Drawn(NamedTuple):
+    tokens: list[int]
+    logprobs: dict[int, TokenLogprobs]  # by row, for the rows that asked
+    failed: set[int]  # rows whose logits were not numbers
+
+
+class Sampler:
+    def __init__(self, arrays: Arrays, slots: HostSlots, processors: Sequence[rules.LogitsProcessor] = ()) -> None:
+        """`processors` run after the built-in penalties and before temperature."""
+        self._arrays = arrays
+        self._host = slots
+        self._device: SlotBuffer[Array] = slots.map(arrays.upload)
+        self._rules = (*rules.BEFORE_TEMPERATURE, *processors, rules.temperature)
+
+    def sync(self, changed: NDArray[Any], slots: NDArray[Any], positions: NDArray[Any], tokens: NDArray[Any]) -> None:
+        """Update the device's copy: whole rows for `changed`, and `tokens[i]` at `(slots[i], positions[i])`."""
+        arrays = self._arrays
+        if arrays.shares_host_memory:
+            return
+        if len(changed):
+            rows = (arrays.upload(changed.astype(np.int64)),)
+            for target, source in zip(self._device.columns(), self._host.columns(), strict=True):
+                arrays.assign(target, rows, arrays.upload(source[changed]))
+        places = arrays.upload(np.stack([slots, positions]).astype(np.int64))
+        arrays.assign(self._device.token_ids, (places[0], places[1]), arrays.upload(tokens))
+
+    @np.errstate(all="ignore")  # masked logits overflow harmlessly, and rows of NaN are reported in `failed`
+    def sample(self, logits: Array, slots: NDArray[Any], lengths: NDArray[Any]) -> Drawn:
+        """Draw the token after the first `lengths[i]` tokens of `slots[i]`. Overwrites `logits`."""
+        arrays = self._arrays
+        draws = Draws(arrays, self._host, self._device, slots, lengths)
+        asking = np.flatnonzero(self._host.logprob_count[slots] != NO_LOGPROBS)
+        if len(asking):
+            asking_draws, asking_rows = draws.subset(asking), arrays.upload(asking)
+            distribution = logprobs.reported_distribution(logits[asking_rows], asking_draws)
+
+        for rule in self._rules:
+            rule(logits, draws)
+        tokens = self._draw(logits, draws)
+
+        parts = [arrays.to_float(tokens), arrays.take(logits, tokens)]  # float32 holds ids up to 2**24 exactly
+        if len(asking):
+            parts.append(logprobs.pack(distribution, tokens[asking_rows], asking_draws))
+        flat = arrays.download(arrays.concat([part.reshape((1, -1)) for part in parts]))[0]
+
+        ids, chosen_logits, packed = np.split(flat, [len(slots), 2 * len(slots)])
+        reported = logprobs.unpack(packed.reshape(len(asking), -1), asking_draws) if len(asking) else []
+        return Drawn(
+            tokens=ids.astype(np.int64).tolist(),
+            logprobs=dict(zip(asking.tolist(), reported, strict=True)),
+            failed=set(np.flatnonzero(~(np.abs(chosen_logits) < -MASKED)).tolist()),
+        )
+
+    @np.errstate(all="ignore")
+    def score(self, logits: Array, slots: NDArray[Any], lengths: NDArray[Any]) -> list[TokenLogprobs]:
+        """Raw logprobs of the prompt token that follows the first `lengths[i]` tokens of `slots[i]`."""
+        draws = Draws(self._arrays, self._host, self._device, slots, lengths)
+        targets = draws.per_row(self._host.token_ids[slots, lengths].astype(np.int64))
+        packed = logprobs.pack(self._arrays.log_softmax(logits), targets, draws)
+        return logprobs.unpack(self._arrays.download(packed), draws)
+
+    def _draw(self, logits: Array, draws: Draws) -> Array:
+        noisy = self._host.temperature[draws.slots] > 0
+        if not noisy.any():
+            return self._arrays.argmax(logits)
+        keys = draw_keys(self._host.seed[draws.slots], self._host.choice[draws.slots], draws.output_lengths)
+        floor = truncation.lowest_kept(logits, draws)
+        return self._arrays.draw(logits, floor, self._arrays.upload(keys), draws.per_row(noisy))
