@@ -1,0 +1,23 @@
+"""What a backend plugin is written against."""
+
+from .batch import Batch, SlotResult
+from .errors import BackendError, CheckpointError, StartupError
+from .interface import Backend, BackendOptions, CacheGroup, Capability, Limits, LoadConfig, Probe
+from .stepping import Runner, StepBackend
+
+__all__ = [
+    "Backend",
+    "BackendError",
+    "BackendOptions",
+    "Batch",
+    "CacheGroup",
+    "Capability",
+    "CheckpointError",
+    "Limits",
+    "LoadConfig",
+    "Probe",
+    "Runner",
+    "SlotResult",
+    "StartupError",
+    "StepBackend",
+]

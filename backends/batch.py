@@ -1,0 +1,54 @@
+"""What goes into one step, and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..sampling import TokenLogprobs
+
+Ints = NDArray[np.int32]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Flat arrays only, so that it can be sent to other processes. It does not change while a step runs."""
+
+    slots: Ints  # [sequences]
+    starts: Ints  # [sequences + 1]; sequence i owns tokens[starts[i]:starts[i + 1]]
+    tokens: Ints  # [tokens]
+    positions: Ints  # [tokens], consecutive within a sequence
+    block_tables: Ints  # [cache groups, sequences, blocks]; entries that no token attends to are 0
+    draw_at: Ints  # indices into `tokens` whose next token is to be sampled
+    score_at: Ints  # indices into `tokens` whose next prompt token needs its logprob
+    changed_slots: Ints  # rows of the slot buffer written since the last step
+
+    @property
+    def token_sequences(self) -> Ints:
+        """For each token, the index of its sequence in this batch."""
+        return np.repeat(np.arange(len(self.slots), dtype=np.int32), np.diff(self.starts))
+
+    @property
+    def context_lengths(self) -> Ints:
+        """For each sequence, the tokens in its cache once this step has run."""
+        return self.positions[self.starts[1:] - 1] + np.int32(1)
+
+    def cache_entries(self, group: int, block_size: int) -> Ints:
+        """For each token, `block * block_size + offset`: where its key and value go."""
+        blocks = self.block_tables[group, self.token_sequences, self.positions // block_size]
+        return np.asarray(blocks * block_size + self.positions % block_size, np.int32)
+
+
+@dataclass(slots=True)
+class SlotResult:
+    """What a step produced for one slot. A slot with nothing to report may be left out."""
+
+    slot: int
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[TokenLogprobs] = ()  # one per token, if the row asks for logprobs
+    prompt_logprobs: Sequence[TokenLogprobs] = ()  # one per entry of `score_at` that is this slot's
+    finish_reason: FinishReason | None = None  # only for a runtime that ends sequences by itself
+    error: str | None = None  # ends this sequence's request, and no other

@@ -1,0 +1,10 @@
+class StartupError(Exception):
+    """The server cannot start. The message is one line for the operator, and names the cause."""
+
+
+class CheckpointError(StartupError):
+    """A model's files are missing, damaged or of an unsupported kind."""
+
+
+class BackendError(Exception):
+    """The backend can serve nothing more. A failure of one sequence goes in `SlotResult.error` instead."""

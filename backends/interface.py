@@ -1,0 +1,127 @@
+"""The one interface between the engine and the hardware."""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import msgspec
+
+from ..sampling import HostSlots, LogitsProcessor, SamplingParams
+from .batch import Batch, SlotResult
+
+
+class Capability(enum.Enum):
+    """Something a request may need and a backend may lack. The value names the request fields concerned."""
+
+    SEED = "seed"
+    MIN_P = "min_p"
+    PENALTIES = "repetition_penalty, frequency_penalty and presence_penalty"
+    LOGIT_BIAS = "logit_bias"
+    LOGPROBS = "logprobs"
+    TOP_LOGPROBS = "top_logprobs"
+    PROMPT_LOGPROBS = "echo with logprobs"
+    SHAPED_LOGPROBS = "temp_scaled_logprobs and top_p_normalized_logprobs"
+
+    @staticmethod
+    def needed_by(params: SamplingParams) -> "set[Capability]":
+        penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        needs = {
+            Capability.SEED: params.seed is not None,
+            Capability.MIN_P: params.min_p,
+            Capability.PENALTIES: penalised,
+            Capability.LOGIT_BIAS: params.logit_bias,
+            Capability.LOGPROBS: params.logprobs is not None,
+            Capability.TOP_LOGPROBS: params.logprobs,
+            Capability.PROMPT_LOGPROBS: params.prompt_logprobs,
+            Capability.SHAPED_LOGPROBS: params.temp_scaled_logprobs or params.top_p_normalized_logprobs,
+        }
+        return {capability for capability, needed in needs.items() if needed}
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Whether a backend can run on this machine."""
+
+    usable: bool
+    detail: str  # what was found, or what is missing and how to get it
+    rank: int = 0  # `auto` takes the usable backend of highest rank, and none of rank 0
+    idle_device: bool = False  # the hardware is here, and only software is missing
+
+
+class BackendOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Subclass this to declare a backend's own settings, each with a type and a default."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadConfig:
+    """What the operator asked for. None leaves the choice to the backend."""
+
+    model: Path
+    dtype: str = "auto"
+    threads: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_model_len: int | None = None
+    kv_cache_tokens: int | None = None
+    logits_processors: Sequence[LogitsProcessor] = ()
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers that attend to the same span, and so share one block table."""
+
+    blocks: int
+    window: int | None = None  # a token sees this many tokens, itself included
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a loaded backend can take."""
+
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_prompt_len: int | None = None
+    max_output_len: int | None = None
+    block_size: int = 1
+    cache_groups: tuple[CacheGroup, ...] = ()  # none: the backend keeps its own KV cache
+    capabilities: frozenset[Capability] = frozenset(Capability)
+
+
+class Backend(ABC):
+    """Register a subclass under the `slotserve.backends` entry-point group.
+
+    Its module must import without the vendor's libraries, so that `probe` can say what is missing.
+    """
+
+    Options: ClassVar[type[BackendOptions]] = BackendOptions
+
+    def __init__(self, options: BackendOptions | None = None) -> None:
+        self.options = self.Options() if options is None else options
+
+    @classmethod
+    @abstractmethod
+    def probe(cls) -> Probe:
+        """Look for the device and libraries, cheaply and without importing a framework."""
+
+    @abstractmethod
+    async def load(self, config: LoadConfig) -> Limits:
+        """Load the model, off the event loop. Raise `StartupError` for whatever cannot be honoured."""
+
+    @abstractmethod
+    async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
+        """Advance the batch, off the event loop, giving zero or more tokens per slot.
+
+        `slots` is the same buffer at every step, and only the engine writes to it. An exception fails the
+        sequences of this batch; `BackendError` stops the server.
+        """
+
+    def release(self, slot: int) -> None:  # noqa: B027
+        """The sequence in `slot` has ended or was aborted. Called between steps; must not block."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Free the device. Also called after a `load` that failed."""
