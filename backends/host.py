@@ -1,9 +1,15 @@
 """The memory and processors that this process may use, container limits included."""
 
+import contextlib
 import math
+import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 # Per cgroup version: the limit, the usage, and the part of the usage that the kernel can drop.
 _MEMORY_FILES = (
@@ -34,6 +40,15 @@ def usable_cores(root: Path = Path("/")) -> int:
             if len(quota) == 2:  # "max" and -1 are not read as numbers
                 counts.append(math.ceil(quota[0] / quota[1]))
     return max(min(counts), 1)
+
+
+def untouched(shape: Sequence[int], dtype: DTypeLike, *, huge_pages: bool = False) -> NDArray[Any]:
+    """Page-aligned zeros that take memory only where they are written."""
+    count = math.prod(shape)
+    memory = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # advice that only some kernels take
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

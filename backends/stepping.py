@@ -116,13 +116,17 @@ class StepBackend(Backend):
 
         scored: dict[int, list[TokenLogprobs]] = {}
         for rows in _slices(batch.score_at, _SCORED_AT_ONCE):
-            entries = self._sampler.score(self._runner.logits(hidden, rows), token_slots[rows], batch.positions[rows] + 1)
+            entries = self._sampler.score(
+                self._runner.logits(hidden, rows), token_slots[rows], batch.positions[rows] + 1
+            )
             for slot, entry in zip(token_slots[rows].tolist(), entries, strict=True):
                 scored.setdefault(slot, []).append(entry)
 
         results = []
         if len(rows := batch.draw_at):
-            drawn = self._sampler.sample(self._runner.logits(hidden, rows), token_slots[rows], batch.positions[rows] + 1)
+            drawn = self._sampler.sample(
+                self._runner.logits(hidden, rows), token_slots[rows], batch.positions[rows] + 1
+            )
             for row, slot in enumerate(token_slots[rows].tolist()):
                 logprobs = [drawn.logprobs[row]] if row in drawn.logprobs else []
                 error = "the model's logits are not finite numbers" if row in drawn.failed else None

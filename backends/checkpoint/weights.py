@@ -1,0 +1,70 @@
+"""Safetensors files, single or sharded, read one checked tensor at a time."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  # gives NumPy the bfloat16 type that safetensors asks it for
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from ..errors import CheckpointError
+from .fields import Fields
+
+_DTYPES = ("BF16", "F16", "F32")
+# Multimodal checkpoints nest the text model, in either of these ways.
+_NESTINGS = {"language_model.": "", "model.language_model.": "model."}
+
+
+class Weights:
+    def __init__(self, source: Path, files: dict[Path, Any]) -> None:
+        self._source = source
+        self._places = {
+            _plain_name(name): (path, file, name)
+            for path, file in files.items()
+            for name in file.keys()  # noqa: SIM118  # not a mapping
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def read(self, name: str, *shape: int) -> NDArray[Any]:
+        """The tensor in the dtype it is stored in."""
+        if name not in self._places:
+            raise CheckpointError(f"{self._source}: tensor {name} is missing")
+        path, file, stored_name = self._places[name]
+        header = file.get_slice(stored_name)
+        if header.get_dtype() not in _DTYPES:
+            raise CheckpointError(f"{path}: tensor {name} is {header.get_dtype()}; supported: {', '.join(_DTYPES)}")
+        if tuple(header.get_shape()) != shape:
+            raise CheckpointError(f"{path}: tensor {name} is {header.get_shape()}; config.json implies {list(shape)}")
+        tensor: NDArray[Any] = file.get_tensor(stored_name)
+        return tensor
+
+
+@contextmanager
+def open_weights(folder: Path) -> Iterator[Weights]:
+    source = folder / "model.safetensors"
+    paths = [source]
+    if not source.exists():
+        source = folder / "model.safetensors.index.json"
+        if not source.exists():
+            raise CheckpointError(f"{folder}: no model.safetensors or model.safetensors.index.json")
+        paths = [folder / name for name in sorted(set(Fields.read(source).get("weight_map", dict[str, str]).values()))]
+    with ExitStack() as stack:
+        yield Weights(source, {path: stack.enter_context(_open(path)) for path in paths})
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="np")
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"{path}: cannot be read as safetensors: {error}") from None
+
+
+def _plain_name(name: str) -> str:
+    for nested, plain in _NESTINGS.items():
+        if name.startswith(nested):
+            return plain + name.removeprefix(nested)
+    return name

@@ -1,0 +1,112 @@
+"""The decoder that every family and every step backend runs."""
+
+from ..checkpoint import Architecture, Experts, LayerShape, Weights
+from .ops import AttentionShape, Function, Ops, Rotary, Step, Tensor
+from .parts import Parts
+
+
+class Decoder:
+    def __init__(self, architecture: Architecture, weights: Weights, ops: Ops, length: int) -> None:
+        """`length` is the longest context that will be served."""
+        model, parts = architecture, Parts(architecture, weights, ops)
+        self.architecture, self.ops, self.length = architecture, ops, length
+        self.windows = tuple(dict.fromkeys(shape.window for shape in model.layers))  # one for each cache group
+
+        table = weights.read("model.embed_tokens.weight", model.vocab_size, model.hidden_size)
+        self.embedding = ops.embedding(table, model.embedding_scale)
+        del table
+        ropes = dict.fromkeys(shape.rope for shape in model.layers)
+        rotaries = {rope: ops.rotary(rope.table(length), model.head_size) for rope in ropes}
+        self.layers = [
+            Layer(parts, f"model.layers.{index}", shape, rotaries[shape.rope], self.windows.index(shape.window))
+            for index, shape in enumerate(model.layers)
+        ]
+        self.norm = parts.norm("model.norm")
+        if model.tied_embeddings:
+            self.head = self.embedding.as_head()
+        else:
+            self.head = parts.linear("lm_head", model.vocab_size, model.hidden_size)
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(layer.attention.paged.block_bytes for layer in self.layers)
+
+    def allocate(self, blocks: int) -> None:
+        for layer in self.layers:
+            layer.attention.paged.allocate(blocks)
+
+    def forward(self, step: Step) -> Tensor:
+        hidden = self.embedding(step)
+        for layer in self.layers:
+            hidden = layer(hidden, step)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(self.norm(hidden))
+
+
+class Layer:
+    def __init__(self, parts: Parts, prefix: str, shape: LayerShape, rotary: Rotary, group: int) -> None:
+        def norm(name: str | None) -> Function:
+            return parts.norm(f"{prefix}.{name}") if name else _unchanged
+
+        names = parts.architecture.norms
+        self.ops = parts.ops
+        self.before_attention, self.after_attention = norm(names.before_attention), norm(names.after_attention)
+        self.before_mlp, self.after_mlp = norm(names.before_mlp), norm(names.after_mlp)
+        self.attention = SelfAttention(parts, f"{prefix}.self_attn", shape, rotary, group)
+        self.mlp = SparseMlp(parts, f"{prefix}.mlp", shape.experts) if shape.experts else Mlp(parts, f"{prefix}.mlp")
+
+    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
+        hidden = self.ops.add(hidden, self.after_attention(self.attention(self.before_attention(hidden), step)))
+        return self.ops.add(hidden, self.after_mlp(self.mlp(self.before_mlp(hidden))))
+
+
+class SelfAttention:
+    def __init__(self, parts: Parts, prefix: str, shape: LayerShape, rotary: Rotary, group: int) -> None:
+        model = parts.architecture
+        self.ops, self.rotary, self.widths = parts.ops, rotary, parts.qkv_widths
+        self.qkv = parts.qkv(prefix, shape.rope)
+        self.query_norm = parts.norm(f"{prefix}.q_norm", model.head_size) if model.qk_norm else _unchanged
+        self.key_norm = parts.norm(f"{prefix}.k_norm", model.head_size) if model.qk_norm else _unchanged
+        self.paged = parts.ops.attention(
+            AttentionShape(
+                heads=model.heads,
+                kv_heads=model.kv_heads,
+                head_size=model.head_size,
+                scale=model.attention_scale,
+                window=shape.window,
+                group=group,
+            )
+        )
+        self.output = parts.linear(f"{prefix}.o_proj", model.hidden_size, self.widths[0], bias=model.output_bias)
+
+    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
+        queries, keys, values = self.ops.split(self.qkv(hidden), self.widths)
+        queries, keys = self.rotary(self.query_norm(queries), self.key_norm(keys), step)
+        return self.output(self.paged(queries, keys, values, step))
+
+
+class Mlp:
+    def __init__(self, parts: Parts, prefix: str) -> None:
+        model = parts.architecture
+        self.ops, self.activation = parts.ops, model.activation
+        self.gate_up = parts.gate_up(prefix)
+        self.down = parts.linear(f"{prefix}.down_proj", model.hidden_size, model.intermediate_size, bias=model.mlp_bias)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.down(self.ops.gate(self.gate_up(hidden), self.activation))
+
+
+class SparseMlp:
+    def __init__(self, parts: Parts, prefix: str, experts: Experts) -> None:
+        model = parts.architecture
+        self.router = parts.linear(f"{prefix}.gate", experts.count, model.hidden_size)
+        self.mixture = parts.ops.mixture(experts, parts.experts(f"{prefix}.experts", experts), model.activation)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.mixture(hidden, self.router(hidden))
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor

@@ -1,0 +1,109 @@
+"""The operations that a backend supplies, and the model is written in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from ..batch import Batch, Ints
+from ..checkpoint import Activation, Experts
+
+Tensor = Any  # `[tokens, features]`, in the backend's own type
+Step = Any  # whatever `Ops.prepare` makes of a batch
+Weight = NDArray[Any]  # bfloat16, float16 or float32, on the host
+
+Function = Callable[[Tensor], Tensor]
+Rotary = Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]]  # queries and keys in, and out
+Mixture = Callable[[Tensor, Tensor], Tensor]  # of hidden states and the router's logits
+
+
+class ExpertWeights(NamedTuple):
+    gate_up: Weight
+    down: Weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None  # a token sees this many tokens, itself included
+    group: int  # which of the batch's block tables this layer reads
+
+
+class Embedding(Protocol):
+    def __call__(self, step: Step) -> Tensor: ...
+
+    def as_head(self) -> Function:
+        """A linear function of the same weights, unscaled, for models that tie the two."""
+
+
+class Attention(Protocol):
+    """Causal attention over one layer's paged cache, which it owns."""
+
+    @property
+    def block_bytes(self) -> int: ...
+
+    def allocate(self, blocks: int) -> None:
+        """Make the cache, dropping any earlier one."""
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+        """Store this step's keys and values, then attend."""
+
+
+class Ops(ABC):
+    """Methods that take weights are called once, at load, and return the function that a step calls."""
+
+    block_size: int  # tokens in a KV block
+    cache_share: float  # the part of free memory that the KV cache takes by default
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """Bytes free on the device."""
+
+    @abstractmethod
+    def prepare(self, batch: Batch) -> Step:
+        """Work out and upload, once, what the layers need to know about a batch."""
+
+    @abstractmethod
+    def embedding(self, weight: Weight, scale: float) -> Embedding: ...
+
+    @abstractmethod
+    def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
+        """`weight` is `[outputs, inputs]`."""
+
+    @abstractmethod
+    def norm(self, weight: Weight, eps: float) -> Function:
+        """RMS norm of each run of `len(weight)` features: a whole row, or one head."""
+
+    @abstractmethod
+    def rotary(self, table: Weight, head_size: int) -> Rotary:
+        """`table` is `Rope.table`. With n pairs, a head's feature i turns with i + n, and those past 2n stay."""
+
+    @abstractmethod
+    def attention(self, shape: AttentionShape) -> Attention: ...
+
+    @abstractmethod
+    def mixture(self, experts: Experts, weights: Iterable[ExpertWeights], activation: Activation) -> Mixture:
+        """The sum of each token's best experts, weighted by the softmax of the router's logits."""
+
+    @abstractmethod
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """The activation of the first half of the features, times the second half."""
+
+    @abstractmethod
+    def add(self, left: Tensor, right: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def split(self, tensor: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        """Consecutive runs of features."""
+
+    @abstractmethod
+    def select(self, tensor: Tensor, rows: Ints) -> Tensor: ...
+
+    @abstractmethod
+    def to_float(self, tensor: Tensor) -> Any:
+        """As a float32 array of the kind that the backend's `Arrays` work on."""

@@ -1,0 +1,134 @@
+"""`Ops` in plain NumPy and float32: the reference for every self-check, and the fallback without C kernels."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import host
+from ..batch import Batch, Ints
+from ..checkpoint import Activation, Experts
+from .ops import Attention, AttentionShape, Embedding, ExpertWeights, Function, Mixture, Ops, Rotary, Tensor, Weight
+
+
+class NumpyOps(Ops):
+    cache_share = 0.5
+
+    def __init__(self, block_size: int = 16) -> None:
+        self.block_size = block_size
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def prepare(self, batch: Batch) -> Batch:
+        return batch
+
+    def embedding(self, weight: Weight, scale: float) -> Embedding:
+        return _Embedding(weight.astype(np.float32), scale)
+
+    def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
+        matrix = weight.astype(np.float32).T
+        offset = np.float32(0) if bias is None else bias.astype(np.float32)
+        return lambda tensor: tensor @ matrix + offset
+
+    def norm(self, weight: Weight, eps: float) -> Function:
+        def normalise(tensor: Tensor) -> Tensor:
+            runs = tensor.reshape(len(tensor), -1, len(weight))
+            return (runs / np.sqrt(np.mean(runs * runs, axis=-1, keepdims=True) + eps) * weight).reshape(tensor.shape)
+
+        return normalise
+
+    def rotary(self, table: Weight, head_size: int) -> Rotary:
+        pairs = table.shape[1] // 2
+
+        def turn(tensor: Tensor, batch: Batch) -> Tensor:
+            cos, sin = np.split(table[batch.positions][:, None], 2, axis=-1)
+            first, second, rest = np.split(tensor.reshape(len(tensor), -1, head_size), [pairs, 2 * pairs], axis=-1)
+            turned = [first * cos - second * sin, second * cos + first * sin, rest]
+            return np.concatenate(turned, axis=-1).reshape(tensor.shape)
+
+        return lambda queries, keys, batch: (turn(queries, batch), turn(keys, batch))
+
+    def attention(self, shape: AttentionShape) -> Attention:
+        return _Attention(shape, self.block_size)
+
+    def mixture(self, experts: Experts, weights: Iterable[ExpertWeights], activation: Activation) -> Mixture:
+        mlps = [(self.linear(expert.gate_up), self.linear(expert.down)) for expert in weights]
+
+        def mix(hidden: Tensor, router_logits: Tensor) -> Tensor:
+            chosen = np.argsort(-router_logits, axis=1, kind="stable")[:, : experts.per_token]
+            shares = np.take_along_axis(_softmax(router_logits), chosen, axis=1)
+            if experts.normalise:
+                shares /= shares.sum(axis=1, keepdims=True)
+            total = np.zeros_like(hidden)
+            for index, (gate_up, down) in enumerate(mlps):
+                rows, ranks = np.nonzero(chosen == index)
+                total[rows] += down(self.gate(gate_up(hidden[rows]), activation)) * shares[rows, ranks, None]
+            return total
+
+        return mix
+
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        gate, up = np.split(gate_up, 2, axis=1)
+        # Both are x * sigmoid(f(x)), and sigmoid(2y) is (1 + tanh(y)) / 2, which cannot overflow.
+        half = gate / 2 if activation == "silu" else (2 / np.pi) ** 0.5 * (gate + 0.044715 * gate * gate * gate)
+        return gate * (1 + np.tanh(half)) / 2 * up
+
+    def add(self, left: Tensor, right: Tensor) -> Tensor:
+        return left + right
+
+    def split(self, tensor: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        return np.split(tensor, np.cumsum(widths)[:-1], axis=1)
+
+    def select(self, tensor: Tensor, rows: Ints) -> Tensor:
+        return tensor[rows]
+
+    def to_float(self, tensor: Tensor) -> Any:
+        return tensor
+
+
+@dataclass(frozen=True)
+class _Embedding:
+    table: Weight
+    scale: float
+
+    def __call__(self, step: Batch) -> Tensor:
+        return self.table[step.tokens] * np.float32(self.scale)
+
+    def as_head(self) -> Function:
+        return lambda tensor: tensor @ self.table.T
+
+
+class _Attention:
+    def __init__(self, shape: AttentionShape, block_size: int) -> None:
+        self._shape, self._block_size = shape, block_size
+        self.block_bytes = 2 * block_size * shape.kv_heads * shape.head_size * 4
+
+    def allocate(self, blocks: int) -> None:
+        size = (2, blocks * self._block_size, self._shape.kv_heads, self._shape.head_size)
+        self._keys, self._values = host.untouched(size, np.float32)
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: Batch) -> Tensor:
+        shape, size = self._shape, self._block_size
+        entries = step.cache_entries(shape.group, size)
+        self._keys[entries] = keys.reshape(len(keys), shape.kv_heads, -1)
+        self._values[entries] = values.reshape(len(values), shape.kv_heads, -1)
+        outputs = []
+        for table, start, end in zip(step.block_tables[shape.group], step.starts, step.starts[1:], strict=False):
+            positions = step.positions[start:end]
+            window = shape.window or int(positions[-1]) + 1
+            seen = np.arange(max(positions[0] - window + 1, 0), positions[-1] + 1)
+            entries = table[seen // size] * size + seen % size
+            grouped = queries[start:end].reshape(end - start, shape.kv_heads, -1, shape.head_size).transpose(1, 2, 0, 3)
+            scores = grouped @ self._keys[entries].transpose(1, 2, 0)[:, None] * np.float32(shape.scale)
+            behind = positions[:, None] - seen
+            scores[..., (behind < 0) | (behind >= window)] = -np.inf
+            mixed = _softmax(scores) @ self._values[entries].transpose(1, 0, 2)[:, None]
+            outputs.append(mixed.transpose(2, 0, 1, 3).reshape(end - start, -1))
+        return np.concatenate(outputs)
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)

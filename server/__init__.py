@@ -1,0 +1,1 @@
+"""The command line, the HTTP API, text handling and the engine."""
