@@ -21,10 +21,10 @@ _SCORED_AT_ONCE = 64  # bounds the logits held for prompt logprobs
 class Runner:
     """Runs a decoder op by op. Subclass it to replay recorded steps, or to measure a step's memory."""
 
-    def __init__(self, decoder: Decoder, max_tokens: int, max_sequences: int) -> None:
+    def __init__(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> None:
         self.decoder = decoder
         self.max_tokens = max_tokens
-        self.max_sequences = max_sequences
+        self.max_logit_rows = max_logit_rows
 
     def free_memory(self) -> int:
         """Bytes left for the KV cache, once the largest step has room."""
@@ -61,8 +61,8 @@ class StepBackend(Backend):
     @abstractmethod
     def create_arrays(self, ops: Ops) -> Arrays: ...
 
-    def create_runner(self, decoder: Decoder, max_tokens: int, max_sequences: int) -> Runner:
-        return Runner(decoder, max_tokens, max_sequences)
+    def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
+        return Runner(decoder, max_tokens, max_logit_rows)
 
     async def load(self, config: LoadConfig) -> Limits:
         return await self._worker.run(lambda: self._load(config))
@@ -83,7 +83,7 @@ class StepBackend(Backend):
         ops = self.create_ops(config, architecture)
         with open_weights(config.model) as weights:
             decoder = Decoder(architecture, weights, ops, length)
-        self._runner = self.create_runner(decoder, max_tokens, min(max_sequences, max_tokens))
+        self._runner = self.create_runner(decoder, max_tokens, min(max(max_sequences, _SCORED_AT_ONCE), max_tokens))
         self._arrays = self.create_arrays(ops)
         self._processors = config.logits_processors
 

@@ -1,0 +1,28 @@
+// One layer's paged KV cache. Keys and values both lie as panels, so attention multiplies by them as by weights.
+#pragma once
+
+#include "kernel.h"
+#include "tile.h"
+
+#define BLOCK CHUNK  // tokens
+#define MAX_HEAD_SIZE 256
+
+// `[block][kv head]`, then keys as `[BLOCK / PANEL][feature][PANEL]` and values as `[feature / PANEL][BLOCK][PANEL]`.
+// Features are padded with zeros to whole chunks.
+typedef struct {
+    char *data;
+    int64_t kv_heads, head_size, format, group;
+} Cache;
+
+INLINE int64_t padded_head_size(const Cache *cache) { return ceiling(cache->head_size, CHUNK) * CHUNK; }
+
+// The size of one head's keys in one block, and the distance from them to its values.
+INLINE int64_t page_bytes(const Cache *cache) { return BLOCK * padded_head_size(cache) * element_bytes(cache->format); }
+
+INLINE const int32_t *block_table(const Cache *cache, const Step *step, int64_t sequence) {
+    return step->block_tables + (cache->group * step->sequences + sequence) * step->table_width;
+}
+
+INLINE char *keys_of(const Cache *cache, int64_t block, int64_t kv_head) {
+    return cache->data + (block * cache->kv_heads + kv_head) * 2 * page_bytes(cache);
+}

@@ -1,0 +1,89 @@
+// A linear layer, in two kernels: rows are gathered into tiles, then each tile meets each panel of weights.
+#include "panels.h"
+
+#define TILES_PER_TASK (192 / TILE)  // bounds the rows that must stay in cache while panels stream past
+
+INLINE int64_t count_tiles(const Matrix *matrix) { return ceiling(*matrix->rows, TILE); }
+
+typedef struct {
+    Matrix in;
+    float *tiles;  // [tile][chunk][row][CHUNK], with rows shared evenly between tiles
+} TileRows;
+
+static int64_t tile_rows_tasks(const TileRows *op, int threads) {
+    return least(row_tasks(&op->in, threads), count_tiles(&op->in));
+}
+
+static void tile_rows(const TileRows *op, int64_t task, int64_t tasks) {
+    int64_t tiles = count_tiles(&op->in), width = op->in.width, padded = ceiling(width, CHUNK) * CHUNK;
+    for (Range mine = share(tiles, task, tasks); mine.start < mine.end; mine.start++) {
+        Range rows = share(*op->in.rows, mine.start, tiles);
+        float *to = op->tiles + rows.start * padded;
+        for (int64_t first = 0; first < padded; first += CHUNK)
+            for (int64_t row = rows.start; row < rows.end; row++)
+                UNROLLED for (int64_t input = first; input < first + CHUNK; input += LANES, to += LANES)
+                    store(to, load_some(row_of(&op->in, row) + input, width - input));
+    }
+}
+
+KERNEL(tile_rows, TileRows);
+
+typedef struct {
+    const float *tiles;
+    Panels weights;
+    const float *bias;  // padded like the panels, or NULL
+    Matrix out;         // padded likewise
+} Matmul;
+
+INLINE void multiply(const Matmul *op, int64_t first_row, int64_t first_panel, Ahead ahead, int rows, int panels,
+                     Format format) {
+    int64_t chunks = ceiling(op->weights.inputs, CHUNK), panel_bytes = bytes_per_panel(&op->weights);
+    const float *chunk = op->tiles + first_row * chunks * CHUNK;
+    const char *weights = op->weights.data + first_panel * panel_bytes;
+    Floats sums[TILE][2];
+    UNROLLED for (int sum = 0; sum < rows * panels; sum++) sums[sum][0] = sums[sum][1] = splat(0);
+    for (; chunks--; chunk += rows * CHUNK, weights += CHUNK * PANEL * element_bytes(format))
+        accumulate(sums, chunk, CHUNK, weights, panel_bytes, &ahead, rows, panels, format);
+    UNROLLED for (int panel = 0; panel < panels; panel++)
+        UNROLLED for (int row = 0; row < rows; row++)
+            UNROLLED for (int half = 0; half < 2; half++) {
+                int64_t column = (first_panel + panel) * PANEL + half * LANES;
+                Floats sum = sums[panel * rows + row][half];
+                store(row_of(&op->out, first_row + row) + column, op->bias ? sum + load(op->bias + column) : sum);
+            }
+}
+
+INLINE void multiply_group(const Matmul *op, Range tiles, int64_t group, Format format) {
+    int64_t panel_bytes = bytes_per_panel(&op->weights), input_bytes = PANEL * element_bytes(format);
+    int64_t rows = *op->out.rows, count = tiles.end - tiles.start;
+    int at_once = rows * PANEL_GROUP <= TILE ? PANEL_GROUP : 1;
+    for (int64_t panel = group * PANEL_GROUP; panel < (group + 1) * PANEL_GROUP; panel += at_once) {
+        // The tiles fetch the next panel between them, so that memory is busy all the while.
+        Ahead ahead = {op->weights.data + (panel + at_once) * panel_bytes, ceiling(input_bytes, count)};
+        for (int64_t tile = tiles.start; tile < tiles.end; tile++) {
+            Range range = share(rows, tile, count_tiles(&op->out));
+#define CALL(n) \
+    at_once > 1 && n * PANEL_GROUP <= TILE ? multiply(op, range.start, panel, ahead, n, PANEL_GROUP, format) \
+                                           : multiply(op, range.start, panel, ahead, n, 1, format)
+            WITH_CONSTANT_ROWS(range.end - range.start, CALL)
+#undef CALL
+            ahead.next += panel_bytes / input_bytes * ahead.step;
+        }
+    }
+}
+
+INLINE int64_t count_groups(const Matmul *op) { return ceiling(op->weights.outputs, PANEL_GROUP * PANEL); }
+
+static int64_t matmul_tasks(const Matmul *op, int threads) {
+    return count_groups(op) * ceiling(count_tiles(&op->out), TILES_PER_TASK);
+}
+
+static void matmul(const Matmul *op, int64_t task, int64_t tasks) {
+    int64_t groups = count_groups(op);
+    Range tiles = share(count_tiles(&op->out), task / groups, tasks / groups);
+    if (op->weights.format == BFLOAT16) multiply_group(op, tiles, task % groups, BFLOAT16);
+    else if (op->weights.format == FLOAT16) multiply_group(op, tiles, task % groups, FLOAT16);
+    else multiply_group(op, tiles, task % groups, FLOAT32);
+}
+
+KERNEL(matmul, Matmul);

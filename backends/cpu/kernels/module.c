@@ -1,0 +1,79 @@
+// The Python module. It is built once for each instruction level, and named after it.
+#include <Python.h>
+
+#include "cache.h"
+#include "panels.h"
+#include "pool.h"
+
+#define EACH_KERNEL(X) \
+    X(add) X(attend) X(embed) X(gate) X(gather) X(matmul) X(norm) X(pack_weights) X(remember) X(rotate) X(route) \
+    X(scatter) X(tile_rows)
+
+#define DECLARE(name) extern const Kernel name##_kernel;
+EACH_KERNEL(DECLARE)
+
+static PyObject *kernels(PyObject *module, PyObject *unused) {
+#define FORMAT(name) "s(Kn)"
+#define ENTRY(name) , #name, (unsigned long long)&name##_kernel, (Py_ssize_t)name##_kernel.argument_bytes
+    return Py_BuildValue("{" EACH_KERNEL(FORMAT) "}" EACH_KERNEL(ENTRY));
+}
+
+static PyObject *supported_levels(PyObject *module, PyObject *unused) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+        return avx512 ? Py_BuildValue("(sss)", "avx512", "avx2", "portable") : Py_BuildValue("(ss)", "avx2", "portable");
+    }
+#endif
+    return Py_BuildValue("(s)", "portable");
+}
+
+static void drop_pool(PyObject *capsule) { pool_destroy(PyCapsule_GetPointer(capsule, "pool")); }
+
+static PyObject *create_pool(PyObject *module, PyObject *arguments) {
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "i", &threads)) return NULL;
+    if (threads < 1) return PyErr_Format(PyExc_ValueError, "a pool needs at least one thread");
+    Pool *pool = pool_create(threads);
+    return pool ? PyCapsule_New(pool, "pool", drop_pool) : PyErr_SetFromErrno(PyExc_OSError);
+}
+
+// A program is a run of calls: a kernel's address, then its arguments.
+static PyObject *run(PyObject *module, PyObject *arguments) {
+    PyObject *capsule, *program;
+    if (!PyArg_ParseTuple(arguments, "OS", &capsule, &program)) return NULL;
+    Pool *pool = PyCapsule_GetPointer(capsule, "pool");
+    if (!pool) return NULL;
+    const char *call = PyBytes_AsString(program), *end = call + PyBytes_Size(program);
+    Py_BEGIN_ALLOW_THREADS
+    while (call < end) {
+        const Kernel *kernel = *(const Kernel *const *)call;
+        pool_run(pool, kernel, call + sizeof kernel);
+        call += sizeof kernel + kernel->argument_bytes;
+    }
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"kernels", kernels, METH_NOARGS, "Each kernel's address, and the size of its arguments."},
+    {"supported_levels", supported_levels, METH_NOARGS, "The levels that this processor can run, best first."},
+    {"create_pool", create_pool, METH_VARARGS, "Start a thread pool."},
+    {"run", run, METH_VARARGS, "Run a program on a pool, without the GIL."},
+    {0},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "kernels", .m_size = -1, .m_methods = functions};
+
+#define JOIN(a, b) a##b
+#define INITIALISER(level) JOIN(PyInit__, level)
+
+PyMODINIT_FUNC INITIALISER(LEVEL)(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddIntMacro(module, BLOCK) || PyModule_AddIntMacro(module, CHUNK) ||
+                   PyModule_AddIntMacro(module, MAX_HEAD_SIZE) || PyModule_AddIntMacro(module, PANEL) ||
+                   PyModule_AddIntMacro(module, PANEL_GROUP)))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,100 @@
+// Kernels that treat each row alone: norm, rotary embedding, gated activation and addition.
+#include <math.h>
+
+#include "kernel.h"
+
+typedef struct {
+    Matrix in;
+    const float *weights;
+    int64_t size;  // of each run of features that is normalised together
+    double eps;
+    Matrix out;
+} Norm;
+
+static int64_t norm_tasks(const Norm *op, int threads) { return row_tasks(&op->in, threads); }
+
+static void norm(const Norm *op, int64_t task, int64_t tasks) {
+    int64_t size = op->size;
+    FOR_ROWS(row, op->in) for (int64_t first = 0; first < op->in.width; first += size) {
+        const float *in = row_of(&op->in, row) + first;
+        float *out = row_of(&op->out, row) + first;
+        Floats squares = {0};
+        for (int64_t i = 0; i < size; i += LANES) {
+            Floats values = load_some(in + i, size - i);
+            squares = multiply_add(values, values, squares);
+        }
+        float scale = 1 / sqrtf(lane_sum(squares) / size + (float)op->eps);
+        for (int64_t i = 0; i < size; i += LANES)
+            store_some(out + i, load_some(in + i, size - i) * scale * load_some(op->weights + i, size - i), size - i);
+    }
+}
+
+KERNEL(norm, Norm);
+
+typedef struct {
+    const Step *step;
+    const float *table;  // [position][cosines, sines]
+    int64_t pairs, head_size;
+    Matrix queries, keys;  // turned in place
+} Rotate;
+
+static int64_t rotate_tasks(const Rotate *op, int threads) { return row_tasks(&op->queries, threads); }
+
+static void rotate_heads(const Rotate *op, const Matrix *heads, int64_t row) {
+    int64_t pairs = op->pairs;
+    const float *angles = op->table + op->step->positions[row] * 2 * pairs;
+    for (float *head = row_of(heads, row), *end = head + heads->width; head < end; head += op->head_size)
+        for (int64_t i = 0, left = pairs; left > 0; i += LANES, left -= LANES) {
+            Floats cosine = load_some(angles + i, left), sine = load_some(angles + pairs + i, left);
+            Floats first = load_some(head + i, left), second = load_some(head + pairs + i, left);
+            store_some(head + i, first * cosine - second * sine, left);
+            store_some(head + pairs + i, second * cosine + first * sine, left);
+        }
+}
+
+static void rotate(const Rotate *op, int64_t task, int64_t tasks) {
+    FOR_ROWS(row, op->queries) rotate_heads(op, &op->queries, row), rotate_heads(op, &op->keys, row);
+}
+
+KERNEL(rotate, Rotate);
+
+typedef struct {
+    Matrix gate, up;
+    double linear, cubic;  // the activation is x * sigmoid(linear * x + cubic * x**3)
+    Matrix out;
+} Gate;
+
+static int64_t gate_tasks(const Gate *op, int threads) { return row_tasks(&op->out, threads); }
+
+static void gate(const Gate *op, int64_t task, int64_t tasks) {
+    Floats linear = splat(op->linear), cubic = splat(op->cubic);
+    FOR_ROWS(row, op->out) {
+        const float *gates = row_of(&op->gate, row), *ups = row_of(&op->up, row);
+        float *out = row_of(&op->out, row);
+        for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
+            Floats x = load_some(gates + i, left), inner = x * multiply_add(x * cubic, x, linear);
+            Floats small = exp_nonpositive((Floats)((Words)inner | 0x80000000));
+            Floats sigmoid = choose(inner < 0, small, splat(1)) / (small + 1);
+            store_some(out + i, x * sigmoid * load_some(ups + i, left), left);
+        }
+    }
+}
+
+KERNEL(gate, Gate);
+
+typedef struct {
+    Matrix left, right, out;
+} Add;
+
+static int64_t add_tasks(const Add *op, int threads) { return row_tasks(&op->out, threads); }
+
+static void add(const Add *op, int64_t task, int64_t tasks) {
+    FOR_ROWS(row, op->out) {
+        const float *a = row_of(&op->left, row), *b = row_of(&op->right, row);
+        float *out = row_of(&op->out, row);
+        for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
+            store_some(out + i, load_some(a + i, left) + load_some(b + i, left), left);
+    }
+}
+
+KERNEL(add, Add);

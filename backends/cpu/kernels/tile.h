@@ -1,0 +1,66 @@
+// The one inner loop, shared by matmul and attention.
+//
+// Weights lie in panels: for each input, the weights of PANEL outputs side by side. Each output is a single chain
+// of multiply-adds in input order, so neither the batch, the tiling nor the thread count can change a bit of it.
+#pragma once
+
+#include "vector.h"
+
+#define PANEL (2 * LANES)
+#define CHUNK 32                       // inputs lie in chunks, [row][CHUNK], so that one pointer reaches every row
+#define TILE (LANES == 16 ? 12 : 6)    // as many rows as the registers can hold sums for
+
+typedef enum { FLOAT32, FLOAT16, BFLOAT16 } Format;
+
+INLINE int64_t element_bytes(Format format) { return format == FLOAT32 ? 4 : 2; }
+
+// In bfloat16, outputs i and LANES + i share a 32-bit lane, so that a shift and a mask widen them.
+INLINE int64_t place_in_panel(int64_t output, Format format) {
+    return format == BFLOAT16 ? output % LANES * 2 + output / LANES : output;
+}
+
+INLINE void widen(const char *weights, Format format, Floats wide[2]) {
+    if (format == BFLOAT16) {
+        Words pairs = (Words)load(weights);
+        wide[0] = (Floats)(pairs << 16), wide[1] = (Floats)(pairs & 0xFFFF0000);
+    } else if (format == FLOAT16) {
+        wide[0] = load_halves(weights), wide[1] = load_halves(weights + 2 * LANES);
+    } else {
+        wide[0] = load(weights), wide[1] = load(weights + 4 * LANES);
+    }
+}
+
+// Memory to fetch while computing, `step` bytes for each input.
+typedef struct {
+    const char *next;
+    int64_t step;
+} Ahead;
+
+// Adds `count` inputs of one chunk to `sums[panel * rows + row]`. `rows`, `panels` and `format` must be constants.
+INLINE void accumulate(Floats sums[][2], const float *chunk, int64_t count, const char *weights, int64_t panel_bytes,
+                       Ahead *ahead, int rows, int panels, Format format) {
+    _Pragma("GCC unroll 2") for (int64_t input = 0; input < count; input++) {
+        UNROLLED for (int panel = 0; panel < panels; panel++) {
+            Floats wide[2];
+            widen(weights + panel * panel_bytes + input * PANEL * element_bytes(format), format, wide);
+            __builtin_prefetch(ahead->next + panel * panel_bytes, 0, 2);
+            UNROLLED for (int row = 0; row < rows; row++) {
+                Floats value = splat(chunk[row * CHUNK + input]), *sum = sums[panel * rows + row];
+                sum[0] = multiply_add(value, wide[0], sum[0]), sum[1] = multiply_add(value, wide[1], sum[1]);
+            }
+        }
+        ahead->next += ahead->step;
+    }
+}
+
+// Runs `CALL(n)` with `rows` as the constant n.
+#define ROWS_CASE(n, CALL) \
+    case n:                \
+        if (n <= TILE) CALL((n <= TILE ? n : 1)); \
+        break;
+#define WITH_CONSTANT_ROWS(rows, CALL)                                                    \
+    switch (rows) {                                                                       \
+        ROWS_CASE(1, CALL) ROWS_CASE(2, CALL) ROWS_CASE(3, CALL) ROWS_CASE(4, CALL)       \
+        ROWS_CASE(5, CALL) ROWS_CASE(6, CALL) ROWS_CASE(7, CALL) ROWS_CASE(8, CALL)       \
+        ROWS_CASE(9, CALL) ROWS_CASE(10, CALL) ROWS_CASE(11, CALL) ROWS_CASE(12, CALL)    \
+    }

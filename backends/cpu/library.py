@@ -1,0 +1,52 @@
+"""The compiled kernels of one instruction level, and the threads that run them."""
+
+import struct
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+
+def built_levels() -> list[str]:
+    """The instruction levels that are both compiled and runnable here, best first."""
+    if find_spec("._portable", __package__) is None:
+        return []
+    supported = import_module("._portable", __package__).supported_levels()
+    return [level for level in supported if find_spec(f"._{level}", __package__)]
+
+
+class Library:
+    def __init__(self, level: str, threads: int) -> None:
+        self._module = module = import_module(f"._{level}", __package__)
+        self._pool = module.create_pool(threads)
+        self.kernels: dict[str, tuple[int, int]] = module.kernels()
+        self.block_size: int = module.BLOCK
+        self.chunk: int = module.CHUNK
+        self.max_head_size: int = module.MAX_HEAD_SIZE
+        self.panel_group: int = module.PANEL * module.PANEL_GROUP
+
+    def run(self, code: bytes) -> None:
+        self._module.run(self._pool, code)
+
+    def call(self, kernel: str, *arguments: Any) -> None:
+        """Run one kernel now."""
+        self.run(self.encode(kernel, *arguments))
+
+    def encode(self, kernel: str, *arguments: Any) -> bytes:
+        """A call, with `arguments` in the order of the kernel's C struct. Its arrays must outlive it."""
+        address, size = self.kernels[kernel]
+        code = b"".join(_words((address, *arguments)))
+        assert len(code) == 8 + size, f"the arguments do not match the struct of {kernel}"
+        return code
+
+
+def _words(values: tuple[Any, ...]) -> Iterator[bytes]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _words(value)
+        elif isinstance(value, np.ndarray):
+            yield struct.pack("Q", value.ctypes.data)
+        else:
+            yield struct.pack("d" if isinstance(value, float) else "q", 0 if value is None else value)

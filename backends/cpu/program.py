@@ -1,0 +1,58 @@
+"""A pass of the model, recorded once and replayed in a single native call.
+
+A pass makes hundreds of kernel calls. Made from Python, each would have to win the GIL back from the event loop.
+"""
+
+import weakref
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import host
+from .library import Library
+
+
+class Matrix(NamedTuple):
+    """`Matrix` of kernel.h: a tensor whose values, and number of rows, are only known on replay."""
+
+    data: NDArray[np.float32]
+    stride: int
+    width: int
+    rows: NDArray[np.int64]  # one number
+
+    def columns(self, start: int, width: int) -> "Matrix":
+        return Matrix(self.data[:, start:], self.stride, width, self.rows)
+
+    def values(self) -> NDArray[np.float32]:
+        return self.data[: self.rows.item(), : self.width]
+
+
+class Program:
+    def __init__(self, library: Library, max_rows: int) -> None:
+        self._library, self._max_rows = library, max_rows
+        self._calls: list[bytes] = []
+        self._spare: dict[int, list[NDArray[np.float32]]] = defaultdict(list)  # by stride
+        self._counts: list[NDArray[np.int64]] = []
+
+    def row_count(self) -> NDArray[np.int64]:
+        self._counts.append(np.zeros(1, np.int64))
+        return self._counts[-1]
+
+    def matrix(self, rows: NDArray[np.int64], width: int) -> Matrix:
+        """Space for a result, padded to whole panel groups. It is reused once nothing refers to it."""
+        stride = -(-width // self._library.panel_group) * self._library.panel_group
+        spare = self._spare[stride]
+        buffer = spare.pop() if spare else host.untouched((self._max_rows, stride), np.float32)
+        lease = np.asarray(buffer.data)  # every view of it keeps this array alive, and not merely `buffer`
+        weakref.finalize(lease, spare.append, buffer)
+        return Matrix(lease, stride, width, rows)
+
+    def record(self, kernel: str, *arguments: Any) -> None:
+        self._calls.append(self._library.encode(kernel, *arguments))
+
+    def run(self) -> None:
+        if len(self._calls) > 1:
+            self._calls = [b"".join(self._calls)]
+        self._library.run(self._calls[0])
