@@ -25,7 +25,7 @@ class Rope:
         is_long = self.short_length is not None and length > self.short_length
         frequencies = np.array(self.long_frequencies if is_long else self.frequencies, np.float32)
         angles = np.arange(length, dtype=np.float32)[:, None] * frequencies
-        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * np.float32(self.magnitude)
+        return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.magnitude, np.float32)
 
 
 def read_rope(config: Fields, parameters: Fields, head_size: int, theta_field: str = "rope_theta") -> Rope:
@@ -40,7 +40,7 @@ def read_rope(config: Fields, parameters: Fields, head_size: int, theta_field: s
     if kind not in _SCALINGS:
         raise parameters.error(type_field, f"is {kind!r}; supported: {', '.join(_SCALINGS)}")
     exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
-    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies = np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
     return _SCALINGS[kind](frequencies, parameters.with_defaults(rope_theta=theta), config)
 
 

@@ -1,0 +1,1 @@
+"""The HTTP routes. Each translates one API into the request lifecycle and out again."""

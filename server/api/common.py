@@ -1,0 +1,162 @@
+"""What OpenAI's two completion routes share."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+from aiohttp import web
+
+from ...sampling import InvalidParameterError
+from ..service import Delta, Request, Service, Usage
+from ..service.request import Input
+from . import sse
+from .bodies import json_response
+
+_PASSED_TO_SAMPLER = (
+    "max_tokens",
+    "min_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "ignore_eos",
+    "seed",
+    "temp_scaled_logprobs",
+    "top_p_normalized_logprobs",
+)
+
+ChoiceWriter = Callable[[Delta], dict[str, Any]]
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(msgspec.Struct, kw_only=True):
+    """Every optional field takes null, which means the same as leaving it out."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    temp_scaled_logprobs: bool | None = None
+    top_p_normalized_logprobs: bool | None = None
+    priority: int | None = None
+    user: str | None = None
+    cache_salt: str | None = None
+
+    # Known from other servers and not offered here. Each is refused unless it is null, empty or as listed.
+    not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "allowed_token_ids": (),
+        "bad_words": (),
+        "best_of": (1,),
+        "length_penalty": (1,),
+        "prompt_logprobs": (),
+        "response_format": ({"type": "text"},),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+    }
+
+    def request(self, inputs: Sequence[Input], input_field: str, sampling: dict[str, Any], **options: Any) -> Request:
+        given = {name: getattr(self, name) for name in _PASSED_TO_SAMPLER}
+        given |= {"logit_bias": self._biases(), "stop_token_ids": frozenset(self.stop_token_ids or ()), **sampling}
+        return Request(
+            inputs=inputs,
+            input_field=input_field,
+            sampling={name: value for name, value in given.items() if value is not None},
+            n=1 if self.n is None else self.n,
+            stops=[self.stop] if isinstance(self.stop, str) and self.stop else self.stop or (),
+            include_stop=bool(self.include_stop_str_in_output),
+            skip_special_tokens=self.skip_special_tokens is not False,
+            priority=self.priority or 0,
+            caller=self.user or "",
+            cache_salt=self.cache_salt or "",
+            **options,
+        )
+
+    def _biases(self) -> dict[int, float]:
+        try:
+            return {int(token): bias for token, bias in (self.logit_bias or {}).items()}
+        except ValueError:
+            raise InvalidParameterError("logit_bias", "logit_bias keys must be token ids") from None
+
+
+def envelope(service: Service, id_prefix: str, kind: str) -> dict[str, Any]:
+    return {
+        "id": f"{id_prefix}-{secrets.token_hex(16)}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": service.model_name,
+    }
+
+
+async def respond(
+    http: web.Request,
+    service: Service,
+    body: GenerationBody,
+    request: Request,
+    head: dict[str, Any],
+    write: ChoiceWriter,
+) -> web.StreamResponse:
+    if body.stream:
+        return await sse.respond(http, _chunks(service, request, body.stream_options or StreamOptions(), head, write))
+    async with service.generate(request) as reply:
+        choices = [write(choice) for choice in await reply.whole()]
+    return json_response({**head, "choices": choices, "usage": _usage(reply.usage)})
+
+
+async def _chunks(
+    service: Service, request: Request, options: StreamOptions, head: dict[str, Any], write: ChoiceWriter
+) -> AsyncGenerator[bytes]:
+    chunk = {**head, "usage": None} if options.include_usage else {**head}
+    async with service.generate(request) as reply:
+        async for deltas in reply:
+            if options.include_usage and options.continuous_usage_stats:
+                chunk["usage"] = _usage(reply.usage)
+            events = b""
+            for delta in deltas:
+                if delta.text or delta.scored or delta.finish_reason:
+                    chunk["choices"] = [write(delta)]
+                    events += sse.event(chunk)
+            yield events
+    totals = sse.event({**head, "choices": [], "usage": _usage(reply.usage)}) if options.include_usage else b""
+    yield totals + sse.DONE
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def token_label(data: bytes) -> str:
+    """OpenAI's spelling for a token that is only part of a character."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,0 +1,1 @@
+"""`slotserve bench`: a load generator for any OpenAI-compatible chat server."""

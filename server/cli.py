@@ -1,0 +1,78 @@
+"""The `slotserve` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from .bench import command as bench
+from .settings import ServeSettings, add_flags, read_settings
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    # Neither library's own thread pool helps here, and both would compete with the kernels.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    flags = _parser().parse_args(arguments)
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("slotserve").setLevel(logging.INFO)
+
+    from ..backends import BackendError, StartupError
+
+    try:
+        flags.run(flags)
+    except argparse.ArgumentTypeError as error:
+        flags.parser.error(str(error))
+    except (StartupError, BackendError) as error:
+        sys.exit(f"slotserve: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="slotserve", description="An OpenAI-compatible LLM server.")
+    parser.add_argument("--version", action="version", version=version("slotserve"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, run: object, description: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=description, description=description, allow_abbrev=False)
+        command.set_defaults(run=run, parser=command)
+        return command
+
+    add_flags(add("serve", _serve, "serve a model"), ServeSettings)
+    add("backends", _backends, "show each backend, and why it can or cannot run here")
+    bench.add_flags(add("bench", bench.run, "measure an OpenAI-compatible server"))
+    return parser
+
+
+def _serve(flags: argparse.Namespace) -> None:
+    settings = read_settings(ServeSettings, flags, os.environ)
+
+    import uvloop
+
+    from .serve import Server
+
+    async def serve() -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            async with Server(settings) as server:
+                await server.wait()
+
+    uvloop.run(serve())
+
+
+def _backends(flags: argparse.Namespace) -> None:
+    from ..backends import registry
+
+    plugins = registry.installed()
+    width = max((len(plugin.name) for plugin in plugins), default=0)
+    for plugin in plugins:
+        print(f"{plugin.name:{width}}  {'usable' if plugin.probe.usable else 'unusable':8}  {plugin.probe.detail}")

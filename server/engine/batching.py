@@ -1,0 +1,50 @@
+"""Lays a plan out as the flat arrays that a backend takes."""
+
+from array import array
+from collections.abc import Collection
+
+import numpy as np
+
+from ...backends import Batch
+from ...backends.batch import Ints
+from .scheduler import Plan
+
+
+def build_batch(plan: Plan, changed_slots: Collection[int]) -> Batch:
+    tokens, positions, starts = array("i"), array("i"), [0]
+    draw_at: list[int] = []
+    score_at: list[int] = []
+    for sequence, count in plan.items():
+        start, end = sequence.computed, sequence.computed + count
+        if unscored := sequence.unscored:
+            offset = len(tokens) - start
+            score_at += range(max(start, unscored.start) + offset, min(end, unscored.stop) + offset)
+        tokens += sequence.tokens[start:end]
+        positions.extend(range(start, end))
+        starts.append(len(tokens))
+        if count and end == len(sequence.tokens):
+            draw_at.append(len(tokens) - 1)
+    return Batch(
+        slots=_ints([sequence.slot for sequence in plan]),
+        starts=_ints(starts),
+        tokens=_ints(tokens),
+        positions=_ints(positions),
+        block_tables=_block_tables(plan),
+        draw_at=_ints(draw_at),
+        score_at=_ints(score_at),
+        changed_slots=_ints(sorted(changed_slots)),
+    )
+
+
+def _block_tables(plan: Plan) -> Ints:
+    groups = len(next(iter(plan)).tables)
+    width = max(len(sequence.tables[0]) for sequence in plan) if groups else 0
+    tables = np.zeros((groups, len(plan), width), np.int32)
+    for row, sequence in enumerate(plan):
+        for group, table in enumerate(sequence.tables):
+            tables[group, row, : len(table)] = table
+    return np.maximum(tables, 0, out=tables)  # a kernel may read an entry that it then masks
+
+
+def _ints(values: Collection[int]) -> Ints:
+    return np.array(values, np.int32)

@@ -1,0 +1,159 @@
+"""The loop: schedule, step, commit."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ...backends import Backend, BackendError, Limits, SlotResult
+from ...backends.batch import FinishReason
+from ...sampling import SlotBuffer
+from .batching import build_batch
+from .job import Job, JobError
+from .scheduler import Plan, Scheduler
+from .sequence import Sequence
+from .stream import Stream
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, backend: Backend, limits: Limits, end_ids: frozenset[int]) -> None:
+        self.limits = limits
+        self.scheduler = Scheduler(limits, self._seat, self._unseat)
+        self._backend, self._end_ids = backend, end_ids
+        self._slots = SlotBuffer.allocate(limits.max_num_seqs, limits.max_model_len)
+        self._changed_slots: set[int] = set()
+        self._ended: list[Sequence] = []  # they keep their slots and blocks until no step is in flight
+        self._streams: set[Stream] = set()
+        self._with_news: set[Stream] = set()
+        self._work = asyncio.Event()
+        self._stopped: JobError | None = None
+
+    @contextmanager
+    def submit(self, jobs: list[Job]) -> Iterator[Stream]:
+        """Leaving the scope aborts whatever has not finished."""
+        if self._stopped is not None:
+            raise JobError(*self._stopped.args)
+        stream = Stream(len(jobs), lambda index: self._end(sequences[index]))
+        sequences = [Sequence(job, stream, index, self._end_ids) for index, job in enumerate(jobs)]
+        for sequence in sequences:
+            self.scheduler.waiting.push(sequence)
+        self._streams.add(stream)
+        self._work.set()
+        try:
+            yield stream
+        finally:
+            self._streams.remove(stream)
+            while sequences:
+                self._end(sequences.pop())
+
+    async def run(self) -> None:
+        """Serve until cancelled, or until the backend fails for good. Either way, open streams get an error."""
+        reason = "the server is shutting down"
+        try:
+            while True:
+                while self._ended:
+                    self.scheduler.remove(self._ended.pop())
+                if plan := self.scheduler.schedule():
+                    await self._step(plan)
+                else:
+                    self._wake_readers()
+                    self._work.clear()
+                    await self._work.wait()
+        except Exception as error:
+            reason = f"the backend has failed: {error}"
+            raise
+        finally:
+            self._stopped = JobError(reason)
+            for stream in self._streams:
+                stream.fail(JobError(reason))
+                stream.wake()
+
+    async def _step(self, plan: Plan) -> None:
+        step = asyncio.create_task(self._backend.step(build_batch(plan, self._changed_slots), self._slots))
+        self._changed_slots.clear()
+        self._wake_readers()  # only now, so that they work while the device does
+        try:
+            results = {result.slot: result for result in await step}
+        except BackendError:
+            raise
+        except Exception as error:
+            logger.exception("a step failed, and its %d sequences with it", len(plan))
+            problem = f"the backend raised {type(error).__name__}; the server's log has the details"
+            results = {sequence.slot: SlotResult(sequence.slot, error=problem) for sequence in plan}
+        for sequence, count in plan.items():
+            self._commit(sequence, count, results.get(sequence.slot) or SlotResult(sequence.slot))
+
+    def _commit(self, sequence: Sequence, count: int, result: SlotResult) -> None:
+        if sequence.ended:
+            return
+        if result.error is not None:
+            sequence.stream.fail(JobError(result.error))
+            self._with_news.add(sequence.stream)
+            self._end(sequence)
+            return
+        sequence.prompt_logprobs += result.prompt_logprobs
+        computed = sequence.computed + count
+        if result.tokens or result.finish_reason:
+            self._report(sequence, result)
+            computed = max(len(sequence.tokens) - 1, sequence.computed)
+        self.scheduler.cache.advance(sequence, computed)
+
+    def _report(self, sequence: Sequence, result: SlotResult) -> None:
+        output = sequence.stream.output(sequence.index)
+        output.cached_tokens = sequence.cached_tokens or 0
+        if not sequence.output_length:
+            output.prompt_logprobs = sequence.prompt_logprobs
+        finish_reason: FinishReason | None = None if sequence.job.params.max_tokens else "length"
+        taken = 0
+        while finish_reason is None and taken < len(result.tokens):
+            finish_reason = self._append(sequence, result.tokens[taken])
+            taken += 1
+        output.tokens += result.tokens[:taken]
+        for entry in result.logprobs[:taken]:
+            output.logprobs.append(entry)
+            sequence.cumulative_logprob += entry.logprob
+            self._slots.cumulative_logprob[sequence.slot] = sequence.cumulative_logprob
+        output.finish_reason = finish_reason or result.finish_reason
+        self._with_news.add(sequence.stream)
+        if output.finish_reason:
+            self._end(sequence)
+
+    def _append(self, sequence: Sequence, token: int) -> FinishReason | None:
+        sequence.tokens.append(token)
+        self._slots.append(sequence.slot, token)
+        params, length = sequence.job.params, sequence.output_length
+        if token in sequence.stop_ids:
+            return "stop"
+        return "length" if length == params.max_tokens else None
+
+    def _end(self, sequence: Sequence) -> None:
+        if not sequence.ended:
+            sequence.ended = True
+            self._ended.append(sequence)
+            self._work.set()
+
+    def _wake_readers(self) -> None:
+        while self._with_news:
+            self._with_news.pop().wake()
+
+    def _seat(self, sequence: Sequence) -> None:
+        job, slot = sequence.job, sequence.slot
+        self._slots.assign(
+            slot,
+            job.params,
+            sequence.tokens,
+            prompt_length=sequence.prompt_length,
+            end_ids=self._end_ids,
+            choice=job.choice,
+        )
+        self._slots.preempted[slot] = sequence.cached_tokens is not None
+        self._slots.cumulative_logprob[slot] = sequence.cumulative_logprob
+        self._changed_slots.add(slot)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+
+    def _unseat(self, slot: int) -> None:
+        self._slots.finished[slot] = True
+        self._backend.release(slot)

@@ -1,0 +1,35 @@
+"""What the engine takes, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ...backends.batch import FinishReason
+from ...sampling import SamplingParams, TokenLogprobs
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One sequence to generate, already checked against the backend's limits."""
+
+    prompt: Sequence[int]
+    params: SamplingParams
+    choice: int = 0  # tells apart the noise of jobs that share a seed
+    priority: int = 0  # lowest first
+    caller: str = ""  # within a priority, callers take turns
+    cache_salt: str = ""  # only jobs with the same salt share cached blocks
+
+
+@dataclass(slots=True)
+class Output:
+    """What one job has produced since its reader last looked."""
+
+    index: int  # of the job, among those submitted with it
+    cached_tokens: int = 0
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: Sequence[TokenLogprobs] = ()  # in a job's first output; the first token has none
+    finish_reason: FinishReason | None = None
+
+
+class JobError(Exception):
+    """A job could not be finished, through no fault of its caller."""

@@ -1,0 +1,85 @@
+"""Decides which tokens each step computes."""
+
+from collections.abc import Callable
+
+from ...backends import Limits
+from .cache import Cache
+from .sequence import NO_SLOT, Sequence
+from .waiting import WaitingQueue
+
+Plan = dict[Sequence, int]  # how many tokens of each sequence a step computes
+
+
+class Scheduler:
+    """A sequence is admitted only while a step has tokens to spare. So every running sequence advances at every
+    step, and at most one, the newest, is partway through its prompt.
+    """
+
+    def __init__(self, limits: Limits, seat: Callable[[Sequence], None], unseat: Callable[[int], None]) -> None:
+        """`seat` is told of each sequence that gets a slot, and `unseat` of each slot that is given up."""
+        self.cache = Cache(limits)
+        self.waiting = WaitingQueue()
+        self.running: dict[int, Sequence] = {}  # by slot, oldest first
+        self.preemptions = 0
+        self._budget = limits.max_num_batched_tokens
+        self._free_slots = list(reversed(range(limits.max_num_seqs)))
+        self._seat, self._unseat = seat, unseat
+
+    def schedule(self) -> Plan:
+        plan: Plan = {}
+        budget = self._budget
+        for sequence in list(self.running.values()):
+            count = min(len(sequence.tokens) - sequence.computed, budget)
+            while sequence.slot != NO_SLOT and not self.cache.grow(sequence, count):
+                budget += plan.pop(self._preempt(), 0)
+            if sequence.slot != NO_SLOT:
+                plan[sequence] = count
+                budget -= count
+        if self.waiting and self._free_slots and budget:
+            self._admit(plan, budget)
+        return plan
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.slot == NO_SLOT:
+            self.waiting.remove(sequence)
+        else:
+            self._vacate(sequence)
+
+    def _admit(self, plan: Plan, budget: int) -> None:
+        filling = {digest for sequence, count in plan.items() for digest in self._filled_by(sequence, count)}
+        while budget and self.waiting and self._free_slots:
+            sequence = self.waiting.peek()
+            cached = self.cache.cached_prefix(sequence)
+            if filling.intersection(self.cache.completed_by(sequence, cached, sequence.skippable)):
+                return  # one step from now, more of its prompt will be cached
+            if not self.cache.attach(sequence, cached):
+                return
+            count = min(len(sequence.tokens) - cached, budget)
+            if not self.cache.grow(sequence, count):
+                self.cache.release(sequence)
+                return
+            self.waiting.pop()
+            sequence.slot = self._free_slots.pop()
+            self.running[sequence.slot] = sequence
+            self._seat(sequence)
+            plan[sequence] = count
+            budget -= count
+            filling.update(self._filled_by(sequence, count))
+
+    def _filled_by(self, sequence: Sequence, count: int) -> list[bytes]:
+        return self.cache.completed_by(sequence, sequence.computed, sequence.computed + count)
+
+    def _preempt(self) -> Sequence:
+        """Send the newest of the least urgent sequences back to wait. It recomputes whatever the cache then lacks."""
+        victim = max(reversed(self.running.values()), key=lambda sequence: sequence.job.priority)
+        self._vacate(victim)
+        self.waiting.push_front(victim)
+        self.preemptions += 1
+        return victim
+
+    def _vacate(self, sequence: Sequence) -> None:
+        slot, sequence.slot = sequence.slot, NO_SLOT
+        self.cache.release(sequence)
+        del self.running[slot]
+        self._free_slots.append(slot)
+        self._unseat(slot)

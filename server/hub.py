@@ -1,0 +1,50 @@
+"""From MODEL, a folder or a Hugging Face name, to a folder."""
+
+import contextlib
+import logging
+import re
+from pathlib import Path
+
+from ..backends import CheckpointError, StartupError
+from ..backends.checkpoint import open_weights
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.jinja"]
+_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors"]
+_OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "runs/*"]
+
+
+def resolve_model(model: str) -> Path:
+    """A complete copy in the Hugging Face cache is used as it is, without asking the hub for a newer one."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder
+    if folder.exists():
+        raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors")
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
+        raise StartupError(f"{model} is not a folder, nor a Hugging Face name")
+    return _cached(model) or _download(model)
+
+
+def _cached(name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(ValueError, CheckpointError):
+        config = try_to_load_from_cache(name, "config.json")
+        if isinstance(config, str) and (Path(config).parent / "tokenizer.json").exists():
+            with open_weights(Path(config).parent):
+                return Path(config).parent
+    return None
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    logger.info("downloading %s", name)
+    try:
+        # The weights come last, so that a copy which has them has everything.
+        snapshot_download(name, allow_patterns=_SMALL_FILES, ignore_patterns=_OTHER_FORMATS)
+        return Path(snapshot_download(name, allow_patterns=_WEIGHTS))
+    except Exception as error:  # which types the hub raises depends on its version and its HTTP library
+        cause = " ".join(str(error).split())
+        raise StartupError(f"{name} is not a folder, and could not be downloaded: {cause}") from None

@@ -1,0 +1,57 @@
+"""Holds a request against what the loaded model and backend can do."""
+
+from typing import Any
+
+from ...backends import Capability, Limits
+from ...sampling import InvalidParameterError, SamplingParams
+from ...sampling.params import check_token_ids
+from ..text.defaults import GenerationDefaults
+from ..text.tokenizer import Prompt
+from .request import Request
+
+
+def checked_params(request: Request, prompt: Prompt, defaults: GenerationDefaults, limits: Limits) -> SamplingParams:
+    name, length = request.input_field, len(prompt.tokens)
+    if not length:
+        raise InvalidParameterError(name, f"{name} must hold at least one token")
+    check_token_ids(name, prompt.tokens, limits.vocab_size)
+    values: dict[str, Any] = {**defaults.sampling, **request.sampling}
+    values["max_tokens"] = _max_tokens(request, length, defaults, limits)
+    params = SamplingParams(**values)
+    params.check_vocabulary(limits.vocab_size)
+    return params
+
+
+def check_capabilities(params: SamplingParams, limits: Limits, backend: str) -> None:
+    for capability in sorted(Capability.needed_by(params) - limits.capabilities, key=lambda lacked: lacked.name):
+        param = capability.value.split()[0].rstrip(",")
+        raise InvalidParameterError(param, f"the {backend} backend does not support {capability.value}")
+
+
+def _max_tokens(request: Request, length: int, defaults: GenerationDefaults, limits: Limits) -> int:
+    asked: int | None = request.sampling.get("max_tokens")
+    room = limits.max_model_len - length
+    if room < (0 if asked == 0 else 1):
+        raise InvalidParameterError(
+            request.input_field,
+            f"the prompt has {length} tokens, and this model's maximum context length is {limits.max_model_len} "
+            "tokens, output included",
+        )
+    if limits.max_prompt_len is not None and length > limits.max_prompt_len:
+        raise InvalidParameterError(
+            request.input_field, f"the prompt has {length} tokens, and the backend takes {limits.max_prompt_len}"
+        )
+    if asked is None:
+        default = max(request.default_max_tokens or defaults.max_tokens or room, request.sampling.get("min_tokens", 0))
+        return int(min(default, room, limits.max_output_len or room))
+    if asked > room:
+        raise InvalidParameterError(
+            "max_tokens",
+            f"this model's maximum context length is {limits.max_model_len} tokens; the prompt has {length}, "
+            f"which leaves {room}, and max_tokens is {asked}",
+        )
+    if limits.max_output_len is not None and asked > limits.max_output_len:
+        raise InvalidParameterError(
+            "max_tokens", f"max_tokens is {asked}, and the backend gives {limits.max_output_len}"
+        )
+    return asked

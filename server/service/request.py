@@ -1,0 +1,83 @@
+"""A request and its reply, in no API's terms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ...sampling import InvalidParameterError, TokenLogprobs
+from ..text.chat import Conversation
+
+MAX_CHOICES = 128  # prompts times n
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 512
+
+Input = Conversation | str | Sequence[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    inputs: Sequence[Input]
+    input_field: str  # what the API calls them, for error messages
+    sampling: dict[str, Any]  # the fields of SamplingParams that the caller set
+    default_max_tokens: int | None = None  # None: the model's default, or else all the room that is left
+    n: int = 1
+    stops: Sequence[str] = ()
+    include_stop: bool = False
+    echo: bool = False
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+    priority: int = 0
+    caller: str = ""
+    cache_salt: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.inputs:
+            raise InvalidParameterError(self.input_field, f"{self.input_field} must not be empty")
+        if not 1 <= self.n * len(self.inputs) <= MAX_CHOICES:
+            raise InvalidParameterError(
+                "n" if self.n != 1 else self.input_field,
+                f"a request takes 1 to {MAX_CHOICES} choices; this has n={self.n} for {len(self.inputs)} prompt(s)",
+            )
+        if len(self.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stops):
+            raise InvalidParameterError(
+                "stop", f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters"
+            )
+        if "" in self.stops:
+            raise InvalidParameterError("stop", "stop must not hold an empty string")
+
+
+class ScoredToken(NamedTuple):
+    id: int
+    text: str  # what it added to the choice's text
+    offset: int  # of that, in characters
+    logprobs: TokenLogprobs | None  # None for a prompt's first token
+
+
+@dataclass(slots=True)
+class Delta:
+    """More of one choice."""
+
+    index: int
+    text: str = ""
+    scored: list[ScoredToken] = field(default_factory=list)
+    finish_reason: str | None = None
+    stop_string: str | None = None
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+def joined(deltas: Sequence[Delta]) -> Delta:
+    """A whole choice, from all its deltas."""
+    last = deltas[-1]
+    return Delta(
+        last.index,
+        text="".join(delta.text for delta in deltas),
+        scored=[token for delta in deltas for token in delta.scored],
+        finish_reason=last.finish_reason,
+        stop_string=last.stop_string,
+    )

@@ -1,0 +1,104 @@
+"""Every setting, declared once. Its flag, its variable and its help follow from the declaration."""
+
+import argparse
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+S = TypeVar("S", bound="ModelSettings")
+
+
+def _number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' if kind is int else ''}number") from None
+        if not low <= value <= high:
+            bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, and is {text}")
+        return value
+
+    return parse
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise argparse.ArgumentTypeError(f"must be one of {', '.join(choices)}, and is {text!r}")
+        return text.lower()
+
+    return parse
+
+
+def _switch(text: str) -> bool:
+    return _one_of("true", "false", "1", "0", "yes", "no")(text) in ("true", "1", "yes")
+
+
+_count = _number(int, 1, 2**31 - 1)
+
+
+def _setting(default: Any, parse: Callable[[str], Any], description: str) -> Any:
+    """A tuple as the default makes the flag repeatable, and its variable a list split at whitespace."""
+    return field(default=default, metadata={"parse": parse, "help": description})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    model: str = _setting("", str, "a Hugging Face name, or a folder")
+    backend: str = _setting("auto", str, "a name that `slotserve backends` lists, or auto for the best one here")
+    backend_option: Sequence[str] = _setting((), str, "NAME=VALUE, for the chosen backend")
+    dtype: str = _setting("auto", _one_of("auto", "float32", "float16", "bfloat16"), "the precision to run in")
+    threads: int | None = _setting(None, _number(int, 1, 1024), "compute threads (default: the usable physical cores)")
+    max_num_seqs: int | None = _setting(None, _number(int, 1, 65536), "sequences that run at once")
+    max_num_batched_tokens: int | None = _setting(None, _count, "tokens computed in one step")
+    max_model_len: int | None = _setting(None, _count, "prompt plus output (default: the model's, if the cache allows)")
+    kv_cache_tokens: int | None = _setting(None, _count, "the KV cache's size (default: from free memory)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(ModelSettings):
+    host: str = _setting("127.0.0.1", str, "the address to listen on")
+    port: int = _setting(8000, _number(int, 0, 65535), "the port to listen on; 0 takes a free one")
+    served_model_name: str | None = _setting(None, str, "the model's name in the API (default: MODEL)")
+    chat_template: Path | None = _setting(None, Path, "a Jinja file to use instead of the model's template")
+    allow_control_markers: bool = _setting(False, _switch, "let markers typed in chat messages become control tokens")
+
+
+def add_flags(parser: argparse.ArgumentParser, kind: type[ModelSettings]) -> None:
+    parser.epilog = (
+        "Each flag also reads SLOTSERVE_<FLAG>, such as SLOTSERVE_MAX_MODEL_LEN; MODEL reads SLOTSERVE_MODEL."
+    )
+    for setting in fields(kind):
+        flag, default = f"--{setting.name.replace('_', '-')}", setting.default
+        description = setting.metadata["help"] + (f" (default: {default})" if default else "")
+        if setting.name == "model":
+            parser.add_argument("model", nargs="?", metavar="MODEL", help=setting.metadata["help"])
+        elif isinstance(default, bool):
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=description)
+        elif isinstance(default, tuple):
+            parser.add_argument(flag, type=setting.metadata["parse"], nargs="+", action="extend", help=description)
+        else:
+            parser.add_argument(flag, type=setting.metadata["parse"], help=description)
+
+
+def read_settings(kind: type[S], flags: argparse.Namespace, environment: Mapping[str, str]) -> S:
+    """Flags win over variables, and an empty variable counts as unset. Raises `argparse.ArgumentTypeError`."""
+    values = {}
+    for setting in fields(kind):
+        variable, parse = f"SLOTSERVE_{setting.name.upper()}", setting.metadata["parse"]
+        if (given := getattr(flags, setting.name)) is not None:
+            values[setting.name] = given
+        elif text := environment.get(variable, "").strip():
+            if setting.name == "port" and text.startswith("tcp://"):
+                continue  # Kubernetes sets this in every pod once a Service is called slotserve
+            try:
+                values[setting.name] = tuple(map(parse, text.split())) if setting.default == () else parse(text)
+            except argparse.ArgumentTypeError as error:
+                raise argparse.ArgumentTypeError(f"{variable}: {error}") from None
+    settings = kind(**values)
+    if not settings.model:
+        raise argparse.ArgumentTypeError("give a MODEL, or set SLOTSERVE_MODEL")
+    return settings

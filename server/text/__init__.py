@@ -1,0 +1,1 @@
+"""Between text and tokens: templates, tokenizing, detokenizing and stop strings."""

@@ -1,0 +1,54 @@
+"""From a conversation to the prompt that the model was trained to see."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...sampling import InvalidParameterError
+from .markers import MarkerGuard
+from .template import ChatTemplate
+from .tokenizer import Prompt, Tokenizer
+
+_RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    messages: list[dict[str, Any]]  # each with a role, and content as one string
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, *, allow_markers: bool = False) -> None:
+        self._template, self._allow_markers = template, allow_markers
+        self._guard = MarkerGuard(tokenizer)
+        self._knows_developer = any("developer" in source for source in template.sources.values())
+
+    def render(self, conversation: Conversation) -> str:
+        """The prompt's text, in which users' markers are still disguised."""
+        for name in (*_RESERVED, *self._template.special_tokens):
+            if name in conversation.variables:
+                raise InvalidParameterError("chat_template_kwargs", f"chat_template_kwargs cannot set {name!r}")
+        messages = [self._adapt(message) for message in conversation.messages]
+        ending = secrets.token_hex(8) if conversation.continue_final_message else ""
+        messages[-1]["content"] += ending
+        variables = {
+            **conversation.variables,
+            "messages": messages,
+            "tools": None,
+            "add_generation_prompt": conversation.add_generation_prompt,
+        }
+        rendered = self._template.render(variables if self._allow_markers else self._guard.disguise(variables))
+        if ending and ending not in rendered:
+            raise InvalidParameterError("continue_final_message", "the model's chat template drops the final message")
+        return rendered.rpartition(ending)[0] if ending else rendered
+
+    def encode(self, rendered: str) -> Prompt:
+        return Prompt(self._guard.encode(rendered), self._guard.restore(rendered))
+
+    def _adapt(self, message: dict[str, Any]) -> dict[str, Any]:
+        as_system = message["role"] == "developer" and not self._knows_developer
+        return {**message, "role": "system" if as_system else message["role"]}

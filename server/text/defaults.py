@@ -1,0 +1,39 @@
+"""How a model's own files say that it should generate."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...backends import CheckpointError
+from ...backends.checkpoint import Fields
+from ...sampling import InvalidParameterError, SamplingParams
+from ...sampling.slots import MAX_END_IDS
+
+_SAMPLING_FIELDS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    sampling: dict[str, Any]  # fields of SamplingParams
+    max_tokens: int | None
+    end_ids: frozenset[int]
+
+
+def read_defaults(folder: Path, tokenizer_end_id: int | None) -> GenerationDefaults:
+    generation = Fields.read(folder / "generation_config.json", optional=True)
+    sampling = {name: generation.get(name, kind) for name, kind in _SAMPLING_FIELDS.items() if name in generation}
+    if not generation.flag("do_sample", True):
+        sampling["temperature"] = 0.0
+    try:
+        SamplingParams(**sampling)
+    except InvalidParameterError as error:
+        raise CheckpointError(f"{generation.file}: {error}") from None
+
+    end_ids = set() if tokenizer_end_id is None else {tokenizer_end_id}
+    for config in (generation, Fields.read(folder / "config.json", optional=True)):
+        listed = config.get("eos_token_id", int | list[int], [])
+        end_ids.update([listed] if isinstance(listed, int) else listed)
+        if len(end_ids) > MAX_END_IDS:
+            raise config.error("eos_token_id", f"lists more than {MAX_END_IDS} ids")
+    max_tokens = generation.count("max_new_tokens") if "max_new_tokens" in generation else None
+    return GenerationDefaults(sampling, max_tokens, frozenset(end_ids))

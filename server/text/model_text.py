@@ -1,0 +1,18 @@
+from pathlib import Path
+
+from .chat import ChatEncoder
+from .defaults import read_defaults
+from .template import ChatTemplate
+from .tokenizer import Tokenizer
+
+
+class ModelText:
+    """All that a model's folder says about text."""
+
+    def __init__(self, folder: Path, *, chat_template: Path | None = None, allow_markers: bool = False) -> None:
+        self.tokenizer = Tokenizer(folder)
+        self.longest_token = self.tokenizer.longest_token
+        template = ChatTemplate(folder, chat_template)
+        self.chat = ChatEncoder(self.tokenizer, template, allow_markers=allow_markers)
+        end_marker = template.special_tokens.get("eos_token")
+        self.defaults = read_defaults(folder, self.tokenizer.inner.token_to_id(end_marker) if end_marker else None)

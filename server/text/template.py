@@ -1,0 +1,95 @@
+"""A model's chat template, found wherever its files keep it and run in a sandbox."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ...backends import CheckpointError
+from ...backends.checkpoint import Fields
+from ...sampling import InvalidParameterError
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, override: Path | None = None) -> None:
+        self.special_tokens = _special_tokens(folder)
+        file, self.sources = (override, {"default": _read(override)}) if override else _find_sources(folder)
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        try:
+            self._templates = {name: environment.from_string(source) for name, source in self.sources.items()}
+        except jinja2.TemplateSyntaxError as error:
+            raise CheckpointError(f"{file}: the chat template is not valid, at line {error.lineno}: {error}") from None
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        name = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise InvalidParameterError(
+                "messages", "this model has no chat template; use /v1/completions, or start with --chat-template"
+            )
+        try:
+            return self._templates[name].render({**self.special_tokens, **variables})
+        except Exception as error:  # a template is a program, and fails as one on input that it did not expect
+            raise InvalidParameterError(
+                "messages", f"the model's chat template refused the messages: {error}"
+            ) from None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it changes nothing."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _find_sources(folder: Path) -> tuple[Path, dict[str, str]]:
+    if (file := folder / "chat_template.jinja").exists():
+        named = {path.stem: _read(path) for path in folder.glob("additional_chat_templates/*.jinja")}
+        return file, {**named, "default": _read(file)}
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        config = Fields.read(folder / name, optional=True)
+        found = config.get("chat_template", str | list[dict[str, str]], None)
+        if isinstance(found, str):
+            return config.file, {"default": found}
+        if found:
+            return config.file, {entry.get("name", "default"): entry.get("template", "") for entry in found}
+    return folder, {}
+
+
+def _special_tokens(folder: Path) -> dict[str, str]:
+    tokens = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        for key, value in Fields.read(folder / name, optional=True).values.items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(text, str):
+                tokens[key] = text
+    return tokens
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise CheckpointError(f"{file}: cannot be read: {error}") from None
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML and sorts keys, and models were trained on neither."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
