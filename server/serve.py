@@ -24,7 +24,11 @@ class Server:
     """`async with Server(settings) as server` listens, then loads the model; the scope's end stops it."""
 
     def __init__(
-        self, settings: ServeSettings, *, backend: Backend | None = None, logits_processors: Sequence[LogitsProcessor] = ()
+        self,
+        settings: ServeSettings,
+        *,
+        backend: Backend | None = None,
+        logits_processors: Sequence[LogitsProcessor] = (),
     ) -> None:
         """A `backend` given here is used instead of the one that the settings name."""
         self._settings, self._backend, self._processors = settings, backend, logits_processors
@@ -33,7 +37,9 @@ class Server:
 
     async def __aenter__(self) -> "Server":
         async with AsyncExitStack() as stack:
-            name, backend = (type(self._backend).__name__, self._backend) if self._backend else create_backend(self._settings)
+            name, backend = (
+                (type(self._backend).__name__, self._backend) if self._backend else create_backend(self._settings)
+            )
             stack.push_async_callback(backend.close)
             await self._listen(stack)
             service = await self._load(name, backend)

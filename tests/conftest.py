@@ -1,0 +1,46 @@
+import hypothesis
+import openai
+import pytest
+
+from slotserve.server.hub import resolve_model
+from tests.support.checkpoints import REAL_MODEL, add_text_files, save_tiny
+from tests.support.processes import server_process
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return resolve_model(REAL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory, real_model):
+    """Random weights behind the real model's tokenizer and template."""
+    folder = tmp_path_factory.mktemp("tiny")
+    save_tiny(folder, "llama", vocab_size=49152, max_position_embeddings=1024, tie_word_embeddings=True, eos_token_id=2)
+    add_text_files(folder, real_model)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def oracle(real_model):
+    """The real model and its tokenizer, in transformers and float32."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32).requires_grad_(False)
+    return model, AutoTokenizer.from_pretrained(real_model)
+
+
+@pytest.fixture(scope="session")
+def real_server(real_model):
+    with server_process(REAL_MODEL, "--backend", "cpu", "--kv-cache-tokens", "16384") as server:
+        yield server
+
+
+@pytest.fixture
+def client(real_server):
+    with openai.OpenAI(base_url=f"{real_server.url}/v1", api_key="none", max_retries=0, timeout=60) as client:
+        yield client

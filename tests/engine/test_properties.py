@@ -1,0 +1,85 @@
+"""Random arrivals, aborts and cache pressure, against a backend that audits every step."""
+
+import asyncio
+import random
+
+import pytest
+
+from slotserve.sampling import SamplingParams
+from slotserve.server.engine import Job
+from tests.support.engines import complete, running_engine
+from tests.support.ledger import VOCABULARY, LedgerBackend, expected_output
+
+
+def random_job(rng, stems, context, number):
+    prompt = (rng.choice(stems)[: rng.randint(1, context)] + rng.choices(range(VOCABULARY), k=rng.randrange(6)))[
+        : context - 1
+    ]
+    scored = rng.random() < 0.2
+    params = SamplingParams(
+        max_tokens=rng.randint(0, context - len(prompt)),
+        seed=number,
+        top_k=rng.randrange(4),
+        stop_token_ids=frozenset({0} if rng.random() < 0.2 else ()),
+        logprobs=0 if scored else None,
+        prompt_logprobs=scored,
+    )
+    return Job(prompt, params, priority=rng.choice([0, 0, 0, -1, 1]), caller=rng.choice("ab"))
+
+
+async def pause(turns):
+    for _ in range(turns):
+        await asyncio.sleep(0)
+
+
+async def run_scenario(seed):
+    rng = random.Random(seed)
+    backend = LedgerBackend(
+        blocks=rng.randint(3, 12),
+        block_size=rng.choice([1, 3, 4]),
+        windows=rng.choice([(None,), (None,), (5,), (None, 2), (7, 3)]),
+        sequences=rng.randint(1, 6),
+        budget=rng.choice([1, 2, 5, 16, 64]),
+    )
+    context = backend.limits.max_model_len
+    stems = [rng.choices(range(VOCABULARY), k=context) for _ in range(2)]
+
+    async def request(job, arrival, patience):
+        await pause(arrival)
+        task = asyncio.create_task(complete(engine, job))
+        if patience is not None:
+            await pause(patience)
+            if task.cancel():
+                return 0
+        output = await task
+        assert output.tokens == expected_output(job.prompt, job.params)
+        assert output.finish_reason == ("stop" if job.params.stop_token_ids & set(output.tokens) else "length")
+        scored = range(len(job.prompt) - 1) if job.params.prompt_logprobs else ()
+        assert [-entry.logprob for entry in output.prompt_logprobs] == list(scored)
+        return output.cached_tokens
+
+    async with running_engine(backend) as engine:
+        requests = [
+            request(
+                random_job(rng, stems, context, number), rng.randrange(150), rng.choice([None, None, rng.randrange(80)])
+            )
+            for number in range(rng.randint(2, 14))
+        ]
+        cached = await asyncio.wait_for(asyncio.gather(*requests), 30)  # nothing starves
+        await pause(10)
+        scheduler = engine.scheduler
+        assert (len(scheduler.waiting), scheduler.running, backend.seated) == (0, {}, set())
+        assert scheduler.cache.usage == 0
+        # A leaked block or slot would leave no room for these.
+        fillers = [Job([1] * (context - 1), SamplingParams(max_tokens=1, seed=0))] * backend.limits.max_num_seqs
+        await asyncio.wait_for(asyncio.gather(*(complete(engine, job) for job in fillers)), 30)
+        assert sorted(scheduler._free_slots) == list(range(backend.limits.max_num_seqs))
+    return scheduler.preemptions, sum(cached)
+
+
+@pytest.mark.parametrize("first_seed", range(0, 300, 50))
+async def test_every_job_gets_its_own_answer_and_nothing_leaks(first_seed):
+    totals = [await run_scenario(seed) for seed in range(first_seed, first_seed + 50)]
+    preemptions, cached_tokens = map(sum, zip(*totals, strict=True))
+    assert preemptions > 10, "the scenarios put no pressure on the cache"
+    assert cached_tokens > 100, "the scenarios share no prefixes"

@@ -1,0 +1,105 @@
+import asyncio
+
+import numpy as np
+import pytest
+
+from slotserve.backends import BackendError
+from slotserve.sampling import SamplingParams
+from slotserve.server.engine import Job, JobError
+from slotserve.server.engine.blocks import BlockPool
+from tests.support.engines import complete, generate, running_engine
+from tests.support.ledger import LedgerBackend
+
+
+def job(prompt=(1, 2, 3), max_tokens=2, **fields):
+    return Job(list(prompt), SamplingParams(max_tokens=max_tokens, seed=0), **fields)
+
+
+async def finishing_order(jobs):
+    async with running_engine(LedgerBackend(sequences=1)) as engine:
+        with engine.submit(jobs) as stream:
+            return [output.index async for outputs in stream for output in outputs if output.finish_reason]
+
+
+async def test_a_long_prompt_is_read_in_chunks_beside_a_stream():
+    backend = LedgerBackend(budget=8)
+    async with running_engine(backend) as engine:
+        await asyncio.gather(complete(engine, job(max_tokens=30)), complete(engine, job([4] * 70)))
+    assert [np.diff(batch.starts).tolist() for batch in backend.batches[:4]] == [[3, 5], [1, 7], [1, 7], [1, 7]]
+
+
+@pytest.mark.parametrize("budget", [7, 16, 500])
+async def test_requests_that_arrive_together_compute_their_shared_prefix_once(budget):
+    backend = LedgerBackend(budget=budget)
+    async with running_engine(backend) as engine:
+        outputs = await asyncio.gather(*(complete(engine, job([1] * 40 + [last], 1)) for last in range(5)))
+    assert [output.cached_tokens for output in outputs] == [0, 40, 40, 40, 40]
+    assert sum(len(batch.tokens) for batch in backend.batches) == 45
+
+
+async def test_only_the_same_salt_shares_blocks():
+    async with running_engine(LedgerBackend()) as engine:
+        cached = [(await complete(engine, job([1] * 9, cache_salt=salt))).cached_tokens for salt in ("", "a", "b", "a")]
+    assert cached == [0, 0, 0, 8]
+
+
+async def test_a_window_keeps_a_bounded_number_of_blocks():
+    async with running_engine(LedgerBackend(windows=(8,), budget=4)) as engine:
+        with engine.submit([job([1] * 50, 150)]) as stream:
+            held = [engine.scheduler.cache.usage * 64 async for _ in stream]
+    assert max(held) == 3
+
+
+async def test_the_lowest_priority_value_runs_first():
+    assert await finishing_order([job(priority=priority) for priority in (5, 0, -1, 0)]) == [2, 1, 3, 0]
+
+
+async def test_callers_take_turns():
+    assert await finishing_order([job(caller=caller) for caller in "aaaabbc"]) == [0, 4, 6, 1, 5, 2, 3]
+
+
+async def test_the_less_urgent_job_is_preempted_even_if_it_came_first():
+    async with running_engine(LedgerBackend(blocks=10)) as engine:
+        patient = asyncio.create_task(complete(engine, job([1], 35, priority=1)))
+        for _ in range(10):
+            await asyncio.sleep(0)
+        await complete(engine, job([2], 35))
+        assert engine.scheduler.preemptions > 0
+        assert not patient.done()
+        await patient
+
+
+def test_a_freed_block_is_reused_before_a_new_page_is_touched():
+    pool = BlockPool(1000)
+    for _ in range(50):
+        blocks = [pool.take(), pool.take()]
+        assert sorted(blocks) == [0, 1]
+        for block in blocks:
+            pool.release(block)
+
+
+class FailsOnce(LedgerBackend):
+    def __init__(self, error):
+        super().__init__()
+        self.errors = [error]
+
+    async def step(self, batch, slots):
+        results = await super().step(batch, slots)
+        if self.errors:
+            raise self.errors.pop()
+        return results
+
+
+async def test_a_failed_step_ends_its_batch_and_nothing_later():
+    async with running_engine(FailsOnce(RuntimeError("oops"))) as engine:
+        with pytest.raises(JobError, match="RuntimeError"):
+            await generate(engine, [1] * 9)
+        output = await generate(engine, [1] * 9, seed=0)
+    assert (len(output.tokens), output.cached_tokens) == (16, 0)
+
+
+async def test_a_dead_backend_ends_every_request():
+    async with running_engine(FailsOnce(BackendError("the device is gone"))) as engine:
+        for _ in range(2):
+            with pytest.raises(JobError, match="the device is gone"):
+                await generate(engine, [1])

@@ -1,0 +1,78 @@
+"""Tiny random checkpoints, saved by transformers, which is also their oracle."""
+
+import json
+import shutil
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# No size is a multiple of a vector, a panel or a chunk, so that every kernel meets its ragged edge.
+SHAPE = {
+    "vocab_size": 203,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 512,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 40},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1},
+    "qwen3": {"head_dim": 40, "tie_word_embeddings": True},
+    "qwen3_moe": {
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 28,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+    },
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "sliding_window": 20,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "query_pre_attn_scalar": 20,
+    },
+    "phi3": {"sliding_window": 47, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 512},
+    "glm": {"head_dim": 16},
+    "glm4": {"head_dim": 16},
+    "ernie4_5": {"use_bias": True},
+}
+
+
+def save_tiny(folder, family, *, dtype="float32", shard=None, seed=0, **config):
+    """Returns the model in float32, with its weights rounded as they were stored."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**SHAPE, **config}), dtype=torch.float32)
+    model.requires_grad_(False)
+    for name, weight in model.named_parameters():
+        # The usual start, with plain norms and tiny matrices, would hide most mistakes.
+        noise = torch.randn_like(weight) * (0.15 if weight.ndim > 1 else 0.2)
+        weight.copy_(weight + noise if "norm" in name else noise)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def oracle_logprobs(model, tokens):
+    import torch
+
+    return model(torch.tensor([list(tokens)])).logits[0].log_softmax(-1).numpy()
+
+
+def add_text_files(folder, source):
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        shutil.copyfile(source / name, folder / name)
+
+
+def edit_json(file, *, remove=(), **values):
+    content = {key: value for key, value in json.loads(file.read_text()).items() if key not in remove}
+    file.write_text(json.dumps({**content, **values}))

@@ -1,0 +1,91 @@
+"""A backend with no model, which checks everything that the engine tells it."""
+
+import asyncio
+import zlib
+from array import array
+
+from slotserve.backends import Backend, CacheGroup, Limits, Probe, SlotResult
+from slotserve.sampling import TokenLogprobs
+
+VOCABULARY = 5
+
+
+def fingerprint(tokens):
+    return zlib.crc32(array("i", tokens).tobytes())
+
+
+def expected_output(prompt, params):
+    tokens = list(prompt)
+    while len(tokens) < len(prompt) + params.max_tokens:
+        tokens.append(_next_token(tokens, params.seed, params.top_k))
+        if tokens[-1] in params.stop_token_ids:
+            break
+    return tokens[len(prompt) :]
+
+
+def _next_token(tokens, seed, top_k):
+    return fingerprint([*tokens, seed, top_k]) % VOCABULARY
+
+
+class LedgerBackend(Backend):
+    """Each cache entry holds a fingerprint of the tokens up to it, so reading a wrong or stale block is noticed."""
+
+    def __init__(self, *, blocks=64, block_size=4, windows=(None,), sequences=8, budget=16):
+        super().__init__()
+        self.limits = Limits(
+            vocab_size=VOCABULARY,
+            max_model_len=blocks * block_size,
+            max_num_seqs=sequences,
+            max_num_batched_tokens=budget,
+            block_size=block_size,
+            cache_groups=tuple(CacheGroup(blocks, window) for window in windows),
+        )
+        self.cache = {}
+        self.seated = set()
+        self.batches = []
+
+    @classmethod
+    def probe(cls):
+        return Probe(True, "needs nothing")
+
+    async def load(self, config):
+        return self.limits
+
+    async def step(self, batch, slots):
+        self.batches.append(batch)
+        assert 0 < len(batch.tokens) <= self.limits.max_num_batched_tokens
+        assert self.seated.isdisjoint(batch.changed_slots), "a slot was reused before its release"
+        self.seated.update(batch.changed_slots.tolist())
+        assert self.seated == set(batch.slots.tolist()), "a running sequence was left out"
+        rows = slots.token_ids.copy()
+        await asyncio.sleep(0)
+        assert (rows == slots.token_ids).all(), "a row changed while its step was in flight"
+
+        results = {slot: SlotResult(slot, prompt_logprobs=[]) for slot in batch.slots.tolist()}
+        places = list(zip(batch.token_sequences.tolist(), batch.positions.tolist(), strict=True))
+        for group in range(len(batch.block_tables)):
+            entries = batch.cache_entries(group, self.limits.block_size).tolist()
+            assert len(set(entries)) == len(entries)
+            for entry, (sequence, position) in zip(entries, places, strict=True):
+                self.cache[group, entry] = fingerprint(rows[batch.slots[sequence], : position + 1])
+        for index, (sequence, position) in enumerate(places):
+            slot = batch.slots[sequence].item()
+            history = rows[slot, : position + 1].tolist()
+            assert batch.tokens[index] == history[-1]
+            self._check_visible(batch.block_tables[:, sequence], history)
+            if index in batch.score_at:
+                results[slot].prompt_logprobs.append(TokenLogprobs(-position))
+            if index in batch.draw_at:
+                results[slot].tokens = [_next_token(history, slots.seed[slot], slots.top_k[slot])]
+        return list(results.values())
+
+    def release(self, slot):
+        self.seated.remove(slot)
+
+    def _check_visible(self, tables, history):
+        size = self.limits.block_size
+        for group, table in enumerate(tables.tolist()):
+            window = self.limits.cache_groups[group].window or len(history)
+            for position in range(max(len(history) - window, 0), len(history)):
+                entry = table[position // size] * size + position % size
+                assert self.cache[group, entry] == fingerprint(history[: position + 1])
