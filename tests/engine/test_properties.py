@@ -12,9 +12,10 @@ from tests.support.ledger import VOCABULARY, LedgerBackend, expected_output
 
 
 def random_job(rng, stems, context, number):
-    prompt = (rng.choice(stems)[: rng.randint(1, context)] + rng.choices(range(VOCABULARY), k=rng.randrange(6)))[
-        : context - 1
-    ]
+    prompt = (
+        rng.choice(stems)[: rng.randint(1, rng.choice([context // 3, context]))]
+        + rng.choices(range(VOCABULARY), k=rng.randrange(6))
+    )[: context - 1]
     scored = rng.random() < 0.2
     params = SamplingParams(
         max_tokens=rng.randint(0, context - len(prompt)),
@@ -38,7 +39,7 @@ async def run_scenario(seed):
         blocks=rng.randint(3, 12),
         block_size=rng.choice([1, 3, 4]),
         windows=rng.choice([(None,), (None,), (5,), (None, 2), (7, 3)]),
-        sequences=rng.randint(1, 6),
+        sequences=rng.choice([1, 3, 6, 6]),
         budget=rng.choice([1, 2, 5, 16, 64]),
     )
     context = backend.limits.max_model_len
@@ -61,7 +62,7 @@ async def run_scenario(seed):
     async with running_engine(backend) as engine:
         requests = [
             request(
-                random_job(rng, stems, context, number), rng.randrange(150), rng.choice([None, None, rng.randrange(80)])
+                random_job(rng, stems, context, number), rng.randrange(60), rng.choice([None, None, rng.randrange(80)])
             )
             for number in range(rng.randint(2, 14))
         ]

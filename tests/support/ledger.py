@@ -24,7 +24,7 @@ def expected_output(prompt, params):
 
 
 def _next_token(tokens, seed, top_k):
-    return fingerprint([*tokens, seed, top_k]) % VOCABULARY
+    return fingerprint([*tokens, int(seed) % 2**31, top_k]) % VOCABULARY
 
 
 class LedgerBackend(Backend):

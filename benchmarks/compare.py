@@ -1,0 +1,70 @@
+"""Measures slotserve and its peers back to back, interleaved, and reports medians and ratios."""
+
+import argparse
+import asyncio
+import json
+import secrets
+import shlex
+import statistics
+import subprocess
+from collections import defaultdict
+from typing import Any
+
+from slotserve.server.bench.load import measure
+from slotserve.server.bench.workloads import WORKLOADS, Workload, make_prompts
+
+from .servers import slotserve
+
+US = "slotserve"
+Results = dict[str, dict[str, list[dict[str, Any]]]]  # by workload, by contender, one for each repeat
+
+
+def rate(workload: str, result: dict[str, Any]) -> float:
+    return float(result["prompt_tok_s" if workload == "prefill" else "output_tok_s"])
+
+
+def time_in_process(command: str, workload: Workload, seed: int) -> dict[str, Any]:
+    task = json.dumps({"prompts": make_prompts(workload, seed), "output_tokens": workload.output_tokens})
+    output = subprocess.run(shlex.split(command), input=task, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return dict(json.loads(output))
+
+
+def run(urls: dict[str, str], timers: dict[str, str], workloads: list[str], repeats: int) -> Results:
+    results: Results = {name: defaultdict(list) for name in workloads}
+    for repeat in range(repeats):
+        seed = secrets.randbelow(10**6)  # so that no prefix cache holds the prompts
+        for name in workloads:
+            workload = WORKLOADS[name]
+            contenders = [*urls, *(timers if workload.clients == 1 else ())]
+            for contender in contenders[:: -1 if repeat % 2 else 1]:
+                if contender in urls:
+                    result = asyncio.run(measure(urls[contender], workload, seed=seed))
+                else:
+                    result = time_in_process(timers[contender], workload, seed)
+                results[name][contender].append(result)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--flags", default="", help="for `slotserve serve`, as one string")
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL", help="a server that is running")
+    parser.add_argument("--timer", action="append", default=[], metavar="NAME=COMMAND", help="a one-client peer")
+    parser.add_argument("--workload", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=3)
+    flags = parser.parse_args()
+    peers, timers = (dict(entry.split("=", 1) for entry in entries) for entries in (flags.peer, flags.timer))
+
+    with slotserve(flags.model, *shlex.split(flags.flags)) as server:
+        results = run({US: server.url, **peers}, timers, flags.workload, flags.repeats)
+    print(f"ready in {server.ready_seconds:.2f} s")
+    for name, by_contender in results.items():
+        rates = {who: statistics.median(rate(name, result) for result in runs) for who, runs in by_contender.items()}
+        best_peer = max((value for who, value in rates.items() if who != US), default=0)
+        ratio = f"{rates[US] / best_peer:.2f}x" if best_peer else ""
+        print(f"{name:8}", *(f"{who} {value:.1f}" for who, value in rates.items()), ratio, sep="   ")
+
+
+if __name__ == "__main__":
+    main()
