@@ -90,6 +90,7 @@ class Limits:
     block_size: int = 1
     cache_groups: tuple[CacheGroup, ...] = ()  # none: the backend keeps its own KV cache
     capabilities: frozenset[Capability] = frozenset(Capability)
+    precision: str = "float32"  # or float16, bfloat16 or int8: how far `slotserve verify` lets logprobs stray
 
 
 class Backend(ABC):

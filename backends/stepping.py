@@ -105,6 +105,7 @@ class StepBackend(Backend):
             max_num_batched_tokens=max_tokens,
             block_size=ops.block_size,
             cache_groups=tuple(CacheGroup(blocks, window) for window in decoder.windows),
+            precision=ops.precision,
         )
 
     def _step(self, batch: Batch, slots: HostSlots) -> list[SlotResult]:

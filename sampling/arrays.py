@@ -109,10 +109,13 @@ class Arrays(ABC):
 
     def draw(self, logits: Array, floor: Array, keys: Array, noisy: Array) -> Array:
         """Gumbel-max over the tokens at or above `floor`. Rows that are not `noisy` take their best token."""
-        hashes = token_hashes(keys, self.arange(logits.shape[1])[None, :])
+        noise = self.where(noisy, self.gumbel(keys, logits.shape[1]), 0.0)
+        return self.argmax(self.where(logits >= floor, logits + noise, MASKED))
+
+    def gumbel(self, keys: Array, vocab_size: int) -> Array:
+        hashes = token_hashes(keys, self.arange(vocab_size)[None, :])
         # Small hashes win. log1p keeps their resolution, which very unlikely tokens depend on.
-        gumbel = -self.log(-self.log1p((self.to_float(hashes) + 0.5) * -HASH_TO_UNIT))
-        return self.argmax(self.where(logits >= floor, logits + self.where(noisy, gumbel, 0.0), MASKED))
+        return -self.log(-self.log1p((self.to_float(hashes) + 0.5) * -HASH_TO_UNIT))
 
 
 class NumpyArrays(Arrays):

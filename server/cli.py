@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from .bench import command as bench
-from .settings import ServeSettings, add_flags, read_settings
+from .settings import ServeSettings, VerifySettings, add_flags, read_settings
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -46,6 +46,8 @@ def _parser() -> argparse.ArgumentParser:
 
     add_flags(add("serve", _serve, "serve a model"), ServeSettings)
     add("backends", _backends, "show each backend, and why it can or cannot run here")
+    verify = add("verify", _verify, "run the backend contract on this machine")
+    add_flags(verify, VerifySettings)
     bench.add_flags(add("bench", bench.run, "measure an OpenAI-compatible server"))
     return parser
 
@@ -67,6 +69,15 @@ def _serve(flags: argparse.Namespace) -> None:
                 await server.wait()
 
     uvloop.run(serve())
+
+
+def _verify(flags: argparse.Namespace) -> None:
+    settings = read_settings(VerifySettings, flags, os.environ)
+
+    from .contract.command import run
+
+    if not asyncio.run(run(settings)):
+        sys.exit(1)
 
 
 def _backends(flags: argparse.Namespace) -> None:

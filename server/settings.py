@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 S = TypeVar("S", bound="ModelSettings")
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def _number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Callable[[str], Any]:
     def parse(text: str) -> float:
@@ -65,6 +67,13 @@ class ServeSettings(ModelSettings):
     served_model_name: str | None = _setting(None, str, "the model's name in the API (default: MODEL)")
     chat_template: Path | None = _setting(None, Path, "a Jinja file to use instead of the model's template")
     allow_control_markers: bool = _setting(False, _switch, "let markers typed in chat messages become control tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifySettings(ModelSettings):
+    model: str = _setting(SMALL_MODEL, str, f"a Hugging Face name, or a folder (default: {SMALL_MODEL})")
+    reference_model: str | None = _setting(None, str, "the checkpoint that MODEL was built from, if MODEL is an engine")
+    report: Path = _setting(Path("slotserve-verify.json"), Path, "where to write the results as JSON")
 
 
 def add_flags(parser: argparse.ArgumentParser, kind: type[ModelSettings]) -> None:

@@ -149,6 +149,9 @@ class _Attention:
     def allocate(self, blocks: int) -> None:
         self._pages = host.untouched((blocks, self.block_bytes), np.uint8)
 
+    def copy_blocks(self, sources: Ints, targets: Ints) -> None:
+        self._pages[targets] = self._pages[sources]
+
     def __call__(self, queries: Matrix, keys: Matrix, values: Matrix, step: KernelStep) -> Matrix:
         shape, program = self._shape, self._ops.program
         cache = (self._pages, shape.kv_heads, shape.head_size, FORMATS.index(self._dtype), shape.group)

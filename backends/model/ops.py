@@ -32,6 +32,22 @@ class AttentionShape:
     scale: float
     window: int | None  # a token sees this many tokens, itself included
     group: int  # which of the batch's block tables this layer reads
+    sinks: int = 0  # the first tokens of a sequence, which stay visible behind the window
+    causal: bool = True  # False for an encoder, whose sequences each come whole in one step
+
+    @property
+    def is_plain(self) -> bool:
+        """Causal over the whole context, which is all that some fused operators can do."""
+        return self.causal and self.window is None
+
+    def sees(self, query_positions: Any, key_positions: Any) -> Any:
+        """Which keys each query attends to, for any framework's integer arrays."""
+        behind = query_positions - key_positions
+        if not self.causal:
+            return behind == behind
+        if self.window is None:
+            return behind >= 0
+        return (behind >= 0) & ((behind < self.window) | (key_positions < self.sinks))
 
 
 class Embedding(Protocol):
@@ -42,13 +58,16 @@ class Embedding(Protocol):
 
 
 class Attention(Protocol):
-    """Causal attention over one layer's paged cache, which it owns."""
+    """Attention over one layer's paged cache, which it owns."""
 
     @property
     def block_bytes(self) -> int: ...
 
     def allocate(self, blocks: int) -> None:
         """Make the cache, dropping any earlier one."""
+
+    def copy_blocks(self, sources: Ints, targets: Ints) -> None:
+        """No block is both a source and a target."""
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
         """Store this step's keys and values, then attend."""
@@ -58,6 +77,7 @@ class Ops(ABC):
     """Methods that take weights are called once, at load, and return the function that a step calls."""
 
     block_size: int  # tokens in a KV block
+    precision: str = "float32"  # of the arithmetic; see `Limits.precision`
     cache_share: float  # the part of free memory that the KV cache takes by default
 
     @abstractmethod

@@ -109,6 +109,11 @@ class _Attention:
         size = (2, blocks * self._block_size, self._shape.kv_heads, self._shape.head_size)
         self._keys, self._values = host.untouched(size, np.float32)
 
+    def copy_blocks(self, sources: Ints, targets: Ints) -> None:
+        for cache in (self._keys, self._values):
+            blocks = cache.reshape(-1, self._block_size, *cache.shape[1:])
+            blocks[targets] = blocks[sources]
+
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: Batch) -> Tensor:
         shape, size = self._shape, self._block_size
         entries = step.cache_entries(shape.group, size)
@@ -117,13 +122,12 @@ class _Attention:
         outputs = []
         for table, start, end in zip(step.block_tables[shape.group], step.starts, step.starts[1:], strict=False):
             positions = step.positions[start:end]
-            window = shape.window or int(positions[-1]) + 1
-            seen = np.arange(max(positions[0] - window + 1, 0), positions[-1] + 1)
+            visible = shape.sees(positions[:, None], np.arange(positions[-1] + 1))
+            seen = np.flatnonzero(visible.any(axis=0))
             entries = table[seen // size] * size + seen % size
             grouped = queries[start:end].reshape(end - start, shape.kv_heads, -1, shape.head_size).transpose(1, 2, 0, 3)
             scores = grouped @ self._keys[entries].transpose(1, 2, 0)[:, None] * np.float32(shape.scale)
-            behind = positions[:, None] - seen
-            scores[..., (behind < 0) | (behind >= window)] = -np.inf
+            scores[..., ~visible[:, seen]] = -np.inf
             mixed = _softmax(scores) @ self._values[entries].transpose(1, 0, 2)[:, None]
             outputs.append(mixed.transpose(2, 0, 1, 3).reshape(end - start, -1))
         return np.concatenate(outputs)

@@ -1,0 +1,68 @@
+"""Paged attention from stock operators: gather a few padded groups, and attend to each densely."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..batch import Ints
+from ..model import AttentionShape
+from ..model.padding import plan_padded
+from .arrays import upload
+from .step import TorchStep
+
+
+class PortableAttention:
+    """Keys and values are each `[blocks, block_size, kv_heads, head_size]`. A fused `attend` may replace this one."""
+
+    def __init__(self, shape: AttentionShape, block_size: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.shape, self.block_size, self.device, self.dtype = shape, block_size, device, dtype
+        self.block_bytes = 2 * block_size * shape.kv_heads * shape.head_size * dtype.itemsize
+
+    def allocate(self, blocks: int) -> None:
+        size = (blocks, self.block_size, self.shape.kv_heads, self.shape.head_size)
+        self.keys = self.values = torch.empty(0)
+        # On the host, pages that are never written take no memory, and nothing reads an entry before it is written.
+        make = torch.empty if self.device.type == "cpu" else torch.zeros
+        self.keys, self.values = (make(size, dtype=self.dtype, device=self.device) for _ in range(2))
+
+    def copy_blocks(self, sources: Ints, targets: Ints) -> None:
+        from_blocks, to_blocks = upload(np.stack([sources, targets]).astype(np.int64), self.device)
+        for cache in (self.keys, self.values):
+            cache[to_blocks] = cache[from_blocks]
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+        queries, keys, values = (tensor.unflatten(1, (-1, self.shape.head_size)) for tensor in (queries, keys, values))
+        self.store(keys, values, step)
+        return self.attend(queries, step).flatten(1)
+
+    def store(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
+        """Here and in `attend`, tensors are `[tokens, heads, head_size]`."""
+        group = self.shape.group
+        entries = step.once(
+            ("entries", group), lambda: step.upload(step.batch.cache_entries(group, self.block_size).astype(np.int64))
+        )
+        self.keys.flatten(0, 1).index_copy_(0, entries, keys)
+        self.values.flatten(0, 1).index_copy_(0, entries, values)
+
+    def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
+        shape = self.shape
+        groups, order = step.once(("padded", shape), lambda: self._plan(step))
+        outputs = []
+        for rows, entries, visible in groups:
+            # A KV head's query heads count as further queries, so keys and values need no repeating.
+            folded = queries[rows].unflatten(2, (shape.kv_heads, -1)).permute(0, 2, 3, 1, 4)
+            keys, values = (cache.flatten(0, 1)[entries].transpose(1, 2) for cache in (self.keys, self.values))
+            mask = visible if rows.shape[1] == 1 else visible.repeat(1, 1, folded.shape[2], 1)
+            mixed = functional.scaled_dot_product_attention(folded.flatten(2, 3), keys, values, mask, scale=shape.scale)
+            outputs.append(mixed.reshape(folded.shape).permute(0, 3, 1, 2, 4).reshape(-1, shape.heads, shape.head_size))
+        return torch.cat(outputs)[order]
+
+    def _plan(self, step: TorchStep) -> tuple[list[tuple[Tensor, Tensor, Tensor]], Tensor]:
+        plan = plan_padded(step.batch, self.shape, self.block_size)
+        groups = []
+        for group in plan.groups:
+            rows, query_positions, entries, key_positions, real_keys = map(step.upload, group)
+            visible = self.shape.sees(query_positions[:, :, None], key_positions[:, None]) & real_keys[:, None]
+            groups.append((rows, entries, visible[:, None]))
+        return groups, step.upload(plan.order)

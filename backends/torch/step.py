@@ -1,0 +1,38 @@
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..batch import Batch
+from .arrays import upload
+
+T = TypeVar("T")
+
+
+class TorchStep:
+    """A batch, and whatever the layers derive from it. Each derived thing is made once, by the first to ask."""
+
+    def __init__(self, batch: Batch, device: torch.device) -> None:
+        self.batch, self.device = batch, device
+        self._derived: dict[Hashable, Any] = {}
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        return self.upload(self.batch.tokens.astype(np.int64))
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return self.upload(self.batch.positions.astype(np.int64))
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return upload(array, self.device)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._derived:
+            self._derived[key] = make()
+        derived: T = self._derived[key]
+        return derived

@@ -1,0 +1,146 @@
+"""What the checks work with: an engine over the backend, prompts, and a judge of what comes back."""
+
+import asyncio
+import random
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ...backends import Capability
+from ...sampling import Draws, NumpyArrays, SamplingParams, logprobs, truncation
+from ..engine import Engine, Job, Output
+from .reference import Floats, Reference, draws_for, noise, processed
+
+# How far one logprob may stray. The mean over a reply must stay within half of it.
+TOLERANCES = {"float32": 2e-3, "float16": 0.15, "bfloat16": 1.0, "int8": 1.0}
+
+
+class BreachError(Exception):
+    """The backend broke the contract."""
+
+
+class NotApplicableError(Exception):
+    """The backend does not offer what the check needs, and requests for it are refused."""
+
+
+def require(holds: object, problem: str) -> None:
+    if not holds:
+        raise BreachError(problem)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One job's outcome, beside the reference's logits for the same tokens."""
+
+    job: Job
+    output: Output
+    logits: Floats
+    draws: Draws
+
+    def shortfall(self, scores: Floats) -> Floats:
+        """How far each chosen token is below the best of its row."""
+        return np.asarray(scores.max(axis=1) - self.chosen(scores))
+
+    def chosen(self, scores: Floats) -> Floats:
+        return scores[np.arange(len(scores)), self.output.tokens]
+
+
+class Rig:
+    def __init__(self, engine: Engine, reference: Reference, *, shared_sampler: bool) -> None:
+        self.engine, self.limits, self.reference, self.shared_sampler = engine, engine.limits, reference, shared_sampler
+        self.tolerance = TOLERANCES[engine.limits.precision]
+        self.largest_error = 0.0
+        self._random = random.Random(0)
+
+    def prompt(self, length: int = 12) -> list[int]:
+        """New each time. It repeats itself, so that a real model has something to continue."""
+        room = min(self.limits.max_prompt_len or self.limits.max_model_len, self.limits.max_model_len - 32)
+        if room < 4:
+            raise NotApplicableError(f"a context of {self.limits.max_model_len} tokens is too short")
+        ids = range(self.limits.vocab_size // 100, min(self.limits.vocab_size, 5000))
+        phrase = self._random.choices(ids, k=max(length // 3, 3))
+        return (phrase * 4)[: min(length, room)]
+
+    def job(self, prompt: list[int] | None = None, **values: Any) -> Job:
+        """Greedy, and with logprobs if the backend has them, unless `values` say otherwise."""
+        with_logprobs = Capability.LOGPROBS in self.limits.capabilities
+        longest = self.limits.max_output_len or self.limits.max_model_len
+        defaults = {"max_tokens": min(8, longest), "temperature": 0, "logprobs": 0 if with_logprobs else None}
+        params = SamplingParams(**{**defaults, **values})
+        if lacking := Capability.needed_by(params) - self.limits.capabilities:
+            raise NotApplicableError(f"no {', '.join(sorted(capability.value for capability in lacking))}")
+        if params.max_tokens > longest:
+            raise NotApplicableError(f"at most {longest} output tokens")
+        return Job(prompt or self.prompt(), params)
+
+    def sampled(self, prompt: list[int] | None = None, **values: Any) -> Job:
+        seed = {"seed": self._random.getrandbits(31)} if Capability.SEED in self.limits.capabilities else {}
+        return self.job(prompt, **{"temperature": 1.0, **seed, **values})
+
+    async def complete(self, job: Job) -> Output:
+        whole = Output(0)
+        with self.engine.submit([job]) as stream:
+            async for outputs in stream:
+                for output in outputs:
+                    whole = replace(
+                        output,
+                        tokens=whole.tokens + output.tokens,
+                        logprobs=whole.logprobs + output.logprobs,
+                        prompt_logprobs=whole.prompt_logprobs or output.prompt_logprobs,
+                    )
+        return whole
+
+    async def run(self, *jobs: Job) -> list[Trial]:
+        """Runs the jobs together, and holds every token and logprob to the reference."""
+        trials = []
+        for job, output in zip(jobs, await asyncio.gather(*map(self.complete, jobs)), strict=True):
+            params, count = job.params, len(output.tokens)
+            stopped = count > 0 and output.tokens[-1] in params.stop_token_ids
+            require(stopped or count == params.max_tokens, f"got {count} tokens for max_tokens {params.max_tokens}")
+            require(output.finish_reason == ("stop" if stopped else "length"), f"finished with {output.finish_reason}")
+            logits = await asyncio.to_thread(self.reference.logits, [*job.prompt, *output.tokens], len(job.prompt))
+            trials.append(trial := Trial(job, output, logits, draws_for(job.prompt, output.tokens, params)))
+            with np.errstate(all="ignore"):
+                self._judge_tokens(trial)
+                self._judge_logprobs(trial)
+        return trials
+
+    def compare(self, reported: list[float], expected: Floats, scale: float = 1.0) -> None:
+        require(len(reported) == len(expected), f"got {len(reported)} logprobs for {len(expected)} tokens")
+        errors = np.abs(np.array(reported) - expected) * scale
+        self.largest_error = max(self.largest_error, float(errors.max()))
+        require(
+            errors.max() <= self.tolerance and errors.mean() <= self.tolerance / 2,
+            f"logprobs differ from the reference by up to {errors.max():.3g}, and {errors.mean():.3g} on average",
+        )
+
+    def _judge_tokens(self, trial: Trial) -> None:
+        params, scores = trial.job.params, processed(trial.logits, trial.draws)
+        penalty = max(params.repetition_penalty, 1 / params.repetition_penalty)
+        slack = 2 * self.tolerance * penalty / (params.temperature or 1)
+        if params.temperature:
+            floor = truncation.lowest_kept(scores, trial.draws)
+            require((trial.chosen(scores) >= floor[:, 0] - slack).all(), "a token was drawn that should be cut off")
+            if not (self.shared_sampler and params.seed is not None):
+                return
+            noisy = scores + noise(trial.draws, scores.shape[1])
+            rivals = np.where(scores >= floor + slack, noisy, -np.inf).max(axis=1)
+            require((trial.chosen(noisy) >= rivals - slack - 1e-4).all(), "a token is not the one that its seed draws")
+        else:
+            worst = trial.shortfall(scores).max()
+            require(worst <= slack, f"a greedy token is {worst:.3g} below the reference's best")
+
+    def _judge_logprobs(self, trial: Trial) -> None:
+        params, entries = trial.job.params, trial.output.logprobs
+        if params.logprobs is None:
+            return
+        expected = logprobs.reported_distribution(trial.logits, trial.draws)
+        scale = params.temperature if params.temp_scaled_logprobs else 1.0
+        self.compare([entry.logprob for entry in entries], trial.chosen(expected), scale)
+        if params.logprobs:
+            require(all(len(entry.top) == params.logprobs for entry in entries), "top_logprobs has the wrong length")
+            reported = [logprob for entry in entries for _, logprob in entry.top]
+            ids = np.array([[token for token, _ in entry.top] for entry in entries])
+            self.compare(reported, np.take_along_axis(expected, ids, axis=1).ravel(), scale)
+            self.compare(reported, NumpyArrays().top(expected, params.logprobs)[0].ravel(), scale)

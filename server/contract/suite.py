@@ -1,0 +1,81 @@
+import asyncio
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from ...backends import Backend, LoadConfig, StepBackend
+from ..engine import Engine, JobError
+from .checks import CHECKS, Check
+from .reference import Reference
+from .rig import BreachError, NotApplicableError, Rig
+
+_TOKENS_PER_STEP = 48  # unless set, so that a short prompt is enough to be chunked
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    name: str
+    outcome: Literal["pass", "fail", "skip"]
+    detail: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Report:
+    checks: list[CheckResult]
+    largest_logprob_error: float
+
+    @property
+    def failures(self) -> list[CheckResult]:
+        return [check for check in self.checks if check.outcome == "fail"]
+
+
+async def verify_backend(
+    backend: Backend,
+    config: LoadConfig,
+    *,
+    reference_model: Path | None = None,
+    only: Collection[str] = (),
+    seconds_per_check: float = 300,
+    on_result: Callable[[CheckResult], None] = lambda result: None,
+) -> Report:
+    """Load `backend`, run the contract's checks (or `only` those named) and close it."""
+    shared_sampler = isinstance(backend, StepBackend)
+    if shared_sampler and config.max_num_batched_tokens is None:
+        config = replace(config, max_num_batched_tokens=_TOKENS_PER_STEP)
+    try:
+        limits = await backend.load(config)
+        reference = await asyncio.to_thread(Reference, reference_model or config.model, limits.max_model_len)
+        rig = Rig(Engine(backend, limits, frozenset()), reference, shared_sampler=shared_sampler)
+        loop = asyncio.create_task(rig.engine.run())
+        try:
+            results = []
+            for name in only or CHECKS:
+                results.append(await _run_check(name, CHECKS[name], rig, seconds_per_check))
+                on_result(results[-1])
+                if results[-1].seconds >= seconds_per_check:
+                    loop.cancel()  # the backend is stuck, so the rest fail at once
+            return Report(results, rig.largest_error)
+        finally:
+            loop.cancel()
+            await asyncio.gather(loop, return_exceptions=True)
+    finally:
+        await backend.close()
+
+
+async def _run_check(name: str, check: Check, rig: Rig, seconds: float) -> CheckResult:
+    start = time.perf_counter()
+    outcome: Literal["pass", "fail", "skip"]
+    try:
+        outcome, detail = "pass", await asyncio.wait_for(check(rig), seconds) or ""
+    except NotApplicableError as reason:
+        outcome, detail = "skip", str(reason)
+    except (BreachError, JobError) as error:
+        outcome, detail = "fail", str(error)
+    except asyncio.TimeoutError:
+        return CheckResult(name, "fail", f"no answer in {seconds:g} s", seconds)
+    except Exception as error:  # what a backend returns can be wrong in any way
+        outcome, detail = "fail", f"{type(error).__name__}: {error}"
+    return CheckResult(name, outcome, detail, round(time.perf_counter() - start, 3))

@@ -1,0 +1,9 @@
+from slotserve.backends import LoadConfig
+from slotserve.server.contract import verify_backend
+
+
+async def assert_contract(backend, model, *, skipped=(), reference_model=None, **config):
+    """No check fails, and none is skipped but those named."""
+    report = await verify_backend(backend, LoadConfig(model=model, **config), reference_model=reference_model)
+    assert {check.name: check.detail for check in report.failures} == {}
+    assert {check.name for check in report.checks if check.outcome == "skip"} == set(skipped), report.checks
