@@ -2,7 +2,7 @@
 
 from .batch import Batch, SlotResult
 from .errors import BackendError, CheckpointError, StartupError
-from .interface import Backend, BackendOptions, CacheGroup, Capability, Limits, LoadConfig, Probe
+from .interface import Backend, BackendOptions, CacheGroup, Capability, Limits, LoadConfig, Probe, Speculation
 from .stepping import Runner, StepBackend
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Probe",
     "Runner",
     "SlotResult",
+    "Speculation",
     "StartupError",
     "StepBackend",
 ]

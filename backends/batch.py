@@ -1,13 +1,13 @@
 """What goes into one step, and what comes out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..sampling import TokenLogprobs
+from ..sampling import Grammar, TokenLogprobs
 
 Ints = NDArray[np.int32]
 FinishReason = Literal["stop", "length"]
@@ -25,6 +25,9 @@ class Batch:
     draw_at: Ints  # indices into `tokens` whose next token is to be sampled
     score_at: Ints  # indices into `tokens` whose next prompt token needs its logprob
     changed_slots: Ints  # rows of the slot buffer written since the last step
+    # For a runtime that samples and caches by itself: of the changed slots, those that have one.
+    grammars: Mapping[int, Grammar] = field(default_factory=dict)
+    cache_salts: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def token_sequences(self) -> Ints:

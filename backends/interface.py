@@ -2,15 +2,16 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import msgspec
 
 from ..sampling import HostSlots, LogitsProcessor, SamplingParams
 from .batch import Batch, SlotResult
+from .errors import StartupError
 
 
 class Capability(enum.Enum):
@@ -24,6 +25,11 @@ class Capability(enum.Enum):
     TOP_LOGPROBS = "top_logprobs"
     PROMPT_LOGPROBS = "echo with logprobs"
     SHAPED_LOGPROBS = "temp_scaled_logprobs and top_p_normalized_logprobs"
+    GRAMMAR = "response_format, structured_outputs and an enforced tool_choice"
+    CACHE_SALT = "cache_salt"
+    ADAPTERS = "model as the name of an adapter"
+    BEAM_SEARCH = "use_beam_search"
+    POOLING = "input to be embedded"
 
     @staticmethod
     def needed_by(params: SamplingParams) -> "set[Capability]":
@@ -55,6 +61,13 @@ class BackendOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     """Subclass this to declare a backend's own settings, each with a type and a default."""
 
 
+@dataclass(frozen=True)
+class Speculation:
+    kind: Literal["ngram", "draft", "medusa"]
+    path: Path | None = None  # the draft model's folder, or the Medusa heads'
+    max_draft: int = 8  # tokens proposed at once
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoadConfig:
     """What the operator asked for. None leaves the choice to the backend."""
@@ -67,6 +80,37 @@ class LoadConfig:
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     logits_processors: Sequence[LogitsProcessor] = ()
+    quantization: str | None = None
+    attention_window: int | None = None
+    sink_tokens: int = 0
+    gpu_weights_percent: float = 1.0  # from 0 to 1
+    speculation: Speculation | None = None
+    adapters: Mapping[str, Path] = field(default_factory=dict)  # PEFT folders, numbered from 1 in this order
+    dynamic_adapters: bool = False  # whether more may be loaded while serving
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    expert_parallel: bool = False
+
+    def refuse(self, backend: str, *names: str) -> None:
+        """Raise `StartupError` if any of the named settings, which `backend` cannot honour, is set."""
+        unset = LoadConfig(model=self.model)
+        for name in names:
+            value, default = getattr(self, name), getattr(unset, name)
+            if (value or default) and value != default:
+                raise StartupError(f"the {backend} backend does not support {_FLAGS.get(name, _flag(name))}")
+
+
+_FLAGS = {
+    "adapters": "--lora-modules",
+    "dynamic_adapters": "--lora-dir",
+    "expert_parallel": "--enable-expert-parallel",
+    "logits_processors": "logits processors",
+    "speculation": "--speculative",
+}
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 @dataclass(frozen=True)

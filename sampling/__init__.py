@@ -2,6 +2,7 @@
 
 from .arrays import Arrays, NumpyArrays
 from .draws import Draws
+from .grammar import Grammar
 from .logprobs import TokenLogprobs
 from .params import InvalidParameterError, SamplingParams
 from .rules import LogitsProcessor
@@ -11,6 +12,7 @@ from .slots import HostSlots, SlotBuffer
 __all__ = [
     "Arrays",
     "Draws",
+    "Grammar",
     "HostSlots",
     "InvalidParameterError",
     "LogitsProcessor",
