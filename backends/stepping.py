@@ -113,6 +113,7 @@ class StepBackend(Backend):
             self._sampler = Sampler(self._arrays, slots, self._processors)
         token_slots = batch.slots[batch.token_sequences]
         self._sampler.sync(batch.changed_slots, token_slots, batch.positions, batch.tokens)
+        self._sampler.grammars.seat(batch.changed_slots.tolist(), batch.grammars)
         hidden = self._runner.forward(batch)
 
         scored: dict[int, list[TokenLogprobs]] = {}
@@ -130,7 +131,7 @@ class StepBackend(Backend):
             )
             for row, slot in enumerate(token_slots[rows].tolist()):
                 logprobs = [drawn.logprobs[row]] if row in drawn.logprobs else []
-                error = "the model's logits are not finite numbers" if row in drawn.failed else None
+                error = drawn.failed.get(row)
                 results.append(SlotResult(slot, [drawn.tokens[row]], logprobs, scored.pop(slot, ()), error=error))
         return results + [SlotResult(slot, prompt_logprobs=entries) for slot, entries in scored.items()]
 

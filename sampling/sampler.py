@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from . import logprobs, rules, truncation
 from .arrays import MASKED, Array, Arrays
 from .draws import Draws
+from .grammar import GrammarMasks
 from .logprobs import TokenLogprobs
 from .noise import draw_keys
 from .slots import NO_LOGPROBS, HostSlots, SlotBuffer
@@ -17,7 +18,7 @@ from .slots import NO_LOGPROBS, HostSlots, SlotBuffer
 class Drawn(NamedTuple):
     tokens: list[int]
     logprobs: dict[int, TokenLogprobs]  # by row, for the rows that asked
-    failed: set[int]  # rows whose logits were not numbers
+    failed: dict[int, str]  # by row, why its token is not to be used
 
 
 class Sampler:
@@ -27,6 +28,7 @@ class Sampler:
         self._host = slots
         self._device: SlotBuffer[Array] = slots.map(arrays.upload)
         self._rules = (*rules.BEFORE_TEMPERATURE, *processors, rules.temperature)
+        self.grammars = GrammarMasks()
 
     def sync(self, changed: NDArray[Any], slots: NDArray[Any], positions: NDArray[Any], tokens: NDArray[Any]) -> None:
         """Update the device's copy: whole rows for `changed`, and `tokens[i]` at `(slots[i], positions[i])`."""
@@ -45,6 +47,7 @@ class Sampler:
         """Draw the token after the first `lengths[i]` tokens of `slots[i]`. Overwrites `logits`."""
         arrays = self._arrays
         draws = Draws(arrays, self._host, self._device, slots, lengths)
+        problems = self.grammars.apply(logits, draws)
         asking = np.flatnonzero(self._host.logprob_count[slots] != NO_LOGPROBS)
         if len(asking):
             asking_draws, asking_rows = draws.subset(asking), arrays.upload(asking)
@@ -61,10 +64,11 @@ class Sampler:
 
         ids, chosen_logits, packed = np.split(flat, [len(slots), 2 * len(slots)])
         reported = logprobs.unpack(packed.reshape(len(asking), -1), asking_draws) if len(asking) else []
+        unusable = np.flatnonzero(~(np.abs(chosen_logits) < -MASKED))
         return Drawn(
             tokens=ids.astype(np.int64).tolist(),
             logprobs=dict(zip(asking.tolist(), reported, strict=True)),
-            failed=set(np.flatnonzero(~(np.abs(chosen_logits) < -MASKED)).tolist()),
+            failed=dict.fromkeys(unusable.tolist(), "the model's logits are not finite numbers") | problems,
         )
 
     @np.errstate(all="ignore")

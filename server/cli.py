@@ -2,10 +2,8 @@
 
 import argparse
 import asyncio
-import contextlib
 import logging
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -58,17 +56,9 @@ def _serve(flags: argparse.Namespace) -> None:
     import uvloop
 
     from .serve import Server
+    from .signals import serve_until_signalled
 
-    async def serve() -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        with contextlib.suppress(asyncio.CancelledError):
-            async with Server(settings) as server:
-                await server.wait()
-
-    uvloop.run(serve())
+    uvloop.run(serve_until_signalled(Server(settings)))
 
 
 def _verify(flags: argparse.Namespace) -> None:

@@ -25,7 +25,7 @@ async def find_model(model: str) -> Path:
         worker.stop()
 
 
-def load_config(settings: ModelSettings, folder: Path, processors: Sequence[LogitsProcessor] = ()) -> LoadConfig:
+async def load_config(settings: ModelSettings, folder: Path, processors: Sequence[LogitsProcessor] = ()) -> LoadConfig:
     return LoadConfig(
         model=folder,
         dtype=settings.dtype,

@@ -1,13 +1,13 @@
-"""The server's life: listen, load, serve, stop."""
+"""The server's life: listen, load, serve, drain, stop."""
 
 import asyncio
 import logging
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 from aiohttp import web
 
-from ..backends import Backend, StartupError
+from ..backends import Backend, BackendError, StartupError
 from ..sampling import LogitsProcessor
 from .api.app import create_app
 from .api.state import State
@@ -16,8 +16,11 @@ from .loading import create_backend, find_model, load_config
 from .service import Service
 from .settings import ServeSettings
 from .text.model_text import ModelText
+from .watchdog import WatchedBackend
 
 logger = logging.getLogger(__name__)
+
+_FAILURE_NOTICE_SECONDS = 2  # lets open streams get their error, and probes their 503
 
 
 class Server:
@@ -32,18 +35,19 @@ class Server:
     ) -> None:
         """A `backend` given here is used instead of the one that the settings name."""
         self._settings, self._backend, self._processors = settings, backend, logits_processors
-        self.state = State()
+        self.state = State(settings)
         self.url = ""
 
     async def __aenter__(self) -> "Server":
         async with AsyncExitStack() as stack:
-            name, backend = (
-                (type(self._backend).__name__, self._backend) if self._backend else create_backend(self._settings)
-            )
-            stack.push_async_callback(backend.close)
+            given = self._backend
+            name, backend = (type(given).__name__, given) if given else create_backend(self._settings)
+            watched = WatchedBackend(backend, self._settings.stall_timeout)
+            stack.push_async_callback(watched.close)
             await self._listen(stack)
-            service = await self._load(name, backend)
-            self._engine_task = asyncio.create_task(service.engine.run())
+            service = await self._load(name, watched)
+            stack.callback(service.close)
+            self._engine_task = asyncio.create_task(self._run_engine(service.engine))
             stack.push_async_callback(self._stop_engine)
             self.state.service = service
             self._cleanup = stack.pop_all()
@@ -54,8 +58,19 @@ class Server:
         await self._cleanup.aclose()
 
     async def wait(self) -> None:
-        """Returns only by raising: the error with which the backend failed."""
+        """Returns only by raising `BackendError`, once the backend has failed."""
         await asyncio.shield(self._engine_task)
+        await asyncio.sleep(_FAILURE_NOTICE_SECONDS)
+        raise BackendError(self.state.failure)
+
+    async def drain(self) -> None:
+        """Fail readiness, keep serving until routers have noticed, then refuse new work and finish the rest."""
+        self.state.draining = True
+        logger.info("draining")
+        await asyncio.sleep(self._settings.shutdown_delay)
+        self.state.refusing = True
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self.state.until_idle(), self._settings.drain_timeout)
 
     async def _listen(self, stack: AsyncExitStack) -> None:
         host, port = self._settings.host, self._settings.port
@@ -69,22 +84,36 @@ class Server:
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
         logger.info("listening on %s, and loading %s", self.url, self._settings.model)
 
-    async def _load(self, backend_name: str, backend: Backend) -> Service:
+    async def _load(self, backend_name: str, backend: WatchedBackend) -> Service:
         settings = self._settings
         folder = await find_model(settings.model)
+        text_folder = await find_model(settings.tokenizer) if settings.tokenizer else folder
         limits, text = await asyncio.gather(
-            backend.load(load_config(settings, folder, self._processors)),
+            backend.load(await load_config(settings, folder, self._processors)),
             asyncio.to_thread(
-                ModelText, folder, chat_template=settings.chat_template, allow_markers=settings.allow_control_markers
+                ModelText,
+                text_folder,
+                chat_template=settings.chat_template,
+                allow_markers=settings.allow_control_markers,
             ),
         )
-        end_ids = frozenset(id_ for id_ in text.defaults.end_ids if 0 <= id_ < limits.vocab_size)
+        model_name = settings.served_model_name or settings.model
+        engine = Engine(backend, limits, text.end_ids(limits.vocab_size))
         return Service(
-            model_name=settings.served_model_name or settings.model,
+            model_name=model_name,
             backend_name=backend_name,
             text=text,
-            engine=Engine(backend, limits, end_ids),
+            engine=engine,
+            metrics=self.state.metrics.attach(model_name, backend_name, engine, backend),
+            max_queue=settings.max_queue,
         )
+
+    async def _run_engine(self, engine: Engine) -> None:
+        try:
+            await engine.run()
+        except Exception as error:
+            self.state.failure = f"the backend has failed: {error}"
+            logger.error(self.state.failure, exc_info=error.__cause__ if isinstance(error, BackendError) else error)
 
     async def _stop_engine(self) -> None:
         self._engine_task.cancel()

@@ -39,7 +39,15 @@ def _switch(text: str) -> bool:
     return _one_of("true", "false", "1", "0", "yes", "no")(text) in ("true", "1", "yes")
 
 
+def _word(text: str) -> str:
+    if not text or text != "".join(text.split()):
+        raise argparse.ArgumentTypeError("must not be empty or hold whitespace")
+    return text
+
+
 _count = _number(int, 1, 2**31 - 1)
+_seconds = _number(float, 0, 1e6)
+_patience = _number(float, 0.01, 1e6)
 
 
 def _setting(default: Any, parse: Callable[[str], Any], description: str) -> Any:
@@ -65,6 +73,17 @@ class ServeSettings(ModelSettings):
     host: str = _setting("127.0.0.1", str, "the address to listen on")
     port: int = _setting(8000, _number(int, 0, 65535), "the port to listen on; 0 takes a free one")
     served_model_name: str | None = _setting(None, str, "the model's name in the API (default: MODEL)")
+    api_key: Sequence[str] = _setting((), _word, "require one of these keys; each counts as its own caller")
+    allowed_origins: Sequence[str] = _setting((), _word, "origins that browsers may call from, or * for any")
+    max_queue: int = _setting(1024, _count, "sequences that may wait for a slot; beyond that, 429")
+    max_body_bytes: int = _setting(8 * 2**20, _count, "the largest request body")
+    client_timeout: float = _setting(
+        60.0, _patience, "seconds for a client to send its body, or to take more of a reply"
+    )
+    stall_timeout: float = _setting(120.0, _patience, "seconds without progress before the backend counts as stuck")
+    shutdown_delay: float = _setting(0.0, _seconds, "seconds to keep taking requests after SIGTERM fails readiness")
+    drain_timeout: float = _setting(30.0, _seconds, "seconds for open requests to finish after that")
+    tokenizer: str | None = _setting(None, str, "where the tokenizer and template are, if not with MODEL")
     chat_template: Path | None = _setting(None, Path, "a Jinja file to use instead of the model's template")
     allow_control_markers: bool = _setting(False, _switch, "let markers typed in chat messages become control tokens")
 
@@ -88,7 +107,7 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[ModelSettings]) -> Non
         elif isinstance(default, bool):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=description)
         elif isinstance(default, tuple):
-            parser.add_argument(flag, type=setting.metadata["parse"], nargs="+", action="extend", help=description)
+            parser.add_argument(flag, type=setting.metadata["parse"], action="append", help=description)
         else:
             parser.add_argument(flag, type=setting.metadata["parse"], help=description)
 

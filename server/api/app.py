@@ -1,37 +1,49 @@
-"""The routes, and what wraps them all."""
+"""The routes."""
+
+from functools import cache
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
-from . import status
+from . import anthropic, chat, completions, middleware, playground, responses, status, tokens
 from .bodies import json_response
-from .chat import chat_completions
-from .completions import completions
-from .errors import as_api_error
+from .openapi import Route, describe
 from .state import STATE, State
 
-MAX_BODY_BYTES = 8 * 2**20
+
+async def openapi(http: web.Request) -> web.Response:
+    """This description."""
+    return json_response(_description())
+
+
+ROUTES = [
+    Route("/v1/chat/completions", chat.chat_completions, chat.ChatBody, streams=True),
+    Route("/v1/completions", completions.completions, completions.CompletionBody, streams=True),
+    Route("/v1/responses", responses.responses, responses.ResponsesBody, streams=True),
+    Route("/v1/messages", anthropic.messages, anthropic.MessagesBody, streams=True),
+    Route("/v1/messages/count_tokens", anthropic.count_tokens, anthropic.MessagesBody),
+    Route("/tokenize", tokens.tokenize, tokens.TokenizeBody),
+    Route("/detokenize", tokens.detokenize, tokens.DetokenizeBody),
+    Route("/v1/models", status.models),
+    Route("/v1/models/{name:.+}", status.model),
+    Route("/health", status.health),
+    Route("/livez", status.livez),
+    Route("/metrics", status.metrics),
+    Route("/openapi.json", openapi),
+    Route("/", playground.page),
+]
 
 
 def create_app(state: State) -> web.Application:
-    app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
-    app[STATE] = state
-    app.add_routes(
-        [
-            web.post("/v1/chat/completions", chat_completions),
-            web.post("/v1/completions", completions),
-            web.get("/v1/models", status.models),
-            web.get("/v1/models/{name:.+}", status.model),
-            web.get("/health", status.health),
-        ]
+    app = web.Application(
+        middlewares=[middleware.record, middleware.errors_as_json, middleware.guard],
+        client_max_size=state.settings.max_body_bytes,
     )
+    app[STATE] = state
+    app.on_response_prepare.append(middleware.add_headers)
+    app.add_routes((web.post if route.body else web.get)(route.path, route.handler) for route in ROUTES)
     return app
 
 
-@web.middleware
-async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except Exception as raised:
-        error = as_api_error(raised)
-        return json_response(error.body(), error.status, error.headers)
+@cache
+def _description() -> dict[str, object]:
+    return describe(ROUTES, middleware.OPEN_PATHS)

@@ -1,5 +1,6 @@
 """JSON in and out. A body is validated once, here, into a typed struct."""
 
+import asyncio
 import logging
 import re
 from typing import Any, TypeVar
@@ -8,11 +9,14 @@ import msgspec
 from aiohttp import web
 
 from ...sampling import InvalidParameterError
+from .errors import ApiError
+from .state import STATE
 
 B = TypeVar("B", bound=msgspec.Struct)
 
 MAX_DEPTH = 64
 _MAX_REPORTED_FIELDS = 256
+_PARSED_ON_THE_LOOP = 64 * 1024  # bytes
 
 logger = logging.getLogger(__name__)
 _reported_fields: set[str] = set()
@@ -20,8 +24,18 @@ _reported_fields: set[str] = set()
 
 async def read_body(request: web.Request, kind: type[B]) -> B:
     try:
-        body = msgspec.json.decode(await request.read())
-    except (msgspec.DecodeError, UnicodeDecodeError, web.RequestPayloadError) as error:
+        data = await asyncio.wait_for(request.read(), request.app[STATE].settings.client_timeout)
+    except asyncio.TimeoutError:
+        raise ApiError(408, "the body did not arrive in time") from None
+    except web.RequestPayloadError:
+        raise InvalidParameterError(None, "the body is not encoded as its headers say") from None
+    return _parse(data, kind) if len(data) < _PARSED_ON_THE_LOOP else await asyncio.to_thread(_parse, data, kind)
+
+
+def _parse(data: bytes, kind: type[B]) -> B:
+    try:
+        body = msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidParameterError(None, f"the body is not valid JSON: {error}") from None
     except RecursionError:
         body = None

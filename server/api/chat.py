@@ -1,33 +1,27 @@
 """POST /v1/chat/completions"""
 
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 import msgspec
 from aiohttp import web
 
 from ...sampling import InvalidParameterError
-from ..service import Delta, Request
+from ..service import Delta, Request, ScoredToken
 from ..text.chat import Conversation
+from ..text.grammars import ToolUse
+from ..text.reply_parser import Piece
 from ..text.tokenizer import Tokenizer
+from ..text.tools.formats import Tool
 from .bodies import read_body
 from .common import GenerationBody, envelope, respond, token_label
+from .messages import MAX_TOOLS, FunctionCall, Message, ToolSpec
 from .state import service_for
 
 
-class Part(msgspec.Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-class Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    name: str | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        message = {"role": self.role, "content": text_of(self.content, "messages"), "name": self.name}
-        return {key: value for key, value in message.items() if value is not None}
+class NamedChoice(msgspec.Struct):
+    function: FunctionCall
+    type: Literal["function"] = "function"
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -35,94 +29,139 @@ class ChatBody(GenerationBody, kw_only=True):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] | None = None
+    tools: Annotated[list[ToolSpec], msgspec.Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {
         **GenerationBody.not_offered,
+        "add_special_tokens": (False,),
         "audio": (),
         "chat_template": (),
+        "documents": (),
         "echo": (False,),
         "function_call": ("none",),
         "functions": (),
         "modalities": (["text"],),
         "prediction": (),
         "store": (False,),
-        "tool_choice": ("none", "auto"),
-        "tools": (),
+        "verbosity": ("medium",),
         "web_search_options": (),
     }
 
     def to_request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidParameterError("top_logprobs", "top_logprobs needs logprobs to be true")
-        if self.continue_final_message and self.add_generation_prompt:
-            raise InvalidParameterError(
-                "continue_final_message", "continue_final_message excludes add_generation_prompt"
-            )
-        conversation = Conversation(
-            messages=[message.for_template() for message in self.messages],
-            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
-            continue_final_message=bool(self.continue_final_message),
-            variables=self.chat_template_kwargs or {},
+        named = self.tool_choice.function.name if isinstance(self.tool_choice, NamedChoice) else None
+        use = ToolUse(
+            tools=[] if self.tool_choice == "none" else [tool.to_tool() for tool in self.tools or ()],
+            required=self.tool_choice == "required" or named is not None,
+            only=named,
+            parallel=self.parallel_tool_calls is not False,
         )
         sampling = {
             "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
         }
-        return self.request([conversation], "messages", sampling)
+        source = conversation(self, self.messages, use.tools, effort_variables(self.reasoning_effort))
+        return self.request([source], "messages", sampling, tool_use=use)
+
+
+class TemplateFields(Protocol):
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    chat_template_kwargs: dict[str, Any] | None
+
+
+def conversation(
+    body: TemplateFields, messages: list[Message], tools: Sequence[Tool], variables: dict[str, Any] | None = None
+) -> Conversation:
+    if body.continue_final_message and body.add_generation_prompt:
+        raise InvalidParameterError("continue_final_message", "continue_final_message excludes add_generation_prompt")
+    return Conversation(
+        messages=[message.for_template() for message in messages],
+        tools=tools,
+        add_generation_prompt=body.add_generation_prompt is not False and not body.continue_final_message,
+        continue_final_message=bool(body.continue_final_message),
+        variables={**(variables or {}), **(body.chat_template_kwargs or {})},
+    )
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """What templates call the switch for reasoning."""
+    return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
 async def chat_completions(http: web.Request) -> web.StreamResponse:
+    """Continue a conversation."""
     body = await read_body(http, ChatBody)
     service = service_for(http, body.model)
-    writer = _Writer(service.text.tokenizer, bool(body.logprobs))
+    writer = _Writer(service.text.tokenizer, body)
     head = envelope(service, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
     return await respond(http, service, body, body.to_request(), head, writer.chunk if body.stream else writer.whole)
 
 
-def text_of(content: str | list[Part] | None, field: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    texts = []
-    for part in content:
-        text = part.refusal if part.type == "refusal" else part.text
-        if text is None:
-            raise InvalidParameterError(
-                field, f"a content part of type {part.type!r} has no text; only text is supported"
-            )
-        texts.append(text)
-    return "\n".join(texts)
+def logprob_entries(tokenizer: Tokenizer, scored: list[ScoredToken]) -> list[dict[str, Any]]:
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        data = tokenizer.bytes_of(token)
+        return {"token": token_label(data), "logprob": logprob, "bytes": list(data)}
+
+    return [
+        {**entry(token.id, scores.logprob), "top_logprobs": [entry(*other) for other in scores.top]}
+        for token in scored
+        if (scores := token.logprobs)
+    ]
 
 
 class _Writer:
-    def __init__(self, tokenizer: Tokenizer, with_logprobs: bool) -> None:
-        self._tokenizer, self._with_logprobs = tokenizer, with_logprobs
-        self._started: set[int] = set()
+    def __init__(self, tokenizer: Tokenizer, body: ChatBody) -> None:
+        self._tokenizer, self._with_logprobs = tokenizer, body.logprobs
+        self._named = isinstance(body.tool_choice, NamedChoice)
+        self._calls: dict[int, int] = {}  # for each choice that has begun, how many calls it has made
 
     def whole(self, choice: Delta) -> dict[str, Any]:
-        return self._choice(choice, "message", {"role": "assistant", "content": choice.text, "refusal": None})
+        message = self._message(choice)
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        content = message.get("content", None if message else "")
+        return self._choice(choice, "message", {**message, "role": "assistant", "content": content, "refusal": None})
 
     def chunk(self, delta: Delta) -> dict[str, Any]:
-        message = {"content": delta.text} if delta.text else {}
-        if delta.index not in self._started:
-            self._started.add(delta.index)
-            message = {"role": "assistant", "content": delta.text}
-        return self._choice(delta, "delta", message)
+        opening = {} if delta.index in self._calls else {"role": "assistant", "content": ""}
+        return self._choice(delta, "delta", opening | self._message(delta))
+
+    def _message(self, delta: Delta) -> dict[str, Any]:
+        self._calls.setdefault(delta.index, 0)
+        if delta.parsed is None:
+            return {"content": delta.text} if delta.text else {}
+        message: dict[str, Any] = {}
+        for piece in delta.parsed:
+            if piece.kind == "text":
+                message["content"] = message.get("content", "") + piece.text
+            elif piece.kind == "reasoning":  # clients read one name or the other
+                message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + piece.text
+            else:
+                self._add_to_calls(message.setdefault("tool_calls", []), delta.index, piece)
+        return message
+
+    def _add_to_calls(self, calls: list[dict[str, Any]], choice: int, piece: Piece) -> None:
+        if piece.kind == "call":
+            function = {"name": piece.text, "arguments": ""}
+            calls.append({"index": self._calls[choice], "id": piece.call_id, "type": "function", "function": function})
+            self._calls[choice] += 1
+        elif calls:
+            calls[-1]["function"]["arguments"] += piece.text
+        else:
+            calls.append({"index": self._calls[choice] - 1, "function": {"arguments": piece.text}})
 
     def _choice(self, delta: Delta, key: str, message: dict[str, Any]) -> dict[str, Any]:
-        logprobs = self._logprobs(delta) if self._with_logprobs else None
-        return {"index": delta.index, key: message, "logprobs": logprobs, "finish_reason": delta.finish_reason}
-
-    def _logprobs(self, delta: Delta) -> dict[str, Any]:
-        content = [
-            {**self._entry(token.id, scores.logprob), "top_logprobs": [self._entry(*other) for other in scores.top]}
-            for token in delta.scored
-            if (scores := token.logprobs)
-        ]
-        return {"content": content, "refusal": None}
-
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        data = self._tokenizer.bytes_of(token)
-        return {"token": token_label(data), "logprob": logprob, "bytes": list(data)}
+        logprobs = None
+        if self._with_logprobs:
+            logprobs = {"content": logprob_entries(self._tokenizer, delta.scored), "refusal": None}
+        # OpenAI ends a call that the request named with "stop".
+        reason = "stop" if self._named and delta.finish_reason == "tool_calls" else delta.finish_reason
+        return {"index": delta.index, key: message, "logprobs": logprobs, "finish_reason": reason}

@@ -11,8 +11,11 @@ from aiohttp import web
 from ...sampling import InvalidParameterError
 from ..service import Delta, Request, Service, Usage
 from ..service.request import Input
+from ..text.grammars import OutputFormat
 from . import sse
 from .bodies import json_response
+from .formats import ResponseFormat, StructuredOutputs, only_one
+from .state import generate
 
 _PASSED_TO_SAMPLER = (
     "max_tokens",
@@ -66,15 +69,20 @@ class GenerationBody(msgspec.Struct, kw_only=True):
     priority: int | None = None
     user: str | None = None
     cache_salt: str | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
 
     # Known from other servers and not offered here. Each is refused unless it is null, empty or as listed.
     not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {
         "allowed_token_ids": (),
         "bad_words": (),
         "best_of": (1,),
+        "guided_grammar": (),
         "length_penalty": (1,),
         "prompt_logprobs": (),
-        "response_format": ({"type": "text"},),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
     }
@@ -93,7 +101,20 @@ class GenerationBody(msgspec.Struct, kw_only=True):
             priority=self.priority or 0,
             caller=self.user or "",
             cache_salt=self.cache_salt or "",
+            output_format=self._output_format(),
             **options,
+        )
+
+    def _output_format(self) -> OutputFormat | None:
+        asked = self.response_format.to_format("response_format") if self.response_format else None
+        return only_one(
+            [
+                *([asked] if asked else []),
+                *(self.structured_outputs or StructuredOutputs()).to_formats("structured_outputs"),
+                *StructuredOutputs(json=self.guided_json).to_formats("guided_json"),
+                *StructuredOutputs(regex=self.guided_regex).to_formats("guided_regex"),
+                *StructuredOutputs(choice=self.guided_choice).to_formats("guided_choice"),
+            ]
         )
 
     def _biases(self) -> dict[int, float]:
@@ -122,22 +143,22 @@ async def respond(
 ) -> web.StreamResponse:
     if body.stream:
         return await sse.respond(http, _chunks(service, request, body.stream_options or StreamOptions(), head, write))
-    async with service.generate(request) as reply:
+    async with generate(service, request) as reply:
         choices = [write(choice) for choice in await reply.whole()]
     return json_response({**head, "choices": choices, "usage": _usage(reply.usage)})
 
 
 async def _chunks(
     service: Service, request: Request, options: StreamOptions, head: dict[str, Any], write: ChoiceWriter
-) -> AsyncGenerator[bytes]:
+) -> AsyncGenerator[bytes, None]:
     chunk = {**head, "usage": None} if options.include_usage else {**head}
-    async with service.generate(request) as reply:
+    async with generate(service, request) as reply:
         async for deltas in reply:
             if options.include_usage and options.continuous_usage_stats:
                 chunk["usage"] = _usage(reply.usage)
             events = b""
             for delta in deltas:
-                if delta.text or delta.scored or delta.finish_reason:
+                if (delta.text if delta.parsed is None else delta.parsed) or delta.scored or delta.finish_reason:
                     chunk["choices"] = [write(delta)]
                     events += sse.event(chunk)
             yield events
@@ -151,6 +172,7 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 

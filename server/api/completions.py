@@ -34,6 +34,7 @@ class CompletionBody(GenerationBody, kw_only=True):
 
 
 async def completions(http: web.Request) -> web.StreamResponse:
+    """Continue a text, or several."""
     body = await read_body(http, CompletionBody)
     service = service_for(http, body.model)
     write = partial(_choice, service.text.tokenizer, body.logprobs is not None)

@@ -6,7 +6,8 @@ from typing import Any
 from aiohttp import web
 
 from ...sampling import InvalidParameterError
-from ..engine import JobError
+from ..engine import JobError, StoppedError
+from ..service import OverloadedError
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +19,13 @@ class ApiError(Exception):
         self.headers: dict[str, str] = {}
 
     def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = (
+            "server_error"
+            if self.status >= 500
+            else "rate_limit_error"
+            if self.status == 429
+            else "invalid_request_error"
+        )
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
@@ -28,6 +35,12 @@ def as_api_error(error: Exception) -> ApiError:
             return error
         case InvalidParameterError():
             return ApiError(400, str(error), param=error.param)
+        case OverloadedError():
+            converted = ApiError(429, str(error), code="queue_full")
+            converted.headers["Retry-After"] = "1"
+            return converted
+        case StoppedError():
+            return ApiError(503, str(error))
         case JobError():
             return ApiError(500, str(error))
         case web.HTTPException():

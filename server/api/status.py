@@ -1,24 +1,44 @@
-"""GET /health and /v1/models"""
+"""Probes, metrics and the list of models."""
 
 from typing import Any
 
 from aiohttp import web
+from prometheus_client import generate_latest
 
 from ..service import Service
 from .bodies import json_response
-from .state import service_for
+from .errors import ApiError
+from .state import STATE, service_for
 
 
 async def health(http: web.Request) -> web.Response:
+    """Readiness: 200 only when loaded, making progress and not draining."""
     service_for(http)
+    if http.app[STATE].draining:
+        raise ApiError(503, "the server is shutting down", code="draining")
     return json_response({"status": "ok"})
 
 
+async def livez(http: web.Request) -> web.Response:
+    """Liveness: 200 unless the backend is dead or stuck."""
+    if (failure := http.app[STATE].failure) is not None:
+        raise ApiError(503, failure, code="backend_failed")
+    return json_response({"status": "ok"})
+
+
+async def metrics(http: web.Request) -> web.Response:
+    """Prometheus metrics."""
+    body = generate_latest(http.app[STATE].metrics.registry)
+    return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+
 async def models(http: web.Request) -> web.Response:
+    """List the models."""
     return json_response({"object": "list", "data": [_card(service_for(http))]})
 
 
 async def model(http: web.Request) -> web.Response:
+    """Describe one model."""
     return json_response(_card(service_for(http, http.match_info["name"])))
 
 

@@ -24,6 +24,7 @@ def build_batch(plan: Plan, changed_slots: Collection[int]) -> Batch:
         starts.append(len(tokens))
         if count and end == len(sequence.tokens):
             draw_at.append(len(tokens) - 1)
+    seated = [sequence for sequence in plan if sequence.slot in changed_slots] if changed_slots else []
     return Batch(
         slots=_ints([sequence.slot for sequence in plan]),
         starts=_ints(starts),
@@ -32,7 +33,9 @@ def build_batch(plan: Plan, changed_slots: Collection[int]) -> Batch:
         block_tables=_block_tables(plan),
         draw_at=_ints(draw_at),
         score_at=_ints(score_at),
-        changed_slots=_ints(sorted(changed_slots)),
+        changed_slots=_ints([sequence.slot for sequence in seated]),
+        grammars={sequence.slot: sequence.job.grammar for sequence in seated if sequence.job.grammar},
+        cache_salts={sequence.slot: sequence.job.cache_salt for sequence in seated if sequence.job.cache_salt},
     )
 
 

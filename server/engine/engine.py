@@ -9,7 +9,7 @@ from ...backends import Backend, BackendError, Limits, SlotResult
 from ...backends.batch import FinishReason
 from ...sampling import SlotBuffer
 from .batching import build_batch
-from .job import Job, JobError
+from .job import Job, JobError, StoppedError
 from .scheduler import Plan, Scheduler
 from .sequence import Sequence
 from .stream import Stream
@@ -28,13 +28,13 @@ class Engine:
         self._streams: set[Stream] = set()
         self._with_news: set[Stream] = set()
         self._work = asyncio.Event()
-        self._stopped: JobError | None = None
+        self._stopped: str | None = None
 
     @contextmanager
     def submit(self, jobs: list[Job]) -> Iterator[Stream]:
         """Leaving the scope aborts whatever has not finished."""
         if self._stopped is not None:
-            raise JobError(*self._stopped.args)
+            raise StoppedError(self._stopped)
         stream = Stream(len(jobs), lambda index: self._end(sequences[index]))
         sequences = [Sequence(job, stream, index, self._end_ids) for index, job in enumerate(jobs)]
         for sequence in sequences:
@@ -65,9 +65,9 @@ class Engine:
             reason = f"the backend has failed: {error}"
             raise
         finally:
-            self._stopped = JobError(reason)
+            self._stopped = reason
             for stream in self._streams:
-                stream.fail(JobError(reason))
+                stream.fail(StoppedError(reason))
                 stream.wake()
 
     async def _step(self, plan: Plan) -> None:
@@ -153,6 +153,7 @@ class Engine:
         self._changed_slots.add(slot)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+            sequence.stream.on_seated()
 
     def _unseat(self, slot: int) -> None:
         self._slots.finished[slot] = True

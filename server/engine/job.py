@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...backends.batch import FinishReason
-from ...sampling import SamplingParams, TokenLogprobs
+from ...sampling import Grammar, SamplingParams, TokenLogprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +17,7 @@ class Job:
     priority: int = 0  # lowest first
     caller: str = ""  # within a priority, callers take turns
     cache_salt: str = ""  # only jobs with the same salt share cached blocks
+    grammar: Grammar | None = None
 
 
 @dataclass(slots=True)
@@ -33,3 +34,7 @@ class Output:
 
 class JobError(Exception):
     """A job could not be finished, through no fault of its caller."""
+
+
+class StoppedError(JobError):
+    """The engine has stopped, so the caller should try another server."""

@@ -3,17 +3,18 @@
 import asyncio
 from collections.abc import Callable, Iterable
 
-from .job import JobError, Output
+from .job import Output
 
 
 class Stream:
     """Iterate it for outputs. Unread tokens merge into one output per job, so a slow reader holds nothing up."""
 
     def __init__(self, jobs: int, abort: Callable[[int], None]) -> None:
+        self.on_seated: Callable[[], None] = lambda: None  # called as each job first gets a slot
         self._open = set(range(jobs))
         self._abort = abort
         self._unread: dict[int, Output] = {}
-        self._error: JobError | None = None
+        self._error: Exception | None = None
         self._reader: asyncio.Future[None] | None = None
 
     def __aiter__(self) -> "Stream":
@@ -43,7 +44,7 @@ class Stream:
             output = self._unread[index] = Output(index)
         return output
 
-    def fail(self, error: JobError) -> None:
+    def fail(self, error: Exception) -> None:
         self._error = self._error or error
 
     def wake(self) -> None:

@@ -1,6 +1,8 @@
 """The one request lifecycle. A route only translates into it and out of it."""
 
-from .request import Delta, Request, ScoredToken, Usage, joined
-from .service import Reply, Service
+from .admission import OverloadedError
+from .reply import Reply
+from .request import Delta, Request, ScoredToken, Usage
+from .service import Service
 
-__all__ = ["Delta", "Reply", "Request", "ScoredToken", "Service", "Usage", "joined"]
+__all__ = ["Delta", "OverloadedError", "Reply", "Request", "ScoredToken", "Service", "Usage"]

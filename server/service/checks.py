@@ -22,8 +22,8 @@ def checked_params(request: Request, prompt: Prompt, defaults: GenerationDefault
     return params
 
 
-def check_capabilities(params: SamplingParams, limits: Limits, backend: str) -> None:
-    for capability in sorted(Capability.needed_by(params) - limits.capabilities, key=lambda lacked: lacked.name):
+def check_capabilities(needed: set[Capability], limits: Limits, backend: str) -> None:
+    for capability in sorted(needed - limits.capabilities, key=lambda lacked: lacked.name):
         param = capability.value.split()[0].rstrip(",")
         raise InvalidParameterError(param, f"the {backend} backend does not support {capability.value}")
 

@@ -1,32 +1,39 @@
 """Turns one job's tokens into the text of one choice."""
 
-from ...sampling import SamplingParams, TokenLogprobs
+from ...sampling import TokenLogprobs
 from ..engine import Output
 from ..text.chat import Conversation
 from ..text.detokenizer import Detokenizer
+from ..text.model_text import ModelText
+from ..text.reasoning import END_THINK, THINK, Reasoning
+from ..text.reply_parser import ReplyParser
 from ..text.stops import StopScanner
-from ..text.tokenizer import Prompt, Tokenizer
+from .preparation import Prepared
 from .request import Delta, Request, ScoredToken
 
 
 class Choice:
-    def __init__(
-        self, request: Request, prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer, end_ids: frozenset[int]
-    ) -> None:
-        self._request, self._prompt, self._params = request, prompt, params
-        source = request.inputs[0]
+    def __init__(self, request: Request, prepared: Prepared, text: ModelText) -> None:
+        self._request, self._prompt, self._params = request, prepared.prompt, prepared.params
+        source, use, form = request.inputs[0], request.tool_use, text.chat.call_format
         new_message = isinstance(source, Conversation) and not source.continue_final_message
-        self._detokenizer = Detokenizer(tokenizer, starts_text=request.echo or new_message)
-        self._stop_ids = params.stop_ids(end_ids)
-        self._hidden = tokenizer.markers if request.skip_special_tokens else {}
+        self._detokenizer = Detokenizer(text.tokenizer, starts_text=request.echo or new_message)
+        self._stop_ids = prepared.params.stop_ids(text.defaults.end_ids)
         self._stops = StopScanner(request.stops) if request.stops else None
+        self._hidden = text.tokenizer.markers if request.skip_special_tokens else {}
+        self._parser: ReplyParser | None = None
+        if use.tools or prepared.reasoning is not Reasoning.NONE:
+            self._parser = ReplyParser(prepared.reasoning, form, use.tools, one_call=not use.parallel)
+            markup = f"{THINK}{END_THINK}[CALL_ID]{form.write('', '')}"  # the parser has to see these
+            self._hidden = {token: marker for token, marker in self._hidden.items() if marker not in markup}
         self._to_echo = request.echo
         self._offset = 0
-        self.token_count = 0
+        self.prompt_length = len(prepared.prompt.tokens)
+        self.token_count = self.reasoning_tokens = 0
 
     def read(self, output: Output) -> Delta:
-        """A stop string ends the choice, and any tokens after it are dropped."""
-        delta = Delta(output.index, finish_reason=output.finish_reason)
+        """A stop string ends the choice, as does the only call allowed. Any tokens after that are dropped."""
+        delta = Delta(output.index, parsed=None if self._parser is None else [])
         if self._to_echo:
             self._echo(output, delta)
         for index, token in enumerate(output.tokens):
@@ -35,23 +42,38 @@ class Choice:
             text = "" if hidden else self._detokenizer.push(token)
             if output.logprobs:
                 self._score(delta, token, text, output.logprobs[index])
-            if self._add(delta, text):
-                return delta
-        if delta.finish_reason and not self._add(delta, self._detokenizer.flush()) and self._stops:
-            delta.text += self._stops.flush()
+            self._add(delta, text)
+            if delta.finish_reason:
+                break
+        else:
+            if output.finish_reason:
+                self._add(delta, self._detokenizer.flush())
+            if output.finish_reason and not delta.finish_reason:
+                self._show(delta, self._stops.flush() if self._stops else "")
+                delta.finish_reason = output.finish_reason
+        if delta.finish_reason and self._parser is not None and delta.parsed is not None:
+            delta.parsed += self._parser.push("", last=True)
+            if self._parser.calls and delta.finish_reason == "stop" and not delta.stop_string:
+                delta.finish_reason = "tool_calls"
         return delta
 
-    def _add(self, delta: Delta, text: str) -> bool:
-        """Whether the text completed a stop string."""
+    def _add(self, delta: Delta, text: str) -> None:
         if self._stops is None or self.token_count <= self._params.min_tokens:
-            delta.text += text
-            return False
-        delta.text += self._stops.push(text)
-        if self._stops.found is None:
-            return False
-        delta.finish_reason, delta.stop_string = "stop", self._stops.found
-        delta.text += self._stops.found if self._request.include_stop else ""
-        return True
+            self._show(delta, text)
+            return
+        self._show(delta, self._stops.push(text))
+        if self._stops.found is not None:
+            self._show(delta, self._stops.found if self._request.include_stop else "")
+            delta.finish_reason, delta.stop_string = "stop", self._stops.found
+
+    def _show(self, delta: Delta, text: str) -> None:
+        delta.text += text
+        if self._parser is not None and delta.parsed is not None and text:
+            was_reasoning = self._parser.is_reasoning
+            delta.parsed += self._parser.push(text)
+            self.reasoning_tokens += was_reasoning or self._parser.is_reasoning
+            if self._parser.finished:
+                delta.finish_reason = "stop"
 
     def _echo(self, output: Output, delta: Delta) -> None:
         self._to_echo = False

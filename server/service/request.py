@@ -1,11 +1,14 @@
 """A request and its reply, in no API's terms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from ...sampling import InvalidParameterError, TokenLogprobs
 from ..text.chat import Conversation
+from ..text.grammars import OutputFormat, ToolUse
+from ..text.reply_parser import Piece
 
 MAX_CHOICES = 128  # prompts times n
 MAX_STOPS = 64
@@ -29,6 +32,8 @@ class Request:
     priority: int = 0
     caller: str = ""
     cache_salt: str = ""
+    output_format: OutputFormat | None = None
+    tool_use: ToolUse = field(default_factory=ToolUse)
 
     def __post_init__(self) -> None:
         if not self.inputs:
@@ -42,6 +47,8 @@ class Request:
             raise InvalidParameterError(
                 "stop", f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters"
             )
+        if self.sampling.get("ignore_eos") and (self.output_format or self.tool_use.is_enforced):
+            raise InvalidParameterError("ignore_eos", "ignore_eos cannot go with a grammar, which decides where to end")
         if "" in self.stops:
             raise InvalidParameterError("stop", "stop must not hold an empty string")
 
@@ -62,6 +69,13 @@ class Delta:
     scored: list[ScoredToken] = field(default_factory=list)
     finish_reason: str | None = None
     stop_string: str | None = None
+    parsed: list[Piece] | None = None  # where the reply can hold reasoning or tool calls
+
+    @property
+    def pieces(self) -> list[Piece]:
+        if self.parsed is None:
+            return [Piece("text", self.text)] if self.text else []
+        return self.parsed
 
 
 @dataclass(slots=True)
@@ -69,6 +83,7 @@ class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:
@@ -80,4 +95,14 @@ def joined(deltas: Sequence[Delta]) -> Delta:
         scored=[token for delta in deltas for token in delta.scored],
         finish_reason=last.finish_reason,
         stop_string=last.stop_string,
+        parsed=None if last.parsed is None else merged(piece for delta in deltas for piece in delta.pieces),
     )
+
+
+def merged(pieces: Iterable[Piece]) -> list[Piece]:
+    """With neighbours of one kind run together."""
+    result: list[Piece] = []
+    for kind, run in groupby(pieces, key=lambda piece: piece.kind):
+        alike = list(run)
+        result += alike if kind == "call" else [Piece(kind, "".join(piece.text for piece in alike))]
+    return result

@@ -1,14 +1,17 @@
 """From a conversation to the prompt that the model was trained to see."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...sampling import InvalidParameterError
 from .markers import MarkerGuard
+from .reasoning import Reasoning, reasoning_after
 from .template import ChatTemplate
 from .tokenizer import Prompt, Tokenizer
+from .tools.formats import Tool
+from .tools.prompting import ToolPrompter
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
 
@@ -16,6 +19,7 @@ _RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "s
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     messages: list[dict[str, Any]]  # each with a role, and content as one string
+    tools: Sequence[Tool] = ()
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)
@@ -25,7 +29,9 @@ class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, *, allow_markers: bool = False) -> None:
         self._template, self._allow_markers = template, allow_markers
         self._guard = MarkerGuard(tokenizer)
-        self._knows_developer = any("developer" in source for source in template.sources.values())
+        self._source = "".join(template.sources.values())
+        self._tools = ToolPrompter(template)
+        self.call_format = self._tools.format
 
     def render(self, conversation: Conversation) -> str:
         """The prompt's text, in which users' markers are still disguised."""
@@ -37,8 +43,7 @@ class ChatEncoder:
         messages[-1]["content"] += ending
         variables = {
             **conversation.variables,
-            "messages": messages,
-            "tools": None,
+            **self._tools.variables(messages, conversation.tools),
             "add_generation_prompt": conversation.add_generation_prompt,
         }
         rendered = self._template.render(variables if self._allow_markers else self._guard.disguise(variables))
@@ -49,6 +54,9 @@ class ChatEncoder:
     def encode(self, rendered: str) -> Prompt:
         return Prompt(self._guard.encode(rendered), self._guard.restore(rendered))
 
+    def reasoning_after(self, prompt: Prompt) -> Reasoning:
+        return reasoning_after(prompt.text or "", self._source)
+
     def _adapt(self, message: dict[str, Any]) -> dict[str, Any]:
-        as_system = message["role"] == "developer" and not self._knows_developer
+        as_system = message["role"] == "developer" and "developer" not in self._source
         return {**message, "role": "system" if as_system else message["role"]}

@@ -16,3 +16,6 @@ class ModelText:
         self.chat = ChatEncoder(self.tokenizer, template, allow_markers=allow_markers)
         end_marker = template.special_tokens.get("eos_token")
         self.defaults = read_defaults(folder, self.tokenizer.inner.token_to_id(end_marker) if end_marker else None)
+
+    def end_ids(self, vocab_size: int) -> frozenset[int]:
+        return frozenset(id_ for id_ in self.defaults.end_ids if 0 <= id_ < vocab_size)

@@ -18,7 +18,7 @@ class StopScanner:
             end, start, self.found = min(matches)
             self._held = text[end:]
             return text[:start]
-        safe = min((_unfinished_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((unfinished_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -27,7 +27,8 @@ class StopScanner:
         return text
 
 
-def _unfinished_start(text: str, stop: str) -> int:
+def unfinished_start(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that could grow into `stop` begins."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

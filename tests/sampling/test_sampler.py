@@ -169,7 +169,7 @@ def test_logprobs_are_raw_unless_asked_otherwise(scaled, normalised):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_logits_that_are_not_numbers_fail_their_own_row(temperature):
     params = SamplingParams(temperature=temperature, top_p=0.9, top_k=3, logprobs=2)
-    assert sample([(params, [0], [], [np.nan] * 8), (params, [0], [], list(range(8)))]).failed == {0}
+    assert sample([(params, [0], [], [np.nan] * 8), (params, [0], [], list(range(8)))]).failed.keys() == {0}
 
 
 def test_a_program_can_add_a_processor():

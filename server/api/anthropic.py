@@ -1,0 +1,240 @@
+"""POST /v1/messages: Anthropic's API."""
+
+import secrets
+from collections.abc import AsyncGenerator, Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from aiohttp import web
+
+from ...sampling import InvalidParameterError
+from ..service import Delta, Request, Service, Usage
+from ..text.chat import Conversation
+from ..text.grammars import ToolUse
+from ..text.reply_parser import Piece
+from ..text.tools.formats import Tool
+from . import sse
+from .bodies import json_response, read_body
+from .errors import ApiError
+from .formats import ResponseFormat
+from .messages import MAX_TOOLS, Part, call_for_template, parsed_arguments, text_of
+from .state import generate, service_for
+
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+class Block(msgspec.Struct):
+    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] | None = None
+    tool_use_id: str = ""
+    content: str | list[Part] | None = None
+
+
+class Turn(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+    def for_template(self) -> Iterator[dict[str, Any]]:
+        blocks = [Block("text", self.content)] if isinstance(self.content, str) else self.content
+        results = [block for block in blocks if block.type == "tool_result"]
+        for block in results:
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text_of(block.content, "messages")}
+        if results and len(results) == len(blocks):
+            return
+        optional = {
+            "tool_calls": [
+                call_for_template(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"
+            ],
+            "reasoning_content": "".join(block.thinking for block in blocks),
+        }
+        text = "\n".join(block.text for block in blocks if block.type == "text")
+        yield {"role": self.role, "content": text, **{key: value for key, value in optional.items() if value}}
+
+
+class CustomTool(msgspec.Struct):
+    name: str
+    input_schema: dict[str, Any]
+    description: str | None = None
+    strict: bool | None = None
+
+
+class ToolChoice(msgspec.Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(msgspec.Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class OutputConfig(msgspec.Struct):
+    format: ResponseFormat | None = None
+    effort: str | None = None
+
+
+class Metadata(msgspec.Struct):
+    user_id: str | None = None
+
+
+class MessagesBody(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    messages: Annotated[list[Turn], msgspec.Meta(min_length=1)]
+    system: str | list[Part] | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop_sequences: list[str] | None = None
+    stream: bool | None = None
+    tools: Annotated[list[CustomTool], msgspec.Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    metadata: Metadata | None = None
+    priority: int | None = None
+    cache_salt: str | None = None
+
+    not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {"container": (), "mcp_servers": ()}
+
+    def to_request(self) -> Request:
+        choice, config = self.tool_choice or ToolChoice(), self.output_config or OutputConfig()
+        tools = [
+            Tool(tool.name, tool.description or "", tool.input_schema, bool(tool.strict)) for tool in self.tools or ()
+        ]
+        use = ToolUse(
+            tools=[] if choice.type == "none" else tools,
+            required=choice.type in ("any", "tool"),
+            only=choice.name if choice.type == "tool" else None,
+            parallel=not choice.disable_parallel_tool_use,
+        )
+        messages = [{"role": "system", "content": text_of(self.system, "system")}] if self.system else []
+        messages += [message for turn in self.messages for message in turn.for_template()]
+        prefilled = messages[-1]["role"] == "assistant"
+        variables = {
+            "enable_thinking": self.thinking and self.thinking.type != "disabled",
+            "reasoning_effort": config.effort,
+        }
+        source = Conversation(
+            messages=messages,
+            tools=use.tools,
+            add_generation_prompt=not prefilled,
+            continue_final_message=prefilled,
+            variables={name: value for name, value in variables.items() if value is not None},
+        )
+        sampling = {name: getattr(self, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
+        return Request(
+            inputs=[source],
+            input_field="messages",
+            sampling={name: value for name, value in sampling.items() if value is not None},
+            stops=self.stop_sequences or (),
+            priority=self.priority or 0,
+            caller=(self.metadata and self.metadata.user_id) or "",
+            cache_salt=self.cache_salt or "",
+            output_format=config.format.to_format("output_config") if config.format else None,
+            tool_use=use,
+        )
+
+
+async def messages(http: web.Request) -> web.StreamResponse:
+    """Continue a conversation, in Anthropic's API."""
+    body = await read_body(http, MessagesBody)
+    service = service_for(http, body.model)
+    if body.max_tokens is None:
+        raise InvalidParameterError("max_tokens", "max_tokens is required")
+    head = {"id": f"msg_{secrets.token_hex(16)}", "type": "message", "role": "assistant", "model": service.model_name}
+    if body.stream:
+        events = _events(service, body.to_request(), head)
+        return await sse.respond(http, events, lambda error: sse.named_event(error_body(error)))
+    async with generate(service, body.to_request()) as reply:
+        (choice,) = await reply.whole()
+    content: list[dict[str, Any]] = []
+    for piece in choice.pieces:
+        if piece.kind != "arguments":
+            content.append(_block(piece, piece.text))
+        elif isinstance(arguments := parsed_arguments(piece.text), dict):
+            content[-1]["input"] = arguments
+    return json_response({**head, "content": content, **_ending(choice), "usage": _usage(reply.usage)})
+
+
+async def count_tokens(http: web.Request) -> web.Response:
+    """Count a conversation's tokens, in Anthropic's API."""
+    body = await read_body(http, MessagesBody)
+    (prompt,) = await service_for(http, body.model).tokenize(body.to_request())
+    return json_response({"input_tokens": len(prompt.tokens)})
+
+
+def error_body(error: ApiError) -> dict[str, Any]:
+    return {"type": "error", "error": {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": str(error)}}
+
+
+async def _events(service: Service, request: Request, head: dict[str, Any]) -> AsyncGenerator[bytes, None]:
+    started, index, kind = False, -1, ""
+    async with generate(service, request) as reply:
+        async for (delta,) in reply:
+            events: list[dict[str, Any]] = []
+            if not started:
+                started = True
+                message: dict[str, Any] = {
+                    **head,
+                    "content": [],
+                    "stop_reason": None,
+                    "stop_sequence": None,
+                    "usage": _usage(reply.usage),
+                }
+                events.append({"type": "message_start", "message": message})
+            for piece in delta.pieces:
+                if piece.kind == "call" or piece.kind not in (kind, "arguments"):
+                    events += [{"type": "content_block_stop", "index": index}] if kind else []
+                    index, kind = index + 1, piece.kind
+                    events.append({"type": "content_block_start", "index": index, "content_block": _block(piece, "")})
+                if piece.kind != "call":
+                    events.append({"type": "content_block_delta", "index": index, "delta": _block_delta(piece)})
+            if delta.finish_reason:
+                events += [{"type": "content_block_stop", "index": index}] if kind else []
+                events.append({"type": "message_delta", "delta": _ending(delta), "usage": _usage(reply.usage)})
+                events.append({"type": "message_stop"})
+            yield b"".join(map(sse.named_event, events))
+
+
+def _block(piece: Piece, text: str) -> dict[str, Any]:
+    if piece.kind == "call":
+        return {"type": "tool_use", "id": piece.call_id, "name": piece.text, "input": {}}
+    if piece.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    return {"type": "text", "text": text}
+
+
+def _block_delta(piece: Piece) -> dict[str, Any]:
+    if piece.kind == "arguments":
+        return {"type": "input_json_delta", "partial_json": piece.text}
+    if piece.kind == "reasoning":
+        return {"type": "thinking_delta", "thinking": piece.text}
+    return {"type": "text_delta", "text": piece.text}
+
+
+def _ending(delta: Delta) -> dict[str, Any]:
+    reason = "stop_sequence" if delta.stop_string else _STOP_REASONS[delta.finish_reason or "stop"]
+    return {"stop_reason": reason, "stop_sequence": delta.stop_string}
+
+
+def _usage(usage: Usage) -> dict[str, int]:
+    """Here `input_tokens` leaves out those that came from the cache."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "output_tokens": usage.completion_tokens,
+    }

@@ -1,0 +1,58 @@
+"""The fields that ask for structured output."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from ...sampling import InvalidParameterError
+from ..text.grammars import OutputFormat
+
+
+class JsonSchema(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None  # as chat has it
+    schema: dict[str, Any] | None = None  # as the other APIs have it
+
+    def to_format(self, field: str) -> OutputFormat | None:
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if self.type == "json_schema" and schema is None:
+            raise InvalidParameterError(field, f"{field} of type json_schema needs a schema")
+        return (
+            None
+            if self.type == "text"
+            else OutputFormat("json", {"type": "object"} if schema is None else schema, field)
+        )
+
+
+class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
+    json: dict[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+
+    def to_formats(self, field: str) -> list[OutputFormat]:
+        formats = [OutputFormat("json", {"type": "object"}, field)] if self.json_object else []
+        if self.json is not None:
+            formats.append(OutputFormat("json", _schema(self.json, field), field))
+        if self.regex is not None:
+            formats.append(OutputFormat("regex", self.regex, field))
+        if self.choice is not None:
+            formats.append(OutputFormat.choice(self.choice, field))
+        return formats
+
+
+def only_one(formats: list[OutputFormat]) -> OutputFormat | None:
+    if len(formats) > 1:
+        raise InvalidParameterError(formats[1].field, "a request takes only one kind of structured output")
+    return formats[0] if formats else None
+
+
+def _schema(schema: dict[str, Any] | str, field: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(schema, type=dict[str, Any]) if isinstance(schema, str) else schema
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidParameterError(field, f"{field} does not hold a JSON schema: {error}") from None

@@ -1,0 +1,126 @@
+"""Builds a response of the Responses API, and the events that tell of each change to it."""
+
+import secrets
+import time
+from typing import Any
+
+from ..service import Delta, Usage
+from ..text.reply_parser import Piece
+from ..text.tokenizer import Tokenizer
+from . import sse
+from .chat import logprob_entries
+from .errors import ApiError
+
+_ITEM_TYPES = {"text": "message", "reasoning": "reasoning", "call": "function_call", "arguments": "function_call"}
+
+
+class ResponseBuilder:
+    def __init__(self, tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._output: list[dict[str, Any]] = []
+        self.response: dict[str, Any] = {
+            "id": f"resp_{secrets.token_hex(16)}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self._output,
+            **settings,
+        }
+        self._events: list[bytes] = []
+        self._sequence_number = 0
+        self._logprobs: list[dict[str, Any]] = []  # of tokens whose text has yet to be shown
+
+    def add(self, delta: Delta, usage: Usage) -> bytes:
+        if not self._sequence_number:
+            self._emit("response.created", response=self.response)
+            self._emit("response.in_progress", response=self.response)
+        self._logprobs += logprob_entries(self._tokenizer, delta.scored)
+        for piece in delta.pieces:
+            if piece.kind == "call" or not self._output or self._output[-1]["type"] != _ITEM_TYPES[piece.kind]:
+                self._close_item("completed")
+                self._open_item(piece)
+            if piece.kind != "call":
+                self._extend_item(piece)
+        if delta.finish_reason:
+            status = "incomplete" if delta.finish_reason == "length" else "completed"
+            self._close_item(status)
+            details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+            self.response.update(status=status, incomplete_details=details, usage=_usage(usage))
+            self._emit(f"response.{status}", response=self.response)
+        return self._take_events()
+
+    def failed(self, error: ApiError) -> bytes:
+        self.response.update(status="failed", error={"code": "server_error", "message": str(error)})
+        self._emit("response.failed", response=self.response)
+        self._emit("error", code=error.code, message=str(error), param=error.param, **error.body())
+        return self._take_events()
+
+    def _open_item(self, piece: Piece) -> None:
+        item: dict[str, Any] = {"type": _ITEM_TYPES[piece.kind], "status": "in_progress"}
+        part: dict[str, Any] | None = None
+        if piece.kind == "call":
+            item |= {"id": f"fc_{secrets.token_hex(16)}", "call_id": piece.call_id, "name": piece.text, "arguments": ""}
+        elif piece.kind == "reasoning":
+            item |= {"id": f"rs_{secrets.token_hex(16)}", "summary": [], "content": []}
+            part = {"type": "reasoning_text", "text": ""}
+        else:
+            item |= {"id": f"msg_{secrets.token_hex(16)}", "role": "assistant", "content": []}
+            part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+        self._output.append(item)
+        self._emit("response.output_item.added", output_index=len(self._output) - 1, item=item)
+        if part is not None:
+            item["content"].append(part)
+            self._emit_for_item("response.content_part.added", part=part)
+
+    def _extend_item(self, piece: Piece) -> None:
+        item, logprobs, self._logprobs = self._output[-1], self._logprobs, []
+        if piece.kind == "arguments":
+            item["arguments"] += piece.text
+            self._emit_for_item("response.function_call_arguments.delta", delta=piece.text)
+            return
+        part = item["content"][0]
+        part["text"] += piece.text
+        if piece.kind == "reasoning":
+            self._emit_for_item("response.reasoning_text.delta", delta=piece.text)
+        else:
+            part["logprobs"] += logprobs
+            self._emit_for_item("response.output_text.delta", delta=piece.text, logprobs=logprobs)
+
+    def _close_item(self, status: str) -> None:
+        if not self._output:
+            return
+        item = self._output[-1]
+        item["status"] = status
+        if item["type"] == "function_call":
+            self._emit_for_item("response.function_call_arguments.done", name=item["name"], arguments=item["arguments"])
+        else:
+            part = item["content"][0]
+            extra = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
+            self._emit_for_item(f"response.{part['type']}.done", text=part["text"], **extra)
+            self._emit_for_item("response.content_part.done", part=part)
+        self._emit("response.output_item.done", output_index=len(self._output) - 1, item=item)
+
+    def _emit_for_item(self, kind: str, **fields: Any) -> None:
+        item = self._output[-1]
+        place = {"content_index": 0} if "content" in item else {}
+        self._emit(kind, item_id=item["id"], output_index=len(self._output) - 1, **place, **fields)
+
+    def _emit(self, kind: str, **fields: Any) -> None:
+        self._events.append(sse.named_event({"type": kind, "sequence_number": self._sequence_number, **fields}))
+        self._sequence_number += 1
+
+    def _take_events(self) -> bytes:
+        events, self._events = b"".join(self._events), []
+        return events
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }

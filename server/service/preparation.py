@@ -1,0 +1,78 @@
+"""From a request's inputs to checked prompts. Slow enough to belong off the event loop."""
+
+from dataclasses import dataclass
+
+from ...backends import Capability, Limits
+from ...sampling import Grammar, InvalidParameterError, SamplingParams
+from ..text.chat import Conversation
+from ..text.grammars import GrammarCompiler
+from ..text.model_text import ModelText
+from ..text.reasoning import Reasoning
+from ..text.tokenizer import Prompt
+from .checks import check_capabilities, checked_params
+from .request import Input, Request
+
+
+@dataclass(frozen=True)
+class Prepared:
+    prompt: Prompt
+    params: SamplingParams
+    grammar: Grammar | None
+    reasoning: Reasoning
+
+
+class Preparer:
+    def __init__(self, text: ModelText, limits: Limits, backend_name: str) -> None:
+        self._text, self._limits, self._backend_name = text, limits, backend_name
+        self._grammars = GrammarCompiler(text.tokenizer, limits.vocab_size, text.end_ids(limits.vocab_size))
+
+    def prepare(self, request: Request) -> list[Prepared]:
+        prepared: list[Prepared] = []
+        for source in request.inputs:
+            prompt = self.encode(request, source)
+            params = checked_params(request, prompt, self._text.defaults, self._limits)
+            check_capabilities(Capability.needed_by(params) | _needs(request), self._limits, self._backend_name)
+            reasoning = self._text.chat.reasoning_after(prompt) if isinstance(source, Conversation) else Reasoning.NONE
+            grammar = prepared[0].grammar if prepared else self._compile(request, reasoning)
+            prepared.append(Prepared(prompt, params, grammar, reasoning))
+        return prepared
+
+    def encode(self, request: Request, source: Input) -> Prompt:
+        if isinstance(source, Conversation):
+            return self._text.chat.encode(self._within_reach(request, self._text.chat.render(source)))
+        if isinstance(source, str):
+            text = self._within_reach(request, source)
+            return self._text.tokenizer.prompt(text, add_special_tokens=request.add_special_tokens)
+        return Prompt(source)
+
+    def _compile(self, request: Request, reasoning: Reasoning) -> Grammar | None:
+        return self._grammars.compile(request.output_format, request.tool_use, self._text.chat.call_format, reasoning)
+
+    def _within_reach(self, request: Request, text: str) -> str:
+        """Refuses, without tokenizing it, a text that no tokenization could fit in the context."""
+        context = self._limits.max_model_len
+        if len(text) > max(context, 4096) * self._text.longest_token:
+            raise InvalidParameterError(
+                request.input_field,
+                f"the prompt has {len(text)} characters, and this model's maximum context length is {context} tokens",
+            )
+        return text
+
+
+def is_heavy(request: Request) -> bool:
+    """Whether preparing it may take more than a few milliseconds."""
+    size = sum(
+        sum(100 + len(message["content"]) for message in source.messages)
+        if isinstance(source, Conversation)
+        else len(source)
+        for source in request.inputs
+    )
+    return size > 16_384 or bool(request.output_format or request.tool_use.tools)
+
+
+def _needs(request: Request) -> set[Capability]:
+    needs = {
+        Capability.GRAMMAR: request.output_format or request.tool_use.is_enforced,
+        Capability.CACHE_SALT: request.cache_salt,
+    }
+    return {capability for capability, needed in needs.items() if needed}

@@ -1,0 +1,167 @@
+"""Splits a reply into reasoning, text and tool calls as it arrives. How the text was cut makes no difference."""
+
+import secrets
+from collections.abc import Callable, Collection, Generator, Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+from .reasoning import END_THINK, THINK, Reasoning
+from .stops import unfinished_start
+from .tools.formats import NAME, CallFormat, Tool
+from .tools.whole_calls import read_whole_calls
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]  # pauses whenever it needs more text
+Kind = Literal["reasoning", "text", "call", "arguments"]
+
+
+class Piece(NamedTuple):
+    kind: Kind
+    text: str  # for a call, its name; its arguments follow as pieces of their own
+    call_id: str = ""
+
+
+class ReplyParser:
+    def __init__(self, reasoning: Reasoning, call_format: CallFormat, tools: Sequence[Tool], *, one_call: bool) -> None:
+        self._format, self._tools, self._one_call = call_format, tools, one_call
+        self._heads = {
+            _squeezed(head.replace(NAME, tool.name) + "{"): tool.name
+            for tool in tools
+            for head in (call_format.head, *call_format.other_heads)
+        }
+        self._text, self._at, self._ended = "", 0, False
+        self._pieces: list[Piece] = []
+        self.calls = 0
+        self.is_reasoning = reasoning is Reasoning.OPEN
+        self.finished = False  # the one call that is allowed has been read
+        self._reading = self._reply(reasoning)
+
+    def push(self, text: str, *, last: bool = False) -> list[Piece]:
+        self._text += text
+        self._ended = last
+        next(self._reading, None)
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _reply(self, reasoning: Reasoning) -> Reading[None]:
+        if reasoning is Reasoning.OPEN or (reasoning is Reasoning.POSSIBLE and (yield from self._expect([THINK]))):
+            self.is_reasoning = True
+            yield from self._skip_whitespace()
+            yield from self._until(END_THINK, lambda text: self._emit("reasoning", text))
+            self.is_reasoning = False
+            yield from self._skip_whitespace()
+        opener = self._format.opener if self._tools else ""
+        if self._tools and (not opener or (yield from self._expect([opener]))):
+            yield from self._calls()
+        while not self.finished and (yield from self._until(opener, lambda text: self._emit("text", text))):
+            yield from self._calls()
+
+    def _calls(self) -> Reading[None]:
+        """Reads calls and the markup between them, from just after an opener."""
+        opener, closer = self._format.opener, self._format.closer
+        markup = [text for text in (opener, closer, "[", ",", ";", "]") if text]
+        start, opened = self._at, bool(opener)
+        while not self.finished:
+            found = yield from self._expect([*self._heads, *markup])
+            if found in self._heads:
+                yield from self._streamed_call(self._heads[found])
+                start, opened, markup = self._at, False, [text for text in markup if text != "["]
+            elif found and (found == opener or (self.calls and not opened)):
+                start, opened = self._at, opened or found == opener
+            elif not found or found != "[":
+                self._at = start
+                if not (opened and (yield from self._whole_calls())):
+                    break
+                start, opened = self._at, False
+        if self.calls:
+            yield from self._skip_whitespace()
+
+    def _streamed_call(self, name: str) -> Reading[None]:
+        self._begin_call(name)
+        self._emit("arguments", "{")
+        yield from self._to_closing_brace(lambda text: self._emit("arguments", text))
+        self.finished = self._one_call
+        if "}" in self._format.tail:
+            yield from self._to_closing_brace(lambda text: None)
+
+    def _whole_calls(self) -> Reading[bool]:
+        """What cannot be read as calls is passed on as text, markup and all."""
+        parts: list[str] = []
+        ending = self._format.closer or self._format.opener
+        closed = yield from self._until(ending, parts.append)
+        if closed and not self._format.closer:
+            self._at -= len(ending)
+        calls = read_whole_calls("".join(parts), self._tools)
+        for name, arguments in calls[: 1 if self._one_call else None]:
+            self._begin_call(name)
+            self._emit("arguments", arguments)
+            self.finished = self._one_call
+        if not calls and (closed or self._looks_like_prose("".join(parts))):
+            self._emit("text", self._format.opener + "".join(parts) + (self._format.closer if closed else ""))
+        return bool(calls)
+
+    def _looks_like_prose(self, text: str) -> bool:
+        """False for a call that was cut off before its arguments."""
+        return not any(head.startswith(_squeezed(text).removeprefix("[")) for head in self._heads)
+
+    def _begin_call(self, name: str) -> None:
+        self.calls += 1
+        call_id = secrets.token_hex(5)[:9] if self._format.short_ids else f"call_{secrets.token_hex(12)}"
+        self._pieces.append(Piece("call", name, call_id))
+
+    def _emit(self, kind: Kind, text: str) -> None:
+        if text:
+            self._pieces.append(Piece(kind, text))
+
+    # The rest moves through the text.
+
+    def _more(self) -> Reading[bool]:
+        while self._at == len(self._text) and not self._ended:
+            yield
+        return self._at < len(self._text)
+
+    def _skip_whitespace(self) -> Reading[None]:
+        while (yield from self._more()) and self._text[self._at].isspace():
+            self._at += 1
+
+    def _expect(self, options: Collection[str]) -> Reading[str]:
+        """Moves past the longest option that comes next, whitespace aside. Gives "" and stays if none does."""
+        seen, best, best_end = "", "", self._at
+        while options and (yield from self._more()):
+            character, self._at = self._text[self._at], self._at + 1
+            if not character.isspace():
+                seen += character
+                best, best_end = (seen, self._at) if seen in options else (best, best_end)
+                options = [option for option in options if option.startswith(seen) and option != seen]
+        self._at = best_end
+        return best
+
+    def _until(self, marker: str, take: Callable[[str], None]) -> Reading[bool]:
+        """Hands over the text up to `marker`, or all of it, and says whether the marker came."""
+        while True:
+            if marker and (found := self._text.find(marker, self._at)) >= 0:
+                take(self._text[self._at : found])
+                self._at = found + len(marker)
+                return True
+            rest = self._text[self._at :]
+            safe = unfinished_start(rest, marker) if marker and not self._ended else len(rest)
+            take(rest[:safe])
+            self._at += safe
+            if self._ended:
+                return False
+            yield
+
+    def _to_closing_brace(self, take: Callable[[str], None]) -> Reading[None]:
+        depth, in_string, escaped = 1, False, False
+        while depth and (yield from self._more()):
+            start = self._at
+            while depth and self._at < len(self._text):
+                character, self._at = self._text[self._at], self._at + 1
+                if in_string:
+                    in_string, escaped = escaped or character != '"', not escaped and character == "\\"
+                else:
+                    in_string, depth = character == '"', depth + (character == "{") - (character == "}")
+            take(self._text[start : self._at])
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
