@@ -42,21 +42,21 @@ class PortableAttention:
         entries = step.once(
             ("entries", group), lambda: step.upload(step.batch.cache_entries(group, self.block_size).astype(np.int64))
         )
-        self.keys.flatten(0, 1).index_copy_(0, entries, keys)
-        self.values.flatten(0, 1).index_copy_(0, entries, values)
+        self.keys.flatten(0, 1)[entries] = keys
+        self.values.flatten(0, 1)[entries] = values
 
     def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
+        groups, order = step.once(("padded", self.shape), lambda: self._plan(step))
+        return torch.cat([self._attend_group(queries, *group) for group in groups])[order]
+
+    def _attend_group(self, queries: Tensor, rows: Tensor, entries: Tensor, visible: Tensor) -> Tensor:
         shape = self.shape
-        groups, order = step.once(("padded", shape), lambda: self._plan(step))
-        outputs = []
-        for rows, entries, visible in groups:
-            # A KV head's query heads count as further queries, so keys and values need no repeating.
-            folded = queries[rows].unflatten(2, (shape.kv_heads, -1)).permute(0, 2, 3, 1, 4)
-            keys, values = (cache.flatten(0, 1)[entries].transpose(1, 2) for cache in (self.keys, self.values))
-            mask = visible if rows.shape[1] == 1 else visible.repeat(1, 1, folded.shape[2], 1)
-            mixed = functional.scaled_dot_product_attention(folded.flatten(2, 3), keys, values, mask, scale=shape.scale)
-            outputs.append(mixed.reshape(folded.shape).permute(0, 3, 1, 2, 4).reshape(-1, shape.heads, shape.head_size))
-        return torch.cat(outputs)[order]
+        # A KV head's query heads count as further queries, so keys and values need no repeating.
+        folded = queries[rows].unflatten(2, (shape.kv_heads, -1)).permute(0, 2, 3, 1, 4)
+        keys, values = (cache.flatten(0, 1)[entries].transpose(1, 2) for cache in (self.keys, self.values))
+        mask = visible if rows.shape[1] == 1 else visible.repeat(1, 1, folded.shape[2], 1)
+        mixed = functional.scaled_dot_product_attention(folded.flatten(2, 3), keys, values, mask, scale=shape.scale)
+        return mixed.reshape(folded.shape).permute(0, 3, 1, 2, 4).reshape(-1, shape.heads, shape.head_size)
 
     def _plan(self, step: TorchStep) -> tuple[list[tuple[Tensor, Tensor, Tensor]], Tensor]:
         plan = plan_padded(step.batch, self.shape, self.block_size)

@@ -1,30 +1,83 @@
-from importlib.util import find_spec
+import logging
+import threading
+from collections.abc import Sequence
 
-from ...sampling import Arrays
+from ...sampling import Arrays, HostSlots
+from ..batch import Batch, SlotResult
 from ..checkpoint import Architecture
-from ..interface import LoadConfig, Probe
-from ..model import Ops
-from ..stepping import StepBackend
+from ..errors import StartupError
+from ..interface import Limits, LoadConfig, Probe
+from ..model import Decoder, Ops
+from ..stepping import Runner, StepBackend
+from .options import TorchOptions
+from .probe import probe
+
+logger = logging.getLogger(__name__)
+
+_thread = threading.local()
 
 
 class TorchBackend(StepBackend):
+    Options = TorchOptions
+    options: TorchOptions
+
     @classmethod
     def probe(cls) -> Probe:
-        if find_spec("torch") is None:
-            return Probe(False, "torch is not installed; pip install 'slotserve[torch]'")
-        return Probe(True, "torch on the CPU")
+        return probe()
+
+    async def load(self, config: LoadConfig) -> Limits:
+        if self.options.cache_share is not None and config.kv_cache_tokens is not None:
+            raise StartupError("option cache_share and --kv-cache-tokens both size the KV cache; set only one")
+        await self._worker.run(lambda: self._open_device(config))
+        try:
+            return await super().load(config)
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            raise StartupError(
+                f"device {self._device.place} ran out of memory while loading; use a smaller model or --dtype, or "
+                "lower --max-num-batched-tokens, --max-num-seqs, --max-model-len or --kv-cache-tokens"
+            ) from None
+
+    async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
+        try:
+            return await super().step(batch, slots)
+        except Exception:
+            await self._worker.run(self._device.require_alive)
+            raise
 
     def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
-        import torch
-
-        from .ops import TorchOps
-
-        if config.threads is not None:
-            torch.set_num_threads(config.threads)
-        self._device = torch.device("cpu")
-        return TorchOps(self._device, "float32" if config.dtype == "auto" else config.dtype)
+        device = self._device
+        ops = device.create_ops(device.precision(config.dtype, architecture), architecture)
+        ops.cache_share = self.options.cache_share or device.cache_share
+        logger.info("running on %s in %s", device.place, ops.precision)
+        return ops
 
     def create_arrays(self, ops: Ops) -> Arrays:
         from .arrays import TorchArrays
 
-        return TorchArrays(self._device)
+        return TorchArrays(self._device.place)
+
+    def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
+        return self._device.create_runner(decoder, max_tokens, max_logit_rows)
+
+    def _open_device(self, config: LoadConfig) -> None:
+        try:
+            import torch
+        except (ImportError, OSError) as error:
+            raise StartupError(f"torch cannot be imported ({error}); pip install 'slotserve[torch]'") from None
+        from .choice import choose_device
+
+        # The mode lasts as long as this object, which must also be destroyed on this thread.
+        _thread.mode = torch.inference_mode()
+        _thread.mode.__enter__()
+        if config.threads is not None:
+            torch.set_num_threads(config.threads)
+        self._device = choose_device(self.options)
+        self._device.select()
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Only torch's CUDA allocator has a type for it. The driver, cuBLAS, MPS and the CPU each say it in words."""
+    signs = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

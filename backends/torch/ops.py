@@ -82,7 +82,7 @@ class TorchOps(Ops):
                 for (gate_up, down), rows in zip(mlps, inputs, strict=True)
                 if len(rows)
             ]
-            results = hidden.new_empty(len(order), hidden.shape[1]).index_copy_(0, order, torch.cat(outputs))
+            results = hidden.new_empty(len(order), hidden.shape[1]).index_put_((order,), torch.cat(outputs))
             return (results.view(*shares.shape, -1) * shares[..., None]).sum(dim=1).to(hidden.dtype)
 
         return mix

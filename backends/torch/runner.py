@@ -66,10 +66,11 @@ class ProfiledRunner(Runner):
             sampler.sample(self.logits(hidden, every_row), every_row, np.full(rows, length, np.int32))
 
     def _largest_spans(self) -> Iterator[list[tuple[int, int]]]:
-        """As (context, new tokens): a whole step of prompt at the end of the context, then a full batch decoding."""
+        """As (context, new tokens): prompts at the end of the context, alone and then beside a full batch decoding."""
         length = self.decoder.length
-        yield [(length, min(length, left)) for left in range(self.max_tokens, 0, -length)]
-        yield [(min(length, _DECODE_CONTEXT), 1)] * self.max_logit_rows
+        for decoding in (0, self.max_logit_rows):
+            prompts = [(length, min(length, left)) for left in range(self.max_tokens - decoding, 0, -length)]
+            yield [(min(length, _DECODE_CONTEXT), 1)] * decoding + prompts
 
     def _batch(self, spans: Sequence[tuple[int, int]], blocks: int) -> Batch:
         """The tables go round and round a few blocks: the results mean nothing, but take the same memory."""

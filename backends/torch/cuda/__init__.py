@@ -1,0 +1,1 @@
+"""What the torch backend adds on an NVIDIA GPU: Triton kernels and CUDA graphs."""

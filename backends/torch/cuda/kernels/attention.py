@@ -1,0 +1,116 @@
+"""Causal attention over a paged cache, with an online softmax in base 2.
+
+A tile is a few consecutive queries of one sequence. A program takes one tile and one KV head, and its matrix rows are
+every pair of a query and a head that shares that KV head, so each key and value is read once for all of them.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["positions", "tiles", "tables", "table_stride", "window", "sinks", "splits"])
+def attend(
+    output,  # [tokens, heads, head_size]
+    parts,  # [tiles, kv_heads, tile_rows, splits, head_width], written instead of `output` if there are several splits
+    part_weights,  # [tiles, kv_heads, tile_rows, splits], the log of each part's softmax denominator
+    queries,
+    key_cache,  # [entries, kv_heads, head_size]
+    value_cache,
+    positions,
+    tiles,  # [tiles, 3]: sequence, first token, tokens
+    tables,
+    query_stride,
+    table_stride,
+    scale,
+    window,
+    sinks,
+    splits,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    head_size: tl.constexpr,
+    head_width: tl.constexpr,  # `head_size`, padded to a power of two
+    block_size: tl.constexpr,
+    tile_rows: tl.constexpr,
+    chunk_keys: tl.constexpr,
+):
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    table = tables + tl.load(tiles + tile * 3).to(tl.int64) * table_stride
+    first_token = tl.load(tiles + tile * 3 + 1).to(tl.int64)
+    count = tl.load(tiles + tile * 3 + 2)
+    first_position = tl.load(positions + first_token).to(tl.int32)
+
+    rows, features = tl.arange(0, tile_rows), tl.arange(0, head_width)
+    real_rows, real_features = rows // group < count, features < head_size
+    real = real_rows[:, None] & real_features[None, :]
+    tokens, query_positions = first_token + rows // group, first_position + rows // group
+    columns = (kv_head * group + rows % group)[:, None] * head_size + features[None, :]
+    query = tl.load(queries + tokens[:, None] * query_stride + columns, mask=real, other=0.0)
+
+    # The chunks between the sinks and the window are skipped, and the splits share the rest evenly.
+    oldest, end = tl.maximum(first_position - window + 1, 0), first_position + count
+    sink_chunks = (sinks + chunk_keys - 1) // chunk_keys
+    skipped = tl.maximum(oldest // chunk_keys - sink_chunks, 0)
+    chunks = (end + chunk_keys - 1) // chunk_keys - skipped
+    share = (chunks + splits - 1) // splits
+
+    best = tl.full([tile_rows], -1e30, tl.float32)  # finite, so that a row which has seen no key yet gives no NaN
+    total = tl.full([tile_rows], 0.0, tl.float32)
+    mixed = tl.full([tile_rows, head_width], 0.0, tl.float32)
+    for chunk in range(split * share, tl.minimum(split * share + share, chunks)):
+        key_positions = (chunk + tl.where(chunk >= sink_chunks, skipped, 0)) * chunk_keys + tl.arange(0, chunk_keys)
+        is_sink = key_positions < sinks
+        # An entry that no query sees may hold anything, and NaN survives a weight of zero: it must not be read.
+        needed = (key_positions < end) & ((key_positions >= oldest) | is_sink)
+        blocks = tl.load(table + key_positions // block_size, mask=needed, other=0).to(tl.int64)
+        entries = blocks * block_size + key_positions % block_size
+        offsets = (entries * kv_heads + kv_head)[:, None] * head_size + features[None, :]
+        wanted = needed[:, None] & real_features[None, :]
+        key = tl.load(key_cache + offsets, mask=wanted, other=0.0)
+        value = tl.load(value_cache + offsets, mask=wanted, other=0.0)
+
+        behind = query_positions[:, None] - key_positions[None, :]
+        visible = (behind >= 0) & ((behind < window) | is_sink[None, :])
+        scores = tl.where(visible, tl.dot(query, tl.trans(key), input_precision="ieee") * scale, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, axis=1))
+        weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+        total = total * decay + tl.sum(weights, axis=1)
+        mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
+        best = new_best
+
+    total = tl.maximum(total, 1e-30)
+    mixed = mixed / total[:, None]
+    if splits == 1:
+        places = tokens[:, None] * (kv_heads * group * head_size) + columns
+        tl.store(output + places, mixed.to(output.dtype.element_ty), mask=real)
+    else:
+        part = ((tile.to(tl.int64) * kv_heads + kv_head) * tile_rows + rows) * splits + split
+        tl.store(parts + part[:, None] * head_width + features[None, :], mixed, mask=real_rows[:, None])
+        tl.store(part_weights + part, best + tl.log2(total), mask=real_rows)
+
+
+@triton.jit(do_not_specialize=["tiles", "splits"])
+def merge(
+    output,
+    parts,
+    part_weights,
+    tiles,
+    splits,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    head_size: tl.constexpr,
+    head_width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    max_splits: tl.constexpr,
+):
+    """Joins the parts that `attend` left for one row of one tile."""
+    tile, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if row // group < tl.load(tiles + tile * 3 + 2):
+        each, features = tl.arange(0, max_splits), tl.arange(0, head_width)
+        part = ((tile.to(tl.int64) * kv_heads + kv_head) * tile_rows + row) * splits + each
+        logs = tl.load(part_weights + part, mask=each < splits, other=float("-inf"))
+        weights = tl.exp2(logs - tl.max(logs, axis=0))
+        mixed = tl.load(parts + part[:, None] * head_width + features[None, :], mask=each[:, None] < splits, other=0.0)
+        joined = tl.sum(mixed * weights[:, None], axis=0) / tl.sum(weights, axis=0)
+        token = tl.load(tiles + tile * 3 + 1).to(tl.int64) + row // group
+        places = ((token * kv_heads + kv_head) * group + row % group) * head_size + features
+        tl.store(output + places, joined.to(output.dtype.element_ty), mask=features < head_size)

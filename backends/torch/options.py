@@ -1,0 +1,14 @@
+from typing import Annotated
+
+from msgspec import Meta
+
+from ..interface import BackendOptions
+
+
+class TorchOptions(BackendOptions, frozen=True, kw_only=True):
+    """None leaves the choice to the device. A switch that is set on is honoured or refused."""
+
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")] = "auto"
+    cache_share: Annotated[float, Meta(gt=0, le=1)] | None = None
+    triton: bool | None = None
+    cuda_graphs: bool | None = None
