@@ -1,0 +1,154 @@
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import aclosing
+from importlib.util import find_spec
+
+from ...sampling import HostSlots
+from ..batch import Batch, SlotResult
+from ..checkpoint import Fields
+from ..errors import BackendError, StartupError
+from ..interface import Backend, BackendOptions, Limits, LoadConfig, Probe
+from ..nvidia import gpu_count
+from .checkpoint_route import CheckpointRoute
+from .checks import check_runtime
+from .engine_config import is_engine, read_engine_config
+from .engine_route import EngineRoute
+from .generation import generate
+from .loop_thread import LoopThread, cancel_other_tasks
+from .options import TrtllmOptions
+from .request import Request, read_row
+from .route import RequestFailedError, Route, one_line
+
+logger = logging.getLogger(__name__)
+
+STEP_SECONDS = 0.005  # how long a step waits for tokens, and so how long a new request waits for a step
+CHECK_SECONDS = 600.0  # the first requests compile kernels
+SHUTDOWN_SECONDS = 20.0
+_INSTALL = "pip install 'slotserve[trtllm]'"
+
+
+class TrtllmBackend(Backend):
+    Options = TrtllmOptions
+    options: TrtllmOptions
+
+    def __init__(self, options: BackendOptions | None = None) -> None:
+        super().__init__(options)
+        self._thread: LoopThread | None = None
+        self._running: dict[int, tuple[Request, Future[None]]] = {}  # by slot
+        self._arrived: dict[int, SlotResult] = {}
+        self._news = asyncio.Event()
+        self._fatal: Exception | None = None
+
+    @classmethod
+    def probe(cls) -> Probe:
+        if not (gpus := gpu_count()):
+            return Probe(False, "no NVIDIA GPU is visible; check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES")
+        if find_spec("tensorrt_llm") is None:
+            return Probe(False, f"tensorrt_llm is not installed; {_INSTALL}")
+        return Probe(True, f"TensorRT-LLM on {gpus} NVIDIA GPU{'s' * (gpus > 1)}", rank=40)
+
+    async def load(self, config: LoadConfig) -> Limits:
+        self._route = self._choose_route(config)
+        self._thread = LoopThread()
+        try:
+            await self._thread.call(self._open())
+            limits, self._abilities = await self._thread.call(check_runtime(self._route, config), CHECK_SECONDS)
+        except StartupError:
+            raise
+        except asyncio.TimeoutError:
+            raise StartupError(f"TensorRT-LLM loaded the model, and gave no answer in {CHECK_SECONDS:g} s") from None
+        except ImportError as error:
+            raise StartupError(f"TensorRT-LLM cannot be imported ({one_line(error)}); {_INSTALL}") from error
+        except Exception as error:
+            raise StartupError(f"TensorRT-LLM could not load {config.model}: {one_line(error)}") from error
+        return limits
+
+    def _choose_route(self, config: LoadConfig) -> Route:
+        config.refuse("trtllm", "threads", "quantization", "logits_processors", "dynamic_adapters")
+        model = Fields.read(config.model / "config.json")
+        route: Route
+        if is_engine(model):
+            engine = read_engine_config(model)
+            route, ranks = EngineRoute(config, self.options, engine), engine.ranks
+        else:
+            route = CheckpointRoute(config, self.options, model)
+            ranks = config.tensor_parallel_size * config.pipeline_parallel_size
+        if ranks > 1 and ranks > (gpus := gpu_count()):  # the vendor's ranks would wait for each other for ever
+            raise StartupError(f"{config.model} is to run on {ranks} GPUs, and {gpus} are visible")
+        return route
+
+    async def _open(self) -> None:
+        self._route.open()
+
+    async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
+        for slot in batch.changed_slots.tolist():
+            grammar, salt = batch.grammars.get(slot), batch.cache_salts.get(slot)
+            self._submit(slot, read_row(slots, slot, self._route.limits.vocab_size, grammar, salt))
+        if not (self._arrived or self._fatal):
+            self._news.clear()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._news.wait(), STEP_SECONDS)
+        if self._fatal is not None:
+            raise BackendError(f"TensorRT-LLM has stopped: {one_line(self._fatal)}") from self._fatal
+        results, self._arrived = self._arrived, {}
+        return list(results.values())
+
+    def _submit(self, slot: int, request: Request) -> None:
+        assert self._thread is not None
+        loop = asyncio.get_running_loop()
+
+        def send(news: SlotResult | Exception) -> None:
+            with contextlib.suppress(RuntimeError):  # the server's loop has closed
+                loop.call_soon_threadsafe(self._receive, request, news)
+
+        self._running[slot] = request, self._thread.start(self._follow(slot, request, send))
+
+    async def _follow(self, slot: int, request: Request, send: Callable[[SlotResult | Exception], None]) -> None:
+        """On the runtime's thread."""
+        try:
+            async with aclosing(generate(self._route, self._abilities, request)) as chunks:
+                async for chunk in chunks:
+                    send(SlotResult(slot, chunk.tokens, chunk.logprobs))
+            send(SlotResult(slot, finish_reason="length"))  # the engine sees a stop id first, if there is one
+        except RequestFailedError as error:
+            logger.warning("%s", error)
+            send(SlotResult(slot, error=str(error)))
+        except Exception as error:
+            send(error)
+
+    def _receive(self, request: Request, news: SlotResult | Exception) -> None:
+        if isinstance(news, Exception):
+            self._fatal = self._fatal or news
+        elif news.slot in self._running and self._running[news.slot][0] is request:  # else the slot was given up
+            earlier = self._arrived.get(news.slot) or SlotResult(news.slot)
+            news.tokens, news.logprobs = [*earlier.tokens, *news.tokens], [*earlier.logprobs, *news.logprobs]
+            self._arrived[news.slot] = news
+        else:
+            return
+        self._news.set()
+
+    def release(self, slot: int) -> None:
+        self._arrived.pop(slot, None)
+        if slot in self._running:
+            self._running.pop(slot)[1].cancel()
+
+    async def close(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread is None:
+            return
+        self._running.clear()
+        try:
+            await thread.call(self._shut_down(), SHUTDOWN_SECONDS)
+        except asyncio.TimeoutError:
+            logger.error("TensorRT-LLM did not shut down in %g s; its workers may still hold the GPU", SHUTDOWN_SECONDS)
+        except Exception as error:
+            logger.error("TensorRT-LLM failed to shut down: %s", one_line(error))
+        finally:
+            thread.stop()
+
+    async def _shut_down(self) -> None:
+        await cancel_other_tasks()  # the executor's shutdown waits for the requests that it still has
+        self._route.close()
