@@ -1,0 +1,55 @@
+"""The CUDA tests run on a GPU where there is one, and otherwise in Triton's interpreter, on a stand-in for CUDA."""
+
+import logging
+import os
+
+import pytest
+import torch
+
+from .stand_in import HAS_GPU, StandInCuda
+
+
+@pytest.fixture(scope="session")
+def kernel_device():
+    """Ask for this before importing the kernels, since Triton decides at import whether to interpret them."""
+    if HAS_GPU:
+        yield torch.device("cuda", 0)
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(os.environ, "TRITON_INTERPRET", "1")
+        # Triton's own library, such as tl.sum, is imported already and so is not set up to be interpreted.
+        patch.setattr(
+            JITFunction, "__call__", lambda self, *args, **named: InterpretedFunction(self.fn)(*args, **named)
+        )
+        yield torch.device("cpu")
+
+
+@pytest.fixture
+def stand_in(kernel_device, monkeypatch):
+    if HAS_GPU:
+        pytest.skip("the kernels are compiled for the real GPU")
+    return StandInCuda(monkeypatch)
+
+
+@pytest.fixture
+def cuda(kernel_device, monkeypatch):
+    """Makes `device=cuda` work, one way or the other."""
+    if not HAS_GPU:
+        StandInCuda(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """These models are too small to gain from more, and torch's threads spin for a core that another holds."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def warnings(caplog):
+    return lambda: [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
