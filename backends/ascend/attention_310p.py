@@ -1,0 +1,103 @@
+"""Attention on 310P: NNAL's operators, over a float16 cache in the NZ format."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batch import Ints
+from ..model import AttentionShape
+from ..torch.step import TorchStep
+from .masks import TILE, Masks
+from .vendor import FRACTAL_NZ, Npu
+
+_KERNEL_BLOCK_SIZES = (128, 64)
+_MOST_PER_HEAD = 16384  # a kernel block's tokens times the head size
+_FLASH_MASK, _SPLITFUSE_MASK = 3, 5  # each operator's name for a fixed causal mask
+
+
+class _Plan(NamedTuple):
+    slots: Tensor
+    block_table: Tensor  # of kernel blocks
+    context_lengths: Tensor
+    query_lengths: Tensor  # on the host, where the operators read it
+    all_decode: bool
+    all_fresh: bool  # no sequence has anything in the cache yet
+
+
+class NzAttention:
+    """Keys and values are each `[kernel blocks, features / 16, tokens, 16]`.
+
+    The scheduler's block p is the kernel blocks from `p * split` on, so a token's slot is the same in both.
+    """
+
+    name = (
+        "one of _npu_reshape_and_cache, _npu_flash_attention_v3, _npu_paged_attention "
+        "and _npu_paged_attention_splitfuse_v2"
+    )
+
+    def __init__(self, shape: AttentionShape, block_size: int, dtype: torch.dtype, npu: Npu, masks: Masks) -> None:
+        self.shape, self.block_size, self.dtype = shape, block_size, dtype
+        self.block_bytes = 2 * block_size * shape.kv_heads * shape.head_size * dtype.itemsize
+        self._api, self._device, self._masks = npu.api, npu.device, masks
+        self._kernel_block = next(size for size in _KERNEL_BLOCK_SIZES if size * shape.head_size <= _MOST_PER_HEAD)
+        self._split = block_size // self._kernel_block
+        self._caches: list[Tensor] = []
+
+    @staticmethod
+    def lacks(shape: AttentionShape) -> str | None:
+        if not shape.is_plain:
+            return "a sliding window" if shape.causal else "bidirectional attention"
+        if shape.head_size % TILE or shape.head_size * min(_KERNEL_BLOCK_SIZES) > _MOST_PER_HEAD:
+            return f"a head size of {shape.head_size}"
+        return None
+
+    def allocate(self, blocks: int) -> None:
+        size = (blocks * self._split, self.shape.kv_heads * self.shape.head_size // TILE, self._kernel_block, TILE)
+        self._caches.clear()
+        for _ in range(2):
+            cache = self._api.empty_with_format(size=size, dtype=self.dtype, device=self._device, acl_format=FRACTAL_NZ)
+            self._caches.append(cache.zero_())  # an additive mask would not hide a stray NaN
+
+    def copy_blocks(self, sources: Ints, targets: Ints) -> None:
+        """By slices, because indexing with a tensor would convert the whole cache out of NZ and back."""
+        split = self._split
+        for source, target in zip((sources * split).tolist(), (targets * split).tolist(), strict=True):
+            for cache in self._caches:
+                cache[target : target + split].copy_(cache[source : source + split])
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+        shape, api = self.shape, self._api
+        queries, keys, values = (
+            tensor.unflatten(1, (-1, shape.head_size)).contiguous() for tensor in (queries, keys, values)
+        )
+        plan = step.once(("nz", shape), lambda: self._plan(step))
+        caches = dict(zip(("key_cache", "value_cache"), self._caches, strict=True))
+        api._npu_reshape_and_cache(key=keys, value=values, slot_indices=plan.slots, **caches)
+
+        output = torch.empty_like(queries)
+        heads = {"num_heads": shape.heads, "num_kv_heads": shape.kv_heads, "scale_value": shape.scale}
+        paged = {"block_table": plan.block_table, "context_lens": plan.context_lengths, **caches}
+        if plan.all_decode:
+            api._npu_paged_attention(query=queries, out=output, **paged, **heads)
+        elif plan.all_fresh:
+            masked = {"seq_len": plan.query_lengths, "mask": self._masks.tiled, "mask_type": _FLASH_MASK}
+            api._npu_flash_attention_v3(query=queries, key=keys, value=values, out=output, **masked, **heads)
+        else:
+            masked = {"seq_len": plan.query_lengths, "mask": self._masks.additive, "mask_type": _SPLITFUSE_MASK}
+            api._npu_paged_attention_splitfuse_v2(query=queries, out=output, **masked, **paged, **heads)
+        return output.flatten(1)
+
+    def _plan(self, step: TorchStep) -> _Plan:
+        batch, group = step.batch, self.shape.group
+        tables = batch.block_tables[group][:, :, None] * self._split + np.arange(self._split)
+        counts = np.diff(batch.starts).astype(np.int32)
+        return _Plan(
+            slots=step.upload(batch.cache_entries(group, self.block_size)),
+            block_table=step.upload(tables.reshape(len(tables), -1).astype(np.int32)),
+            context_lengths=step.upload(batch.context_lengths),
+            query_lengths=torch.from_numpy(counts),
+            all_decode=bool((counts == 1).all()),
+            all_fresh=bool((counts == batch.context_lengths).all()),
+        )

@@ -1,0 +1,205 @@
+"""Operators that are wrong at load, and devices that fail later."""
+
+import asyncio
+
+import pytest
+import torch
+
+from slotserve.backends import BackendError, LoadConfig, StartupError
+from slotserve.backends.ascend import AscendBackend, AscendOptions
+from slotserve.backends.ascend.attention_310p import NzAttention
+from slotserve.backends.ascend.sampling import checked_arrays
+from slotserve.backends.torch.arrays import TorchArrays
+from slotserve.sampling import NumpyArrays, SamplingParams
+from slotserve.server.engine import Engine, Job, JobError
+from tests.support.agreement import assert_matches_transformers
+from tests.support.checkpoints import save_tiny
+from tests.support.contract import assert_contract
+from tests.support.engines import generate, running_engine
+
+from .conftest import FUSABLE
+from .test_chips import FUSED_ATTENTION, Watched
+
+
+def raising(error):
+    def kernel(*args, **kwargs):
+        raise error
+
+    return kernel
+
+
+def without_nnal(kernel):
+    return raising(OSError("Please check that the nnal package is installed."))
+
+
+def doing_nothing(kernel):
+    return lambda *args, **kwargs: None
+
+
+def first_argument_flipped(kernel):
+    return lambda first, *args, **kwargs: kernel(first.flip(-1), *args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("chip", "operator", "spoil"),
+    [
+        ("A2", FUSED_ATTENTION, first_argument_flipped),
+        ("A2", "npu_scatter_pa_kv_cache", first_argument_flipped),
+        ("A2", "npu_rms_norm", first_argument_flipped),
+        ("A2", "npu_swiglu", lambda kernel: raising(RuntimeError("call aclnnSwiGlu failed"))),
+        ("A2", "npu_apply_rotary_pos_emb", first_argument_flipped),
+        ("310P", "npu_format_cast", first_argument_flipped),
+        ("310P", "_npu_reshape_and_cache", without_nnal),
+        ("310P", "_npu_reshape_and_cache", doing_nothing),
+        ("310P", "_npu_flash_attention_v3", first_argument_flipped),
+        ("310P", "_npu_paged_attention", first_argument_flipped),
+        ("310P", "_npu_paged_attention_splitfuse_v2", first_argument_flipped),
+    ],
+)
+async def test_a_bad_operator_falls_back(npu, operator, spoil, fusable, fallbacks):
+    npu.kernels[operator] = spoil(npu.kernels[operator])
+    await assert_matches_transformers(Watched(npu), *fusable, tolerance=0.1, lengths=(50, 9))
+    assert any(operator in warning and "failed its check" in warning for warning in fallbacks())
+    assert not npu.calls[operator]
+    assert npu.calls, "the other operators stay fused"
+
+
+@pytest.mark.parametrize(
+    "misread",
+    [
+        lambda query, options: {**options, "pre_tokens": options["pre_tokens"] - 1},
+        lambda query, options: {**options, "sparse_mode": 3 if len(query) == len(options["block_table"]) else 4},
+    ],
+    ids=["counts the query too", "ignored when all decode"],
+)
+async def test_a_band_that_means_something_else_falls_back(npu, misread, tmp_path, fallbacks):
+    kernel = npu.kernels[FUSED_ATTENTION]
+    npu.kernels[FUSED_ATTENTION] = lambda *args, **options: kernel(*args, **misread(args[0], options))
+    oracle = save_tiny(tmp_path, "mistral", dtype="float16", sliding_window=40, **FUSABLE)
+    await assert_matches_transformers(AscendBackend(), tmp_path, oracle, tolerance=0.1)
+    (warning,) = fallbacks()
+    assert FUSED_ATTENTION in warning
+    assert "is off by" in warning
+
+
+@pytest.mark.parametrize(
+    ("chip", "operator", "argument", "spoil", "rule"),
+    [
+        ("A2", "npu_scatter_pa_kv_cache", "cache_mode", lambda mode: "PA_NZ", "cache_mode Norm"),
+        ("A2", "npu_scatter_pa_kv_cache", 4, torch.Tensor.zero_, "a different slot"),
+        ("A2", FUSED_ATTENTION, "actual_seq_lengths", lambda ends: [0, *ends], "cumulative"),
+        ("A2", FUSED_ATTENTION, "atten_mask", lambda mask: 1 - mask, "a mask of the future"),
+        ("A2", FUSED_ATTENTION, "block_table", torch.Tensor.long, "int32"),
+        ("310P", "_npu_reshape_and_cache", "key_cache", torch.clone, "NZ format"),
+        ("310P", "_npu_paged_attention", "context_lens", torch.clone, "on the device"),
+    ],
+)
+async def test_the_stand_in_refuses_a_wrong_call(npu, operator, argument, spoil, rule, fusable, fallbacks):
+    real = getattr(npu, operator)
+
+    def miscalled(*args, **options):
+        if isinstance(argument, int):
+            return real(*args[:argument], spoil(args[argument]), *args[argument + 1 :], **options)
+        return real(*args, **{**options, argument: spoil(options[argument])})
+
+    setattr(npu, operator, miscalled)
+    async with running_engine(AscendBackend(), fusable[0], max_num_batched_tokens=16):
+        (warning,) = fallbacks()
+    assert rule in warning
+
+
+@pytest.mark.parametrize("chip", ["310P"])
+async def test_an_nz_cache_that_cannot_be_copied_falls_back(npu, fusable, fallbacks, monkeypatch):
+    monkeypatch.setattr(NzAttention, "copy_blocks", lambda *args: None)
+    await assert_matches_transformers(Watched(npu), *fusable, tolerance=0.1, lengths=(50, 9))
+    (warning,) = fallbacks()
+    assert "copying NZ cache blocks" in warning
+    assert not npu.calls["_npu_reshape_and_cache"]
+
+
+@pytest.mark.parametrize("chip", ["310P"])
+async def test_a_chip_with_32_bit_shifts_samples_on_the_host(npu, fusable, fallbacks, monkeypatch):
+    shift = torch.Tensor.__rshift__
+    monkeypatch.setattr(torch.Tensor, "__rshift__", lambda tensor, bits: shift(tensor.int(), bits).long())
+    await assert_contract(AscendBackend(), fusable[0])
+    (warning,) = fallbacks()
+    assert "the host samples instead: its 64-bit integer arithmetic is not exact" in warning
+
+
+@pytest.mark.parametrize(
+    ("primitive", "wrong"),
+    [
+        ("argmax", lambda self, array: array.shape[1] - 1 - array.flip(1).argmax(dim=1, keepdim=True)),
+        ("to_float", lambda self, array: array.half().float()),
+        ("put", lambda *args: None),
+        ("add_at", lambda *args: None),
+        ("assign", lambda *args: None),
+        ("top", lambda self, array, count: array.topk(count, largest=False)),
+        ("row_sum", lambda self, array: array.amax(dim=1, keepdim=True)),
+        ("log_softmax", lambda self, logits: logits.bfloat16().log_softmax(dim=1).float()),
+        ("log1p", raising(RuntimeError("no such operator"))),
+    ],
+)
+def test_each_wrong_primitive_is_noticed(primitive, wrong, fallbacks):
+    spoilt = type("Spoilt", (TorchArrays,), {primitive: wrong})(torch.device("cpu"))
+    assert isinstance(checked_arrays(spoilt, 5001), NumpyArrays)
+    assert len(fallbacks()) == 1
+
+
+@pytest.mark.parametrize("vocab_size", [203, 151936])
+def test_right_primitives_are_kept(vocab_size):
+    arrays = TorchArrays(torch.device("cpu"))
+    assert checked_arrays(arrays, vocab_size) is arrays
+
+
+async def test_the_host_can_be_asked_to_sample(npu, fusable, fallbacks):
+    async def reply(sampler):
+        kinds = set()
+        config = {"max_num_batched_tokens": 16, "logits_processors": [lambda logits, draws: kinds.add(type(logits))]}
+        async with running_engine(AscendBackend(AscendOptions(sampler=sampler)), fusable[0], **config) as engine:
+            return (await generate(engine, [1, 2, 3], seed=5, top_p=0.9)).tokens, {kind.__name__ for kind in kinds}
+
+    tokens, kinds = await reply("auto")
+    assert kinds == {"Tensor"}
+    assert await reply("host") == (tokens, {"ndarray"})
+    assert fallbacks() == []
+
+
+async def test_running_out_of_memory_fails_only_that_step(npu, fusable):
+    async with running_engine(AscendBackend(), fusable[0], max_num_batched_tokens=16) as engine:
+        kernel, npu.kernels["npu_swiglu"] = npu.kernels["npu_swiglu"], raising(RuntimeError("NPU out of memory."))
+        with pytest.raises(JobError):
+            await generate(engine, [1, 2, 3])
+        npu.kernels["npu_swiglu"] = kernel
+        assert len((await generate(engine, [1, 2, 3])).tokens) == 16
+
+
+@pytest.mark.parametrize(
+    ("message", "broken", "reported"),
+    [
+        ("NPU function error: aclrtSynchronizeStream, error code is 507015\n[Error]: aicore", False, "507015"),
+        ("The Inner error is reported as above.", True, "abnormal state"),
+    ],
+)
+async def test_a_device_fault_stops_the_engine(npu, fusable, message, broken, reported):
+    backend = AscendBackend()
+    try:
+        limits = await backend.load(LoadConfig(model=fusable[0], max_num_batched_tokens=16))
+        engine = Engine(backend, limits, frozenset())
+        npu.kernels["npu_swiglu"], npu.npu.broken = raising(RuntimeError(message)), broken
+        with engine.submit([Job([1, 2, 3], SamplingParams())]):  # noqa: SIM117
+            with pytest.raises(BackendError, match=f"^NPU 0 has failed: .*{reported}.*$"):
+                await asyncio.wait_for(engine.run(), 60)
+    finally:
+        await backend.close()
+
+
+@pytest.mark.parametrize(
+    ("message", "reported"),
+    [("NPU out of memory. Tried to allocate 2 GiB", "lower --max-num-batched-tokens"), ("a\nb", "loading: a b$")],
+)
+async def test_a_failure_while_loading_is_one_line(npu, fusable, message, reported):
+    npu.npu.reset_peak_memory_stats = raising(RuntimeError(message))
+    with pytest.raises(StartupError, match=reported):
+        async with running_engine(AscendBackend(), fusable[0]):
+            pass
