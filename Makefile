@@ -30,4 +30,5 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 
 $(VENV)/.test-tools: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --group test
+	$(BIN)/python -m tests.support.browser
 	touch $@
