@@ -4,7 +4,7 @@ from functools import cache
 
 from aiohttp import web
 
-from . import anthropic, chat, completions, middleware, playground, responses, status, tokens
+from . import anthropic, chat, completions, middleware, playground, render, responses, status, tokens
 from .bodies import json_response
 from .openapi import Route, describe
 from .state import STATE, State
@@ -18,6 +18,8 @@ async def openapi(http: web.Request) -> web.Response:
 ROUTES = [
     Route("/v1/chat/completions", chat.chat_completions, chat.ChatBody, streams=True),
     Route("/v1/completions", completions.completions, completions.CompletionBody, streams=True),
+    Route("/v1/chat/completions/render", render.render_chat, chat.ChatBody),
+    Route("/v1/completions/render", render.render_completions, completions.CompletionBody),
     Route("/v1/responses", responses.responses, responses.ResponsesBody, streams=True),
     Route("/v1/messages", anthropic.messages, anthropic.MessagesBody, streams=True),
     Route("/v1/messages/count_tokens", anthropic.count_tokens, anthropic.MessagesBody),

@@ -130,6 +130,7 @@ def envelope(service: Service, id_prefix: str, kind: str) -> dict[str, Any]:
         "object": kind,
         "created": int(time.time()),
         "model": service.model_name,
+        "system_fingerprint": f"slotserve-{service.backend_name}",
     }
 
 
