@@ -17,7 +17,7 @@ from .checks import check_runtime
 from .engine_config import is_engine, read_engine_config
 from .engine_route import EngineRoute
 from .generation import generate
-from .loop_thread import LoopThread, cancel_other_tasks
+from .loop_thread import LoopThread, cancel_all
 from .options import TrtllmOptions
 from .request import Request, read_row
 from .route import RequestFailedError, Route, one_line
@@ -150,5 +150,6 @@ class TrtllmBackend(Backend):
             thread.stop()
 
     async def _shut_down(self) -> None:
-        await cancel_other_tasks()  # the executor's shutdown waits for the requests that it still has
+        # The executor's shutdown waits for the requests that it still has.
+        await cancel_all(asyncio.all_tasks() - {asyncio.current_task()})
         self._route.close()

@@ -33,12 +33,12 @@ class LoopThread:
         try:
             self._loop.run_forever()
         finally:  # after a SystemExit too, so that whoever waits is told
-            self._loop.run_until_complete(cancel_other_tasks())
+            if tasks := asyncio.all_tasks(self._loop):
+                self._loop.run_until_complete(cancel_all(tasks))
             self._loop.close()
 
 
-async def cancel_other_tasks() -> None:
-    others = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in others:
+def cancel_all(tasks: set[asyncio.Task[Any]]) -> asyncio.Future[list[Any]]:
+    for task in tasks:
         task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)
+    return asyncio.gather(*tasks, return_exceptions=True)
