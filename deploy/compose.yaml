@@ -1,0 +1,79 @@
+# One host: docker compose --file deploy/compose.yaml up --build
+# For more workers, add their profiles and list them in WORKERS. docs/deployment.md has an example.
+name: slotserve
+
+x-worker: &worker
+  environment:
+    SLOTSERVE_MODEL: ${SLOTSERVE_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+    SLOTSERVE_API_KEY: ${SLOTSERVE_API_KEY:-}
+    SLOTSERVE_SHUTDOWN_DELAY: 3
+    HF_TOKEN: ${HF_TOKEN:-}
+  volumes: ["models:/models"]
+  shm_size: 2gb
+  stop_grace_period: 40s
+  restart: unless-stopped
+
+x-nvidia: &nvidia
+  resources:
+    reservations:
+      devices:
+        - {driver: nvidia, device_ids: ["${GPU:-0}"], capabilities: [gpu]}
+
+services:
+  router:
+    build: {context: .., target: router}
+    ports: ["127.0.0.1:8000:8000"]
+    restart: unless-stopped
+    stop_grace_period: 40s
+    command: >-
+      --worker-urls ${WORKERS:-http://cpu:8000}
+      --policy=cache_aware
+      --balance-abs-threshold=8
+      --health-check-interval-secs=1
+      --health-failure-threshold=2
+      --health-success-threshold=1
+      --cb-timeout-duration-secs=2
+      --retry-max-retries=8
+      --worker-startup-check-interval=1
+
+  cpu:
+    <<: *worker
+    build: {context: .., target: cpu}
+
+  torch:
+    <<: *worker
+    profiles: [torch]
+    build: {context: .., target: torch}
+    deploy: *nvidia
+
+  trtllm:
+    <<: *worker
+    profiles: [trtllm]
+    build: {context: .., target: trtllm}
+    deploy: *nvidia
+
+  paddle:
+    <<: *worker
+    profiles: [paddle]
+    build: {context: .., target: paddle}
+    deploy: *nvidia
+
+  ascend:
+    <<: *worker
+    profiles: [ascend]
+    build:
+      context: ..
+      target: ascend
+      args: [TORCH_CPU_INDEX]
+    group_add: ["${NPU_GROUP:-1000}"]
+    devices: ["/dev/davinci${NPU:-0}", /dev/davinci_manager, /dev/devmm_svm, /dev/hisi_hdc]
+    volumes:
+      - models:/models
+      - /usr/local/dcmi:/usr/local/dcmi:ro
+      - /usr/local/bin/npu-smi:/usr/local/bin/npu-smi:ro
+      - /usr/local/Ascend/driver/lib64:/usr/local/Ascend/driver/lib64:ro
+      - /usr/local/Ascend/driver/version.info:/usr/local/Ascend/driver/version.info:ro
+      - /etc/ascend_install.info:/etc/ascend_install.info:ro
+
+volumes:
+  models:
