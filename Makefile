@@ -4,13 +4,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard backends/cpu/kernels/*)
 
-.PHONY: serve test lint
+.PHONY: serve test test-deploy lint
 
 serve: $(VENV)/.installed
 	$(BIN)/slotserve serve $(MODEL) $(ARGS)
 
 test: lint
 	$(BIN)/python -m pytest $(ARGS)
+
+# The slow checks of the images and the chart. They need root on Debian, and micromamba.
+test-deploy: $(VENV)/.installed $(VENV)/.test-tools
+	tests/deploy/install-tools.sh build/deploy
+	PATH="$(CURDIR)/build/deploy/tools/bin:$$PATH" $(BIN)/python -m pytest tests/deploy/slow_*.py $(ARGS)
 
 lint: $(VENV)/.installed $(VENV)/.test-tools
 	$(BIN)/ruff check .
