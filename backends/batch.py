@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -13,7 +14,11 @@ Ints = NDArray[np.int32]
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(frozen=True, slots=True)
+def _none() -> Ints:
+    return np.zeros(0, np.int32)
+
+
+@dataclass(frozen=True)
 class Batch:
     """Flat arrays only, so that it can be sent to other processes. It does not change while a step runs."""
 
@@ -25,14 +30,25 @@ class Batch:
     draw_at: Ints  # indices into `tokens` whose next token is to be sampled
     score_at: Ints  # indices into `tokens` whose next prompt token needs its logprob
     changed_slots: Ints  # rows of the slot buffer written since the last step
-    # For a runtime that samples and caches by itself: of the changed slots, those that have one.
+    adapters: Ints = field(default_factory=_none)  # [sequences], or empty where none uses one
+    lookahead: Ints = field(default_factory=_none)  # [sequences]: room in the tables for draft tokens; see `Limits`
+    block_copies: Ints = field(default_factory=_none)  # [copies, 3]: group, source, target; made before the step
+    # Of the changed slots, those that have one.
     grammars: Mapping[int, Grammar] = field(default_factory=dict)
     cache_salts: Mapping[int, str] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def token_sequences(self) -> Ints:
         """For each token, the index of its sequence in this batch."""
         return np.repeat(np.arange(len(self.slots), dtype=np.int32), np.diff(self.starts))
+
+    @cached_property
+    def token_slots(self) -> Ints:
+        return self.slots[self.token_sequences]
+
+    @property
+    def token_adapters(self) -> Ints:
+        return self.adapters[self.token_sequences] if len(self.adapters) else np.zeros_like(self.tokens)
 
     @property
     def context_lengths(self) -> Ints:
@@ -53,5 +69,6 @@ class SlotResult:
     tokens: Sequence[int] = ()
     logprobs: Sequence[TokenLogprobs] = ()  # one per token, if the row asks for logprobs
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # one per entry of `score_at` that is this slot's
+    vector: NDArray[np.float32] | None = None  # an embedding, which comes with a finish reason
     finish_reason: FinishReason | None = None  # only for a runtime that ends sequences by itself
     error: str | None = None  # ends this sequence's request, and no other

@@ -47,6 +47,9 @@ class Capability(enum.Enum):
         return {capability for capability, needed in needs.items() if needed}
 
 
+GENERATION = frozenset(Capability) - {Capability.ADAPTERS, Capability.POOLING}
+
+
 @dataclass(frozen=True)
 class Probe:
     """Whether a backend can run on this machine."""
@@ -80,6 +83,7 @@ class LoadConfig:
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     logits_processors: Sequence[LogitsProcessor] = ()
+    task: str = "auto"  # or generate, or embed
     quantization: str | None = None
     attention_window: int | None = None
     sink_tokens: int = 0
@@ -119,6 +123,7 @@ class CacheGroup:
 
     blocks: int
     window: int | None = None  # a token sees this many tokens, itself included
+    sinks: int = 0  # and this many at the start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +138,9 @@ class Limits:
     max_output_len: int | None = None
     block_size: int = 1
     cache_groups: tuple[CacheGroup, ...] = ()  # none: the backend keeps its own KV cache
-    capabilities: frozenset[Capability] = frozenset(Capability)
+    capabilities: frozenset[Capability] = GENERATION
+    lookahead: int = 0  # the most draft tokens that the backend may add to a sequence in one step
+    whole_prompts: bool = False  # prompts must come unchunked, and none of them from the prefix cache
     precision: str = "float32"  # or float16, bfloat16 or int8: how far `slotserve verify` lets logprobs stray
 
 
@@ -144,6 +151,7 @@ class Backend(ABC):
     """
 
     Options: ClassVar[type[BackendOptions]] = BackendOptions
+    default_speculation: ClassVar[Speculation | None] = None  # where the operator names none
 
     def __init__(self, options: BackendOptions | None = None) -> None:
         self.options = self.Options() if options is None else options
@@ -161,9 +169,14 @@ class Backend(ABC):
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         """Advance the batch, off the event loop, giving zero or more tokens per slot.
 
-        `slots` is the same buffer at every step, and only the engine writes to it. An exception fails the
+        `slots` is the same buffer at every step, and only the engine writes to it, but for drafts past a
+        row's length. An exception fails the
         sequences of this batch; `BackendError` stops the server.
         """
+
+    async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
+        """With `dynamic_adapters`: make these the loaded adapters, by number, or raise `StartupError`."""
+        raise StartupError("this backend cannot load adapters while it serves")
 
     def release(self, slot: int) -> None:  # noqa: B027
         """The sequence in `slot` has ended or was aborted. Called between steps; must not block."""

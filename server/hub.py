@@ -11,7 +11,14 @@ from ..backends.checkpoint import open_weights
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja"]
-_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors"]
+_WEIGHTS = [
+    "model.safetensors",
+    "model-*.safetensors",
+    "model.safetensors-*.safetensors",
+    "*_Dense/model.safetensors",
+    "adapter_model.safetensors",
+    "medusa_lm_head.safetensors",
+]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "runs/*"]
 
 

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from ..backends import Backend, LoadConfig, registry
+from ..backends import Backend, LoadConfig, Speculation, StartupError, registry
 from ..backends.options import parse_options
 from ..backends.worker import Worker
 from ..sampling import LogitsProcessor
@@ -25,14 +26,44 @@ async def find_model(model: str) -> Path:
         worker.stop()
 
 
-async def load_config(settings: ModelSettings, folder: Path, processors: Sequence[LogitsProcessor] = ()) -> LoadConfig:
+async def load_config(
+    settings: ModelSettings, folder: Path, backend: Backend, processors: Sequence[LogitsProcessor] = ()
+) -> LoadConfig:
+    adapters = dict(entry.split("=", 1) for entry in settings.lora_modules)
+    if len(adapters) < len(settings.lora_modules):
+        raise StartupError("--lora-modules gives one name twice")
+    if settings.lora_dir is not None and not settings.lora_dir.is_dir():
+        raise StartupError(f"--lora-dir {settings.lora_dir} is not a folder")
     return LoadConfig(
         model=folder,
+        task=settings.task,
         dtype=settings.dtype,
+        quantization=settings.quantization,
         threads=settings.threads,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
         max_model_len=settings.max_model_len,
         kv_cache_tokens=settings.kv_cache_tokens,
+        attention_window=settings.attention_window,
+        sink_tokens=settings.sink_tokens,
+        gpu_weights_percent=settings.gpu_weights_percent,
+        speculation=await _speculation(settings, backend),
+        adapters={name: await find_model(path) for name, path in adapters.items()},
+        dynamic_adapters=settings.lora_dir is not None,
+        tensor_parallel_size=settings.tensor_parallel_size,
+        pipeline_parallel_size=settings.pipeline_parallel_size,
+        expert_parallel=settings.enable_expert_parallel,
         logits_processors=processors,
+    )
+
+
+async def _speculation(settings: ModelSettings, backend: Backend) -> Speculation | None:
+    if settings.speculative is None:
+        return backend.default_speculation and replace(backend.default_speculation, max_draft=settings.max_draft_tokens)
+    kind, _, source = settings.speculative.partition(":")
+    if kind == "off":
+        return None
+    path = await find_model(source) if source else None
+    return Speculation(
+        "ngram" if path is None else "medusa" if kind == "medusa" else "draft", path, settings.max_draft_tokens
     )

@@ -1,12 +1,14 @@
 """Prometheus metrics, under vLLM's names wherever it has the same measure."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from .engine import Engine
+from .engine.job import MAX_ADAPTERS
 from .watchdog import WatchedBackend
 
 _SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 5)]
@@ -21,9 +23,16 @@ class Metrics:
             "slotserve:http_requests", "Requests answered.", ["route", "status"], registry=self.registry
         )
 
-    def attach(self, model_name: str, backend_name: str, engine: Engine, backend: WatchedBackend) -> "RequestMetrics":
+    def attach(
+        self,
+        model_name: str,
+        backend_name: str,
+        engine: Engine,
+        backend: WatchedBackend,
+        adapters_in_use: Callable[[], list[str]],
+    ) -> "RequestMetrics":
         labels = {"model_name": model_name, "backend": backend_name}
-        self.registry.register(_EngineCollector(labels, engine, backend))
+        self.registry.register(_EngineCollector(labels, engine, backend, adapters_in_use))
         return RequestMetrics(labels, self.registry)
 
 
@@ -79,14 +88,19 @@ class RequestMetrics:
 class _EngineCollector(Collector):
     """Reads the engine when scraped, so that the loop records nothing."""
 
-    def __init__(self, labels: dict[str, str], engine: Engine, backend: WatchedBackend) -> None:
+    def __init__(
+        self, labels: dict[str, str], engine: Engine, backend: WatchedBackend, adapters_in_use: Callable[[], list[str]]
+    ) -> None:
         self._labels, self._engine, self._backend = labels, engine, backend
+        self._adapters_in_use = adapters_in_use
 
     def collect(self) -> Iterator[Metric]:
         scheduler, limits, backend = self._engine.scheduler, self._engine.limits, self._backend
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         blocks = min((group.blocks for group in limits.cache_groups), default=0)
         sizes = {"block_size": str(limits.block_size), "num_gpu_blocks": str(blocks)}
+        in_use = ",".join(self._adapters_in_use())
+        adapters = {"max_lora": str(MAX_ADAPTERS), "running_lora_adapters": in_use, "waiting_lora_adapters": ""}
         readings = [
             (gauge, "vllm:num_requests_running", "Sequences that hold a slot.", len(scheduler.running), {}),
             (gauge, "vllm:num_requests_waiting", "Sequences that wait for one.", len(scheduler.waiting), {}),
@@ -99,6 +113,8 @@ class _EngineCollector(Collector):
             ),
             (gauge, "vllm:cache_config_info", "The KV cache's shape.", 1, sizes),
             (counter, "vllm:num_preemptions", "Sequences sent back to wait.", scheduler.preemptions, {}),
+            (gauge, "vllm:lora_requests_info", "The adapters in use; the value is the time.", time.time(), adapters),
+            (counter, "vllm:spec_decode_num_accepted_tokens", "Draft tokens kept.", backend.accepted_drafts, {}),
             (counter, "slotserve:steps", "Steps run.", backend.steps, {}),
             (counter, "slotserve:step_seconds", "Time spent in steps.", backend.step_seconds, {}),
             (counter, "slotserve:step_gap_seconds", "Time between steps while work waited.", backend.gap_seconds, {}),

@@ -14,6 +14,7 @@ from .api.state import State
 from .engine import Engine
 from .loading import create_backend, find_model, load_config
 from .service import Service
+from .service.adapters import Adapters
 from .settings import ServeSettings
 from .text.model_text import ModelText
 from .watchdog import WatchedBackend
@@ -88,8 +89,11 @@ class Server:
         settings = self._settings
         folder = await find_model(settings.model)
         text_folder = await find_model(settings.tokenizer) if settings.tokenizer else folder
+        config = await load_config(settings, folder, backend.inner, self._processors)
+        if (settings.served_model_name or settings.model) in config.adapters:
+            raise StartupError("--lora-modules gives an adapter the base model's name")
         limits, text = await asyncio.gather(
-            backend.load(await load_config(settings, folder, self._processors)),
+            backend.load(config),
             asyncio.to_thread(
                 ModelText,
                 text_folder,
@@ -99,12 +103,14 @@ class Server:
         )
         model_name = settings.served_model_name or settings.model
         engine = Engine(backend, limits, text.end_ids(limits.vocab_size))
+        adapters = await asyncio.to_thread(Adapters, backend, config.adapters, settings.lora_dir)
         return Service(
             model_name=model_name,
             backend_name=backend_name,
             text=text,
             engine=engine,
-            metrics=self.state.metrics.attach(model_name, backend_name, engine, backend),
+            metrics=self.state.metrics.attach(model_name, backend_name, engine, backend, lambda: adapters.in_use),
+            adapters=adapters,
             max_queue=settings.max_queue,
         )
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -31,6 +32,15 @@ def _one_of(*choices: str) -> Callable[[str], str]:
         if text.lower() not in choices:
             raise argparse.ArgumentTypeError(f"must be one of {', '.join(choices)}, and is {text!r}")
         return text.lower()
+
+    return parse
+
+
+def _like(pattern: str, form: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise argparse.ArgumentTypeError(f"must be {form}, and is {text!r}")
+        return text
 
     return parse
 
@@ -66,6 +76,24 @@ class ModelSettings:
     max_num_batched_tokens: int | None = _setting(None, _count, "tokens computed in one step")
     max_model_len: int | None = _setting(None, _count, "prompt plus output (default: the model's, if the cache allows)")
     kv_cache_tokens: int | None = _setting(None, _count, "the KV cache's size (default: from free memory)")
+    task: str = _setting("auto", _one_of("auto", "generate", "embed"), "auto goes by the model's files")
+    quantization: str | None = _setting(None, _one_of("int8"), "int8: quantize the weights at load")
+    attention_window: int | None = _setting(None, _count, "tokens that each token attends to, itself included")
+    sink_tokens: int = _setting(0, _number(int, 0, 2**31 - 1), "first tokens that stay visible behind that window")
+    gpu_weights_percent: float = _setting(
+        1.0, _number(float, 0, 1), "the share of layers kept on the device, from 0 to 1"
+    )
+    speculative: str | None = _setting(
+        None,
+        _like(r"off|ngram|(draft|medusa):.+", "off, ngram, draft:MODEL or medusa:PATH"),
+        "off, ngram, draft:MODEL or medusa:PATH (default: ngram on cpu, else off)",
+    )
+    max_draft_tokens: int = _setting(11, _number(int, 1, 64), "the longest draft that speculation tries")
+    lora_modules: Sequence[str] = _setting((), _like(r"[\w.:/-]{1,128}=.+", "NAME=PATH"), "NAME=PATH of a PEFT adapter")
+    lora_dir: Path | None = _setting(None, Path, "allow adapters from inside this folder to be loaded while serving")
+    tensor_parallel_size: int = _setting(1, _count, "devices that share each layer")
+    pipeline_parallel_size: int = _setting(1, _count, "runs of layers, each on devices of its own")
+    enable_expert_parallel: bool = _setting(False, _switch, "give each tensor-parallel device whole experts")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +135,11 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[ModelSettings]) -> Non
         elif isinstance(default, bool):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=description)
         elif isinstance(default, tuple):
-            parser.add_argument(flag, type=setting.metadata["parse"], action="append", help=description)
+            # vLLM's flag takes several at once. The others take one, so that they can come before MODEL.
+            several: dict[str, Any] = (
+                {"nargs": "+", "action": "extend"} if setting.name == "lora_modules" else {"action": "append"}
+            )
+            parser.add_argument(flag, type=setting.metadata["parse"], help=description, **several)
         else:
             parser.add_argument(flag, type=setting.metadata["parse"], help=description)
 

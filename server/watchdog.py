@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from ..backends import Backend, BackendError, Batch, Limits, LoadConfig, Probe, SlotResult
 from ..sampling import HostSlots
@@ -19,6 +20,7 @@ class WatchedBackend(Backend):
         super().__init__()
         self.inner, self._stall_seconds = inner, stall_seconds
         self.steps, self.step_seconds, self.gap_seconds = 0, 0.0, 0.0
+        self.accepted_drafts = 0
         self._fruitless_seconds, self._failures = 0.0, 0
         self._last_end = 0.0
 
@@ -53,12 +55,17 @@ class WatchedBackend(Backend):
             self._last_end = time.monotonic()
         self.steps, self._failures = self.steps + 1, 0
         self.step_seconds += self._last_end - start
+        if len(batch.lookahead):
+            self.accepted_drafts += sum(max(len(result.tokens) - 1, 0) for result in results)
         # A runtime that batches for itself returns from every step, even when it has hung.
         progressed = results or len(batch.block_tables)
         self._fruitless_seconds = 0.0 if progressed else self._fruitless_seconds + self._last_end - start
         if self._fruitless_seconds >= self._stall_seconds:
             raise BackendError(f"it has made no progress for {self._stall_seconds:g} s")
         return results
+
+    async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
+        await self.inner.set_adapters(adapters)
 
     def release(self, slot: int) -> None:
         self.inner.release(slot)

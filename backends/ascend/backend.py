@@ -50,7 +50,6 @@ class AscendBackend(StepBackend):
         return Probe(True, found, rank=_RANK)
 
     def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
-        config.refuse("ascend", "quantization", "gpu_weights_percent")
         self._npu = npu = vendor.open_npu(self.options.device)
         precision = choose_precision(npu.chip, config.dtype, architecture.dtype)
         logger.info("NPU %d: Ascend %s, %s", self.options.device, npu.chip.value, precision)

@@ -20,6 +20,7 @@ class Experts:
 class LayerShape:
     rope: Rope
     window: int | None = None  # a token sees this many tokens, itself included
+    sinks: int = 0  # and this many at the start
     experts: Experts | None = None
 
 
@@ -31,6 +32,22 @@ class NormNames:
     after_attention: str | None = None
     before_mlp: str = "post_attention_layernorm"
     after_mlp: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderLayout:
+    """What a BERT-family checkpoint calls its parts, and the sizes of its extra embeddings."""
+
+    layer: str
+    qkv: tuple[str, str, str]
+    output: str
+    attention_norm: str
+    up: str
+    down: str
+    mlp_norm: str
+    positions: int = 0
+    first_position: int = 0
+    token_types: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,3 +73,4 @@ class Architecture:
     norm_offset: float = 0.0  # added to every norm's weights
     embedding_scale: float = 1.0
     interleaved_rope: bool = False  # pairs are neighbours, not half a head apart
+    encoder: EncoderLayout | None = None

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from . import encoders
 from .architecture import Activation, Architecture, Experts, LayerShape, NormNames
 from .fields import Fields
 from .rope import read_rope
@@ -144,6 +145,10 @@ FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "glm": _glm,
     "glm4": _glm4,
     "ernie4_5": _ernie4_5,
+    "bert": encoders.bert,
+    "distilbert": encoders.distilbert,
+    "roberta": encoders.roberta,
+    "xlm-roberta": encoders.roberta,
 }
 
 

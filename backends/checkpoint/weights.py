@@ -13,8 +13,17 @@ from ..errors import CheckpointError
 from .fields import Fields
 
 _DTYPES = ("BF16", "F16", "F32")
-# Multimodal checkpoints nest the text model, in either of these ways.
-_NESTINGS = {"language_model.": "", "model.language_model.": "model."}
+# A model's tensors are nested differently when it is saved alone, under a head, or inside a multimodal one.
+_NESTINGS = {
+    "language_model.": "",
+    "model.language_model.": "model.",
+    "embed_tokens.": "model.embed_tokens.",
+    "layers.": "model.layers.",
+    "norm.": "model.norm.",
+    "bert.": "",
+    "distilbert.": "",
+    "roberta.": "",
+}
 
 
 class Weights:
@@ -29,6 +38,14 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._places)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        _, file, stored_name = self._places[name]
+        return tuple(file.get_slice(stored_name).get_shape())
+
     def read(self, name: str, *shape: int) -> NDArray[Any]:
         """The tensor in the dtype it is stored in."""
         if name not in self._places:
@@ -38,7 +55,9 @@ class Weights:
         if header.get_dtype() not in _DTYPES:
             raise CheckpointError(f"{path}: tensor {name} is {header.get_dtype()}; supported: {', '.join(_DTYPES)}")
         if tuple(header.get_shape()) != shape:
-            raise CheckpointError(f"{path}: tensor {name} is {header.get_shape()}; config.json implies {list(shape)}")
+            raise CheckpointError(
+                f"{path}: tensor {name} is {header.get_shape()}; the model's config.json implies {list(shape)}"
+            )
         tensor: NDArray[Any] = file.get_tensor(stored_name)
         return tensor
 
@@ -54,6 +73,12 @@ def open_weights(folder: Path) -> Iterator[Weights]:
         paths = [folder / name for name in sorted(set(Fields.read(source).get("weight_map", dict[str, str]).values()))]
     with ExitStack() as stack:
         yield Weights(source, {path: stack.enter_context(_open(path)) for path in paths})
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[Weights]:
+    with _open(path) as file:
+        yield Weights(path, {path: file})
 
 
 def _open(path: Path) -> Any:

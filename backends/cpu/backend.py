@@ -7,7 +7,7 @@ from ...sampling import Arrays, NumpyArrays
 from .. import host
 from ..checkpoint import Architecture
 from ..errors import StartupError
-from ..interface import BackendOptions, LoadConfig, Probe
+from ..interface import BackendOptions, LoadConfig, Probe, Speculation
 from ..model import Decoder, Ops
 from ..model.reference import NumpyOps
 from ..stepping import Runner, StepBackend
@@ -29,6 +29,7 @@ class CpuBackend(StepBackend):
     Options = CpuOptions
     options: CpuOptions
 
+    default_speculation = Speculation("ngram")
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 96  # enough to fill the multipliers; more only lengthens the gaps in a stream
 

@@ -1,7 +1,7 @@
 """`Ops` that record calls to the C kernels."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -13,7 +13,18 @@ from .. import host
 from ..batch import Batch, Ints
 from ..checkpoint import Activation, Experts
 from ..errors import StartupError
-from ..model import Attention, AttentionShape, Embedding, ExpertWeights, Function, Mixture, Ops, Rotary, Weight
+from ..model import (
+    Attention,
+    AttentionShape,
+    Embedding,
+    ExpertWeights,
+    Function,
+    LookupKey,
+    Mixture,
+    Ops,
+    Rotary,
+    Weight,
+)
 from .library import Library
 from .panels import FORMATS, Packer, Panels, padded
 from .program import Matrix, Program
@@ -28,11 +39,18 @@ class KernelStep:
     """`Step` of kernel.h. Programs hold its address, and `KernelOps.prepare` refills it."""
 
     def __init__(self) -> None:
-        self.struct = np.zeros(7, np.int64)
+        self.struct = np.zeros(8, np.int64)
         self.rows = np.zeros(1, np.int64)
 
     def fill(self, batch: Batch) -> None:
-        arrays = (batch.tokens, batch.positions, batch.starts, batch.token_sequences, batch.block_tables)
+        arrays = (
+            batch.tokens,
+            batch.positions,
+            batch.token_adapters,
+            batch.starts,
+            batch.token_sequences,
+            batch.block_tables,
+        )
         self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
         self.struct[:] = (*batch.block_tables.shape[1:], *(array.ctypes.data for array in self._arrays))
         self.rows[0] = len(batch.tokens)
@@ -42,6 +60,7 @@ class KernelOps(Ops):
     """Tensors are `Matrix` placeholders, and each operation adds its calls to `program`."""
 
     cache_share = 0.5
+    rows_per_overhead = 6
     program: Program
 
     def __init__(self, library: Library, packer: Packer) -> None:
@@ -59,19 +78,25 @@ class KernelOps(Ops):
     def embedding(self, weight: Weight, scale: float) -> Embedding:
         return _Embedding(self, self._packer.pack(weight), float(scale))
 
+    def lookup(self, table: Weight, by: LookupKey) -> Callable[[KernelStep], Matrix]:
+        return _Embedding(self, self._packer.pack(table), 1.0, by)
+
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         panels = self._packer.pack(weight)
         offsets = None if bias is None else np.pad(bias.astype(np.float32), (0, self.library.panel_group))
-        return lambda tensor: self.multiply(tensor, panels, offsets)
+        return lambda tensor: self.project(tensor, panels, offsets)
 
-    def multiply(self, tensor: Matrix, panels: Panels, bias: NDArray[np.float32] | None = None) -> Matrix:
+    def project(self, tensor: Matrix, panels: Panels, bias: NDArray[np.float32] | None = None) -> Matrix:
         tiles, out = self.program.matrix(tensor.rows, tensor.width), self.program.matrix(tensor.rows, panels.outputs)
         self.program.record("tile_rows", tensor, tiles.data)
         self.program.record("matmul", tiles.data, panels, bias, out)
         return out
 
     def norm(self, weight: Weight, eps: float) -> Function:
-        return lambda tensor: self._result("norm", tensor, tensor, weight, len(weight), float(eps))
+        return lambda tensor: self._result("norm", tensor, tensor, weight, None, len(weight), float(eps))
+
+    def layer_norm(self, weight: Weight, bias: Weight, eps: float) -> Function:
+        return lambda tensor: self._result("norm", tensor, tensor, weight, bias, len(weight), float(eps))
 
     def rotary(self, table: Weight, head_size: int) -> Rotary:
         def turn(queries: Matrix, keys: Matrix, step: KernelStep) -> tuple[Matrix, Matrix]:
@@ -106,8 +131,14 @@ class KernelOps(Ops):
         gate, up = self.split(gate_up, [gate_up.width // 2] * 2)
         return self._result("gate", gate, gate, up, *_SIGMOID_TERMS[activation])
 
+    def gelu(self, tensor: Matrix) -> Matrix:
+        return self._result("gelu", tensor, tensor)
+
+    def multiply(self, left: Matrix, right: Matrix) -> Matrix:
+        return self._result("combine", left, left, right, True)
+
     def add(self, left: Matrix, right: Matrix) -> Matrix:
-        return self._result("add", left, left, right)
+        return self._result("combine", left, left, right, False)
 
     def split(self, tensor: Matrix, widths: Sequence[int]) -> list[Matrix]:
         return [tensor.columns(end - width, width) for width, end in zip(widths, accumulate(widths), strict=True)]
@@ -129,14 +160,17 @@ class _Embedding:
     ops: KernelOps
     table: Panels
     scale: float
+    by: str = "tokens"
 
     def __call__(self, step: KernelStep) -> Matrix:
         out = self.ops.program.matrix(step.rows, self.table.inputs)
-        self.ops.program.record("embed", step.struct, self.table, self.scale, out)
+        self.ops.program.record(
+            "embed", step.struct, ("tokens", "positions", "adapters").index(self.by), self.table, self.scale, out
+        )
         return out
 
     def as_head(self) -> Function:
-        return lambda tensor: self.ops.multiply(tensor, self.table)
+        return lambda tensor: self.ops.project(tensor, self.table)
 
 
 class _Attention:
@@ -155,7 +189,8 @@ class _Attention:
     def __call__(self, queries: Matrix, keys: Matrix, values: Matrix, step: KernelStep) -> Matrix:
         shape, program = self._shape, self._ops.program
         cache = (self._pages, shape.kv_heads, shape.head_size, FORMATS.index(self._dtype), shape.group)
+        span = (shape.window or 2**31, shape.sinks, shape.causal)
         out = program.matrix(queries.rows, queries.width)
         program.record("remember", step.struct, keys, values, cache)
-        program.record("attend", step.struct, queries, cache, float(shape.scale), shape.window or 2**31, out)
+        program.record("attend", step.struct, queries, cache, float(shape.scale), span, out)
         return out

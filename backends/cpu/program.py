@@ -33,6 +33,7 @@ class Matrix(NamedTuple):
 class Program:
     def __init__(self, library: Library, max_rows: int) -> None:
         self._library, self._max_rows = library, max_rows
+        self.owner: object = None  # whatever holds the weights that the calls point at
         self._calls: list[bytes] = []
         self._spare: dict[int, list[NDArray[np.float32]]] = defaultdict(list)  # by stride
         self._counts: list[NDArray[np.int64]] = []
@@ -54,6 +55,6 @@ class Program:
         self._calls.append(self._library.encode(kernel, *arguments))
 
     def run(self) -> None:
-        if len(self._calls) > 1:
+        if len(self._calls) != 1:
             self._calls = [b"".join(self._calls)]
         self._library.run(self._calls[0])

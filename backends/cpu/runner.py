@@ -1,10 +1,10 @@
-"""Records the decoder's two passes, and replays them."""
+"""Records the decoder's passes, and replays them."""
 
 from typing import Any
 
 from ..batch import Batch, Ints
-from ..model import Decoder
-from ..stepping import Runner
+from ..model import Decoder, Function
+from ..runner import Head, Pass, Runner
 from .ops import KernelOps
 from .program import Matrix, Program
 
@@ -16,22 +16,40 @@ class ReplayRunner(Runner):
 
     def allocate(self, blocks: int) -> None:
         super().allocate(blocks)
-        ops = self._ops
-        self._layers = ops.program = Program(ops.library, self.max_tokens)
-        self._hidden: Matrix = self.decoder.forward(ops.step)
-        self._head = ops.program = Program(ops.library, self.max_logit_rows)
-        self._selected = self._head.matrix(self._head.row_count(), self._hidden.width)
-        self._logits: Matrix = self.decoder.logits(self._selected)
+        self._forward, self._logits = self.pass_of(self.decoder), self.head_of(self.decoder.logits)
 
-    def forward(self, batch: Batch) -> Matrix:
-        if len(batch.tokens) > self.max_tokens:
-            raise ValueError(f"a batch of {len(batch.tokens)} tokens exceeds the limit of {self.max_tokens}")
-        self._ops.prepare(batch)
-        self._layers.run()
-        return self._hidden
+    def forward(self, batch: Batch) -> Any:
+        return self._forward(batch)
 
     def logits(self, hidden: Matrix, rows: Ints) -> Any:
-        self._selected.rows[0] = len(rows)
-        self._selected.values()[:] = self._ops.select(hidden, rows)
-        self._head.run()
-        return self._ops.to_float(self._logits)
+        return self._logits(hidden, rows)
+
+    def pass_of(self, variant: Decoder) -> Pass:
+        ops, max_tokens = self._ops, self.max_tokens
+        ops.program = program = Program(ops.library, max_tokens)
+        hidden = variant.forward(ops.step)
+
+        def replay(batch: Batch) -> Any:
+            if len(batch.tokens) > max_tokens:
+                raise ValueError(f"a batch of {len(batch.tokens)} tokens exceeds the limit of {max_tokens}")
+            ops.prepare(batch)
+            program.run()
+            return hidden
+
+        program.owner = variant
+        return replay
+
+    def head_of(self, function: Function) -> Head:
+        ops = self._ops
+        ops.program = program = Program(ops.library, self.max_logit_rows)
+        selected = program.matrix(program.row_count(), self.decoder.architecture.hidden_size)
+        result = function(selected)
+
+        def replay(hidden: Matrix, rows: Ints) -> Any:
+            selected.rows[0] = len(rows)
+            selected.values()[:] = ops.select(hidden, rows)
+            program.run()
+            return ops.to_float(result)
+
+        program.owner = function
+        return replay

@@ -1,18 +1,21 @@
 """The model, written once against `Ops`."""
 
 from .decoder import Decoder
+from .encoder import Encoder
 from .ops import (
     Attention,
     AttentionShape,
     Embedding,
     ExpertWeights,
     Function,
+    LookupKey,
     Mixture,
     Ops,
     Rotary,
     Step,
     Tensor,
     Weight,
+    WeightMover,
 )
 
 __all__ = [
@@ -20,12 +23,15 @@ __all__ = [
     "AttentionShape",
     "Decoder",
     "Embedding",
+    "Encoder",
     "ExpertWeights",
     "Function",
+    "LookupKey",
     "Mixture",
     "Ops",
     "Rotary",
     "Step",
     "Tensor",
     "Weight",
+    "WeightMover",
 ]

@@ -1,39 +1,65 @@
 """The decoder that every family and every step backend runs."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from ..batch import Ints
 from ..checkpoint import Architecture, Experts, LayerShape, Weights
-from .ops import AttentionShape, Function, Ops, Rotary, Step, Tensor
+from .ops import Attention, AttentionShape, Function, Ops, Rotary, Step, Tensor
 from .parts import Parts
+
+LayerBuilder = Callable[
+    [int, "Callable[[Ops], Layer]"], "Layer"
+]  # given its number, makes a layer from ops of its choice
+Around = Callable[[Callable[[Tensor, Step], Tensor], Tensor, Step], Tensor]
 
 
 class Decoder:
-    def __init__(self, architecture: Architecture, weights: Weights, ops: Ops, length: int) -> None:
+    def __init__(
+        self, architecture: Architecture, weights: Weights, ops: Ops, length: int, build: LayerBuilder | None = None
+    ) -> None:
         """`length` is the longest context that will be served."""
         model, parts = architecture, Parts(architecture, weights, ops)
         self.architecture, self.ops, self.length = architecture, ops, length
-        self.windows = tuple(dict.fromkeys(shape.window for shape in model.layers))  # one for each cache group
+        self.windows = tuple(dict.fromkeys((shape.window, shape.sinks) for shape in model.layers))  # by cache group
+        self.replayable = build is None  # whether a recording of a step's device calls is the whole step
 
         table = weights.read("model.embed_tokens.weight", model.vocab_size, model.hidden_size)
         self.embedding = ops.embedding(table, model.embedding_scale)
         del table
         ropes = dict.fromkeys(shape.rope for shape in model.layers)
         rotaries = {rope: ops.rotary(rope.table(length), model.head_size) for rope in ropes}
-        self.layers = [
-            Layer(parts, f"model.layers.{index}", shape, rotaries[shape.rope], self.windows.index(shape.window))
-            for index, shape in enumerate(model.layers)
-        ]
+
+        def layer(index: int, shape: LayerShape) -> Layer:
+            def make(own: Ops) -> Layer:
+                group = self.windows.index((shape.window, shape.sinks))
+                return Layer(replace(parts, ops=own), f"model.layers.{index}", shape, rotaries[shape.rope], group)
+
+            return build(index, make) if build else make(ops)
+
+        self.layers = [layer(index, shape) for index, shape in enumerate(model.layers)]
         self.norm = parts.norm("model.norm")
         if model.tied_embeddings:
             self.head = self.embedding.as_head()
         else:
             self.head = parts.linear("lm_head", model.vocab_size, model.hidden_size)
 
+    def attentions(self) -> Iterator[tuple[int, Attention]]:
+        """Each layer's cache group and attention."""
+        return ((layer.attention.group, layer.attention.paged) for layer in self.layers)
+
     @property
     def block_bytes(self) -> int:
-        return sum(layer.attention.paged.block_bytes for layer in self.layers)
+        return sum(attention.block_bytes for _, attention in self.attentions())
 
     def allocate(self, blocks: int) -> None:
-        for layer in self.layers:
-            layer.attention.paged.allocate(blocks)
+        for _, attention in self.attentions():
+            attention.allocate(blocks)
+
+    def copy_blocks(self, copies: Ints) -> None:
+        for group, attention in self.attentions():
+            if len(own := copies[copies[:, 0] == group]):
+                attention.copy_blocks(own[:, 1].copy(), own[:, 2].copy())
 
     def forward(self, step: Step) -> Tensor:
         hidden = self.embedding(step)
@@ -46,9 +72,11 @@ class Decoder:
 
 
 class Layer:
+    around: Around | None = None  # called instead of the layer, and handed it
+
     def __init__(self, parts: Parts, prefix: str, shape: LayerShape, rotary: Rotary, group: int) -> None:
         def norm(name: str | None) -> Function:
-            return parts.norm(f"{prefix}.{name}") if name else _unchanged
+            return parts.norm(f"{prefix}.{name}") if name else unchanged
 
         names = parts.architecture.norms
         self.ops = parts.ops
@@ -58,6 +86,9 @@ class Layer:
         self.mlp = SparseMlp(parts, f"{prefix}.mlp", shape.experts) if shape.experts else Mlp(parts, f"{prefix}.mlp")
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
+        return self.around(self._run, hidden, step) if self.around else self._run(hidden, step)
+
+    def _run(self, hidden: Tensor, step: Step) -> Tensor:
         hidden = self.ops.add(hidden, self.after_attention(self.attention(self.before_attention(hidden), step)))
         return self.ops.add(hidden, self.after_mlp(self.mlp(self.before_mlp(hidden))))
 
@@ -65,10 +96,10 @@ class Layer:
 class SelfAttention:
     def __init__(self, parts: Parts, prefix: str, shape: LayerShape, rotary: Rotary, group: int) -> None:
         model = parts.architecture
-        self.ops, self.rotary, self.widths = parts.ops, rotary, parts.qkv_widths
+        self.ops, self.rotary, self.widths, self.group = parts.ops, rotary, parts.qkv_widths, group
         self.qkv = parts.qkv(prefix, shape.rope)
-        self.query_norm = parts.norm(f"{prefix}.q_norm", model.head_size) if model.qk_norm else _unchanged
-        self.key_norm = parts.norm(f"{prefix}.k_norm", model.head_size) if model.qk_norm else _unchanged
+        self.query_norm = parts.norm(f"{prefix}.q_norm", model.head_size) if model.qk_norm else unchanged
+        self.key_norm = parts.norm(f"{prefix}.k_norm", model.head_size) if model.qk_norm else unchanged
         self.paged = parts.ops.attention(
             AttentionShape(
                 heads=model.heads,
@@ -76,6 +107,7 @@ class SelfAttention:
                 head_size=model.head_size,
                 scale=model.attention_scale,
                 window=shape.window,
+                sinks=shape.sinks,
                 group=group,
             )
         )
@@ -108,5 +140,5 @@ class SparseMlp:
         return self.mixture(hidden, self.router(hidden))
 
 
-def _unchanged(tensor: Tensor) -> Tensor:
+def unchanged(tensor: Tensor) -> Tensor:
     return tensor

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -14,6 +14,7 @@ Tensor = Any  # `[tokens, features]`, in the backend's own type
 Step = Any  # whatever `Ops.prepare` makes of a batch
 Weight = NDArray[Any]  # bfloat16, float16 or float32, on the host
 
+LookupKey = Literal["positions", "adapters"]
 Function = Callable[[Tensor], Tensor]
 Rotary = Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]]  # queries and keys in, and out
 Mixture = Callable[[Tensor, Tensor], Tensor]  # of hidden states and the router's logits
@@ -73,12 +74,30 @@ class Attention(Protocol):
         """Store this step's keys and values, then attend."""
 
 
+class WeightMover(Protocol):
+    """Streams weights from host memory."""
+
+    def pin(self, weight: Weight) -> Any:
+        """In the model's dtype, in host memory that the device can read by itself."""
+
+    def fetch(self, pinned: Sequence[Any]) -> Callable[[], Sequence[Tensor]]:
+        """Start copying to the device. Call the result just before the copies are needed."""
+
+    def linear(self, tensor: Tensor, *parts: Tensor) -> Tensor:
+        """`parts` are a fetched matrix, and its bias if it has one."""
+
+
 class Ops(ABC):
     """Methods that take weights are called once, at load, and return the function that a step calls."""
 
     block_size: int  # tokens in a KV block
     precision: str = "float32"  # of the arithmetic; see `Limits.precision`
     cache_share: float  # the part of free memory that the KV cache takes by default
+    rows_per_overhead: float = 128  # tokens that cost as much to compute as a step costs when empty
+
+    def weight_mover(self) -> WeightMover | None:
+        """None where weights cannot be streamed."""
+        return None
 
     @abstractmethod
     def free_memory(self) -> int:
@@ -92,12 +111,19 @@ class Ops(ABC):
     def embedding(self, weight: Weight, scale: float) -> Embedding: ...
 
     @abstractmethod
+    def lookup(self, table: Weight, by: LookupKey) -> Callable[[Step], Tensor]:
+        """For each token, the row of `table` for its position, or for its adapter's number."""
+
+    @abstractmethod
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         """`weight` is `[outputs, inputs]`."""
 
     @abstractmethod
     def norm(self, weight: Weight, eps: float) -> Function:
         """RMS norm of each run of `len(weight)` features: a whole row, or one head."""
+
+    @abstractmethod
+    def layer_norm(self, weight: Weight, bias: Weight, eps: float) -> Function: ...
 
     @abstractmethod
     def rotary(self, table: Weight, head_size: int) -> Rotary:
@@ -113,6 +139,13 @@ class Ops(ABC):
     @abstractmethod
     def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """The activation of the first half of the features, times the second half."""
+
+    @abstractmethod
+    def gelu(self, tensor: Tensor) -> Tensor:
+        """The exact one, by the error function."""
+
+    @abstractmethod
+    def multiply(self, left: Tensor, right: Tensor) -> Tensor: ...
 
     @abstractmethod
     def add(self, left: Tensor, right: Tensor) -> Tensor: ...

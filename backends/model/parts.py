@@ -32,7 +32,7 @@ class Parts:
     def qkv(self, prefix: str, rope: Rope) -> Function:
         model = self.architecture
         pieces = dict(zip(("q_proj", "k_proj", "v_proj"), self.qkv_widths, strict=True))
-        order = self._rope_order(rope) if model.interleaved_rope else slice(None)
+        order = rope_order(model, rope)
         weight = self._fused(prefix, "qkv_proj", pieces, "weight", model.hidden_size)[order]
         return self.ops.linear(
             weight, self._fused(prefix, "qkv_proj", pieces, "bias")[order] if model.qkv_bias else None
@@ -61,10 +61,15 @@ class Parts:
         mixed = len({tensor.dtype for tensor in tensors}) > 1
         return np.concatenate([tensor.astype(np.float32) for tensor in tensors] if mixed else tensors)
 
-    def _rope_order(self, rope: Rope) -> Weight:
-        """Moves interleaved pairs half a head apart. Queries and keys move alike, so their products do not change."""
-        model, rotated = self.architecture, 2 * len(rope.frequencies)
-        order = np.arange(sum(self.qkv_widths)).reshape(-1, model.head_size)
-        turned = order[: model.heads + model.kv_heads, :rotated]
-        turned[:] = np.concatenate([turned[:, 0::2], turned[:, 1::2]], axis=1)
-        return order.ravel()
+
+def rope_order(model: Architecture, rope: Rope) -> Weight | slice:
+    """The order of the fused query, key and value outputs, with any interleaved pairs moved half a head apart.
+
+    Queries and keys move alike, so their products do not change.
+    """
+    if not model.interleaved_rope:
+        return slice(None)
+    order = np.arange((model.heads + 2 * model.kv_heads) * model.head_size).reshape(-1, model.head_size)
+    turned = order[: model.heads + model.kv_heads, : 2 * len(rope.frequencies)]
+    turned[:] = np.concatenate([turned[:, 0::2], turned[:, 1::2]], axis=1)
+    return order.ravel()

@@ -1,6 +1,7 @@
 """`Ops` in plain NumPy and float32: the reference for every self-check, and the fallback without C kernels."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,24 @@ import numpy as np
 from .. import host
 from ..batch import Batch, Ints
 from ..checkpoint import Activation, Experts
-from .ops import Attention, AttentionShape, Embedding, ExpertWeights, Function, Mixture, Ops, Rotary, Tensor, Weight
+from .ops import (
+    Attention,
+    AttentionShape,
+    Embedding,
+    ExpertWeights,
+    Function,
+    LookupKey,
+    Mixture,
+    Ops,
+    Rotary,
+    Tensor,
+    Weight,
+)
 
 
 class NumpyOps(Ops):
     cache_share = 0.5
+    rows_per_overhead = 6
 
     def __init__(self, block_size: int = 16) -> None:
         self.block_size = block_size
@@ -27,6 +41,9 @@ class NumpyOps(Ops):
     def embedding(self, weight: Weight, scale: float) -> Embedding:
         return _Embedding(weight.astype(np.float32), scale)
 
+    def lookup(self, table: Weight, by: LookupKey) -> Callable[[Batch], Tensor]:
+        return lambda batch: table[batch.positions if by == "positions" else batch.token_adapters]
+
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         matrix = weight.astype(np.float32).T
         offset = np.float32(0) if bias is None else bias.astype(np.float32)
@@ -38,6 +55,10 @@ class NumpyOps(Ops):
             return (runs / np.sqrt(np.mean(runs * runs, axis=-1, keepdims=True) + eps) * weight).reshape(tensor.shape)
 
         return normalise
+
+    def layer_norm(self, weight: Weight, bias: Weight, eps: float) -> Function:
+        scale = self.norm(weight, eps)
+        return lambda tensor: scale(tensor - tensor.mean(axis=1, keepdims=True)) + bias
 
     def rotary(self, table: Weight, head_size: int) -> Rotary:
         pairs = table.shape[1] // 2
@@ -74,6 +95,12 @@ class NumpyOps(Ops):
         # Both are x * sigmoid(f(x)), and sigmoid(2y) is (1 + tanh(y)) / 2, which cannot overflow.
         half = gate / 2 if activation == "silu" else (2 / np.pi) ** 0.5 * (gate + 0.044715 * gate * gate * gate)
         return gate * (1 + np.tanh(half)) / 2 * up
+
+    def gelu(self, tensor: Tensor) -> Tensor:
+        return tensor * (1 + np.vectorize(math.erf, [np.float32])(tensor * 0.5**0.5)) / 2
+
+    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        return left * right
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         return left + right

@@ -30,7 +30,6 @@ class PaddleBackend(StepBackend):
         return install.probe()
 
     async def load(self, config: LoadConfig) -> Limits:
-        config.refuse("paddle", "quantization", "gpu_weights_percent")
         if self.options.cache_share is not None and config.kv_cache_tokens is not None:
             raise StartupError("--kv-cache-tokens and the cache_share option both size the KV cache; set only one")
         try:

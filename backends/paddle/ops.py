@@ -1,6 +1,6 @@
 """`Ops` from stock Paddle operators."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +11,19 @@ from paddle.nn import functional
 
 from ..batch import Batch, Ints
 from ..checkpoint import Activation, Experts
-from ..model import Attention, AttentionShape, Embedding, ExpertWeights, Function, Mixture, Ops, Rotary, Weight
+from ..model import (
+    Attention,
+    AttentionShape,
+    Embedding,
+    ExpertWeights,
+    Function,
+    LookupKey,
+    Mixture,
+    Ops,
+    Rotary,
+    Weight,
+    WeightMover,
+)
 from ..model.padding import Index
 from ..selfcheck import SelfCheck
 from .arrays import upload
@@ -48,6 +60,16 @@ class PaddleOps(Ops):
     def embedding(self, weight: Weight, scale: float) -> Embedding:
         return _Embedding(self.weight(weight), scale)
 
+    def lookup(self, table: Weight, by: LookupKey) -> Callable[[PaddleStep], Tensor]:
+        def keys(batch: Batch) -> Tensor:
+            return upload((batch.positions if by == "positions" else batch.token_adapters).astype(np.int64))
+
+        rows = self.weight(table)
+        return lambda step: paddle.gather(rows, step.shared(by, keys))
+
+    def weight_mover(self) -> WeightMover:
+        return _Mover(self)
+
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         product = _product(self.weight(weight))
         if bias is None:
@@ -64,6 +86,10 @@ class PaddleOps(Ops):
             return (runs * inverse * gain).astype(self.precision).reshape(tensor.shape)
 
         return normalise
+
+    def layer_norm(self, weight: Weight, bias: Weight, eps: float) -> Function:
+        scale, offset = self.norm(weight, eps), self.weight(bias)
+        return lambda tensor: scale(self.to_float(tensor) - self.to_float(tensor).mean(axis=1, keepdim=True)) + offset
 
     def rotary(self, table: Weight, head_size: int) -> Rotary:
         angles, pairs = upload(table.astype(np.float32)), table.shape[1] // 2
@@ -124,6 +150,12 @@ class PaddleOps(Ops):
         gate, up = paddle.split(gate_up, 2, axis=1)
         return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate=True)) * up
 
+    def gelu(self, tensor: Tensor) -> Tensor:
+        return functional.gelu(tensor)
+
+    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        return left * right
+
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         return left + right
 
@@ -152,3 +184,22 @@ class _Embedding:
 
     def as_head(self) -> Function:
         return _product(self.table)
+
+
+@dataclass(frozen=True)
+class _Mover:
+    """Copies are queued on the computing stream: the host does not wait for them, but the arithmetic does."""
+
+    ops: PaddleOps
+
+    def pin(self, weight: Weight) -> tuple[Tensor, bool]:
+        converted = self.ops.weight(weight)
+        return (converted.pin_memory(), True) if converted.place.is_gpu_place() else (converted, False)
+
+    def fetch(self, pinned: Sequence[tuple[Tensor, bool]]) -> Callable[[], Sequence[Tensor]]:
+        copies = [tensor.cuda(blocking=False) if for_gpu else tensor.clone() for tensor, for_gpu in pinned]
+        return lambda: copies
+
+    def linear(self, tensor: Tensor, *parts: Tensor) -> Tensor:
+        product = _product(parts[0])(tensor)
+        return product + parts[1] if len(parts) > 1 else product

@@ -1,6 +1,6 @@
 """`Ops` from stock torch operators, which run on any device. Subclasses swap in fused ones."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +11,23 @@ from torch.nn import functional
 from .. import host
 from ..batch import Batch, Ints
 from ..checkpoint import Activation, Experts
-from ..model import Attention, AttentionShape, Embedding, ExpertWeights, Function, Mixture, Ops, Rotary, Weight
+from ..model import (
+    Attention,
+    AttentionShape,
+    Embedding,
+    ExpertWeights,
+    Function,
+    LookupKey,
+    Mixture,
+    Ops,
+    Rotary,
+    Weight,
+    WeightMover,
+)
 from ..selfcheck import SelfCheck
 from .arrays import upload
 from .attention import PortableAttention
+from .moving import TorchMover
 from .step import TorchStep
 
 
@@ -29,10 +42,16 @@ class TorchOps(Ops):
 
     def weight(self, weight: Weight) -> Tensor:
         """On the device, in the model's dtype."""
+        return self._on_host(weight).to(self.device)
+
+    def _on_host(self, weight: Weight) -> Tensor:
         weight = np.require(weight, requirements=["C", "W"])
         if weight.dtype.name == "bfloat16":  # torch cannot read NumPy's
-            return torch.from_numpy(weight.view(np.int16)).view(torch.bfloat16).to(self.dtype).to(self.device)
-        return torch.from_numpy(weight).to(self.dtype).to(self.device)
+            return torch.from_numpy(weight.view(np.int16)).view(torch.bfloat16).to(self.dtype)
+        return torch.from_numpy(weight).to(self.dtype)
+
+    def weight_mover(self) -> WeightMover:
+        return TorchMover(self.device, self._on_host)
 
     def free_memory(self) -> int:
         return host.free_memory()
@@ -43,6 +62,10 @@ class TorchOps(Ops):
     def embedding(self, weight: Weight, scale: float) -> Embedding:
         return TorchEmbedding(self.weight(weight), scale)
 
+    def lookup(self, table: Weight, by: LookupKey) -> Callable[[TorchStep], Tensor]:
+        rows = self.weight(table)
+        return lambda step: functional.embedding(step.positions if by == "positions" else step.adapters, rows)
+
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         matrix, offset = self.weight(weight), None if bias is None else self.weight(bias)
         return lambda tensor: functional.linear(tensor, matrix, offset)
@@ -52,6 +75,10 @@ class TorchOps(Ops):
         return lambda tensor: functional.rms_norm(
             tensor.unflatten(1, (-1, len(scale))), scale.shape, scale, eps
         ).flatten(1)
+
+    def layer_norm(self, weight: Weight, bias: Weight, eps: float) -> Function:
+        scale, offset = self.weight(weight), self.weight(bias)
+        return lambda tensor: functional.layer_norm(tensor, scale.shape, scale, offset, eps)
 
     def rotary(self, table: Weight, head_size: int) -> Rotary:
         angles, pairs = self.weight(table), table.shape[1] // 2
@@ -90,6 +117,12 @@ class TorchOps(Ops):
     def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
         return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up
+
+    def gelu(self, tensor: Tensor) -> Tensor:
+        return functional.gelu(tensor)
+
+    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        return left * right
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         return left + right

@@ -28,6 +28,10 @@ class TorchStep:
     def positions(self) -> Tensor:
         return self.upload(self.batch.positions.astype(np.int64))
 
+    @cached_property
+    def adapters(self) -> Tensor:
+        return self.upload(self.batch.token_adapters.astype(np.int64))
+
     def upload(self, array: NDArray[Any]) -> Tensor:
         return upload(array, self.device)
 

@@ -137,6 +137,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
         )
         sampling = {name: getattr(self, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
         return Request(
+            model=self.model,
             inputs=[source],
             input_field="messages",
             sampling={name: value for name, value in sampling.items() if value is not None},
@@ -155,7 +156,12 @@ async def messages(http: web.Request) -> web.StreamResponse:
     service = service_for(http, body.model)
     if body.max_tokens is None:
         raise InvalidParameterError("max_tokens", "max_tokens is required")
-    head = {"id": f"msg_{secrets.token_hex(16)}", "type": "message", "role": "assistant", "model": service.model_name}
+    head = {
+        "id": f"msg_{secrets.token_hex(16)}",
+        "type": "message",
+        "role": "assistant",
+        "model": body.model or service.model_name,
+    }
     if body.stream:
         events = _events(service, body.to_request(), head)
         return await sse.respond(http, events, lambda error: sse.named_event(error_body(error)))

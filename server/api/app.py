@@ -4,7 +4,19 @@ from functools import cache
 
 from aiohttp import web
 
-from . import anthropic, chat, completions, middleware, playground, render, responses, status, tokens
+from . import (
+    adapters,
+    anthropic,
+    chat,
+    completions,
+    embeddings,
+    middleware,
+    playground,
+    render,
+    responses,
+    status,
+    tokens,
+)
 from .bodies import json_response
 from .openapi import Route, describe
 from .state import STATE, State
@@ -23,6 +35,9 @@ ROUTES = [
     Route("/v1/responses", responses.responses, responses.ResponsesBody, streams=True),
     Route("/v1/messages", anthropic.messages, anthropic.MessagesBody, streams=True),
     Route("/v1/messages/count_tokens", anthropic.count_tokens, anthropic.MessagesBody),
+    Route("/v1/embeddings", embeddings.embeddings, embeddings.EmbeddingBody),
+    Route("/v1/load_lora_adapter", adapters.load_adapter, adapters.LoadAdapterBody),
+    Route("/v1/unload_lora_adapter", adapters.unload_adapter, adapters.UnloadAdapterBody),
     Route("/tokenize", tokens.tokenize, tokens.TokenizeBody),
     Route("/detokenize", tokens.detokenize, tokens.DetokenizeBody),
     Route("/v1/models", status.models),

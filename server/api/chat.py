@@ -101,7 +101,7 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, ChatBody)
     service = service_for(http, body.model)
     writer = _Writer(service.text.tokenizer, body)
-    head = envelope(service, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
+    head = envelope(service, body.model, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
     return await respond(http, service, body, body.to_request(), head, writer.chunk if body.stream else writer.whole)
 
 

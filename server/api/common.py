@@ -66,6 +66,8 @@ class GenerationBody(msgspec.Struct, kw_only=True):
     skip_special_tokens: bool | None = None
     temp_scaled_logprobs: bool | None = None
     top_p_normalized_logprobs: bool | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
     priority: int | None = None
     user: str | None = None
     cache_salt: str | None = None
@@ -81,16 +83,19 @@ class GenerationBody(msgspec.Struct, kw_only=True):
         "bad_words": (),
         "best_of": (1,),
         "guided_grammar": (),
-        "length_penalty": (1,),
         "prompt_logprobs": (),
         "truncate_prompt_tokens": (),
-        "use_beam_search": (False,),
     }
 
     def request(self, inputs: Sequence[Input], input_field: str, sampling: dict[str, Any], **options: Any) -> Request:
         given = {name: getattr(self, name) for name in _PASSED_TO_SAMPLER}
         given |= {"logit_bias": self._biases(), "stop_token_ids": frozenset(self.stop_token_ids or ()), **sampling}
+        length_penalty = 1.0 if self.length_penalty is None else self.length_penalty
+        if length_penalty != 1 and not self.use_beam_search:
+            raise InvalidParameterError("length_penalty", "length_penalty needs use_beam_search")
         return Request(
+            model=self.model,
+            length_penalty=length_penalty if self.use_beam_search else None,
             inputs=inputs,
             input_field=input_field,
             sampling={name: value for name, value in given.items() if value is not None},
@@ -124,12 +129,12 @@ class GenerationBody(msgspec.Struct, kw_only=True):
             raise InvalidParameterError("logit_bias", "logit_bias keys must be token ids") from None
 
 
-def envelope(service: Service, id_prefix: str, kind: str) -> dict[str, Any]:
+def envelope(service: Service, model: str | None, id_prefix: str, kind: str) -> dict[str, Any]:
     return {
         "id": f"{id_prefix}-{secrets.token_hex(16)}",
         "object": kind,
         "created": int(time.time()),
-        "model": service.model_name,
+        "model": model or service.model_name,
         "system_fingerprint": f"slotserve-{service.backend_name}",
     }
 
@@ -145,7 +150,7 @@ async def respond(
     if body.stream:
         return await sse.respond(http, _chunks(service, request, body.stream_options or StreamOptions(), head, write))
     async with generate(service, request) as reply:
-        choices = [write(choice) for choice in await reply.whole()]
+        choices = [_with_score(write(choice), choice) for choice in await reply.whole()]
     return json_response({**head, "choices": choices, "usage": _usage(reply.usage)})
 
 
@@ -160,11 +165,15 @@ async def _chunks(
             events = b""
             for delta in deltas:
                 if (delta.text if delta.parsed is None else delta.parsed) or delta.scored or delta.finish_reason:
-                    chunk["choices"] = [write(delta)]
+                    chunk["choices"] = [_with_score(write(delta), delta)]
                     events += sse.event(chunk)
             yield events
     totals = sse.event({**head, "choices": [], "usage": _usage(reply.usage)}) if options.include_usage else b""
     yield totals + sse.DONE
+
+
+def _with_score(choice: dict[str, Any], delta: Delta) -> dict[str, Any]:
+    return choice if delta.cumulative_logprob is None else {**choice, "cumulative_logprob": delta.cumulative_logprob}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class CompletionBody(GenerationBody, kw_only=True):
 
     def to_request(self) -> Request:
         return self.request(
-            _prompts(self.prompt),
+            prompts_in(self.prompt, "prompt"),
             "prompt",
             {"logprobs": self.logprobs, "prompt_logprobs": bool(self.echo) and self.logprobs is not None},
             default_max_tokens=16,
@@ -38,13 +38,15 @@ async def completions(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, CompletionBody)
     service = service_for(http, body.model)
     write = partial(_choice, service.text.tokenizer, body.logprobs is not None)
-    return await respond(http, service, body, body.to_request(), envelope(service, "cmpl", "text_completion"), write)
+    return await respond(
+        http, service, body, body.to_request(), envelope(service, body.model, "cmpl", "text_completion"), write
+    )
 
 
-def _prompts(prompt: str | list[Any]) -> list[Input]:
+def prompts_in(prompt: str | list[Any], field: str) -> list[Input]:
     kinds = set(map(type, prompt)) if isinstance(prompt, list) else {int}
     if len(kinds) > 1:
-        raise InvalidParameterError("prompt", "prompt must be a string, token ids, or a list of either, and not a mix")
+        raise InvalidParameterError(field, f"{field} must be a string, token ids, or a list of either, and not a mix")
     return [prompt] if kinds == {int} else list(prompt)
 
 

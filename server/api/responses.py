@@ -92,6 +92,7 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
         sampling["max_tokens"] = self.max_output_tokens
         sampling["logprobs"] = self.top_logprobs or (0 if _LOGPROBS in (self.include or ()) else None)
         return Request(
+            model=self.model,
             inputs=[Conversation(messages=self._messages(), tools=use.tools, variables=variables)],
             input_field="input",
             sampling={name: value for name, value in sampling.items() if value is not None},
@@ -139,7 +140,7 @@ async def responses(http: web.Request) -> web.StreamResponse:
     """Make a response. Nothing is stored."""
     body = await read_body(http, ResponsesBody)
     service = service_for(http, body.model)
-    builder = ResponseBuilder(service.text.tokenizer, {"model": service.model_name, **body.echoed()})
+    builder = ResponseBuilder(service.text.tokenizer, {"model": body.model or service.model_name, **body.echoed()})
     if body.stream:
         return await sse.respond(http, _events(service, body.to_request(), builder), builder.failed)
     async with generate(service, body.to_request()) as reply:

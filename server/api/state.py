@@ -50,7 +50,7 @@ def service_for(http: web.Request, model: str | None = None) -> Service:
         raise ApiError(503, "the server is shutting down", code="draining")
     if state.service is None:
         raise ApiError(503, "the model is still loading", code="loading")
-    if model and model != state.service.model_name:
+    if model and model != state.service.model_name and model not in state.service.adapters.by_name:
         message = f"the model {model[:200]!r} does not exist; this server has {state.service.model_name!r}"
         raise ApiError(404, message, param="model", code="model_not_found")
     return state.service

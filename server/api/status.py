@@ -34,17 +34,21 @@ async def metrics(http: web.Request) -> web.Response:
 
 async def models(http: web.Request) -> web.Response:
     """List the models."""
-    return json_response({"object": "list", "data": [_card(service_for(http))]})
+    service = service_for(http)
+    names = [service.model_name, *service.adapters.by_name]
+    return json_response({"object": "list", "data": [_card(service, name) for name in names]})
 
 
 async def model(http: web.Request) -> web.Response:
     """Describe one model."""
-    return json_response(_card(service_for(http, http.match_info["name"])))
+    name = http.match_info["name"]
+    return json_response(_card(service_for(http, name), name))
 
 
-def _card(service: Service) -> dict[str, Any]:
+def _card(service: Service, name: str) -> dict[str, Any]:
     return {
-        "id": service.model_name,
+        "id": name,
+        "parent": None if name == service.model_name else service.model_name,
         "object": "model",
         "created": service.created,
         "owned_by": "slotserve",

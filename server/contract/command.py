@@ -11,7 +11,7 @@ from .suite import CheckResult, verify_backend
 
 async def run(settings: VerifySettings) -> bool:
     name, backend = create_backend(settings)
-    config = await load_config(settings, await find_model(settings.model))
+    config = await load_config(settings, await find_model(settings.model), backend)
     reference = await find_model(settings.reference_model) if settings.reference_model else None
     report = await verify_backend(backend, config, reference_model=reference, on_result=_print_row)
     passed = not report.failures

@@ -5,12 +5,15 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ...backends import Batch
+from ...backends import Batch, Limits
 from ...backends.batch import Ints
 from .scheduler import Plan
+from .sequence import Sequence
 
 
-def build_batch(plan: Plan, changed_slots: Collection[int]) -> Batch:
+def build_batch(
+    plan: Plan, changed_slots: Collection[int], copies: list[tuple[int, int, int]], limits: Limits
+) -> Batch:
     tokens, positions, starts = array("i"), array("i"), [0]
     draw_at: list[int] = []
     score_at: list[int] = []
@@ -34,9 +37,16 @@ def build_batch(plan: Plan, changed_slots: Collection[int]) -> Batch:
         draw_at=_ints(draw_at),
         score_at=_ints(score_at),
         changed_slots=_ints([sequence.slot for sequence in seated]),
+        adapters=_ints([sequence.job.adapter.number for sequence in plan]),
+        lookahead=_ints([_lookahead(sequence, limits) for sequence in plan] if limits.lookahead else []),
+        block_copies=np.array(copies, np.int32).reshape(-1, 3),
         grammars={sequence.slot: sequence.job.grammar for sequence in seated if sequence.job.grammar},
         cache_salts={sequence.slot: sequence.job.cache_salt for sequence in seated if sequence.job.cache_salt},
     )
+
+
+def _lookahead(sequence: Sequence, limits: Limits) -> int:
+    return max(min(sequence.draft_room(limits), len(sequence.tables[0]) * limits.block_size - len(sequence.tokens)), 0)
 
 
 def _block_tables(plan: Plan) -> Ints:

@@ -1,4 +1,7 @@
-"""Gives sequences their KV blocks, and shares blocks between sequences that begin alike."""
+"""Gives sequences their KV blocks, and shares blocks between sequences that begin alike.
+
+A full block is shared as it is. A partly filled one is copied for the sequence that goes on to write in it.
+"""
 
 from array import array
 from collections.abc import Iterator
@@ -15,18 +18,22 @@ class _Group:
     def __init__(self, group: CacheGroup, block_size: int) -> None:
         self.pool = BlockPool(group.blocks)
         self._window, self._block_size = group.window, block_size
+        self._sink_blocks = -(-group.sinks // block_size)
 
-    def first_visible(self, position: int) -> int:
-        """The first block that a token at `position`, or any later one, attends to."""
-        return max(position - self._window + 1, 0) // self._block_size if self._window else 0
+    def behind(self, position: int) -> range:
+        """The blocks that no token at `position` or later attends to."""
+        first_visible = max(position - self._window + 1, 0) // self._block_size if self._window else 0
+        return range(self._sink_blocks, max(first_visible, self._sink_blocks))
 
     def resumable(self, digests: list[bytes]) -> Iterator[int]:
         """Each count of leading blocks that can be skipped, because all that is visible after them is cached."""
         run_start = 0
         for count, digest in enumerate(digests, 1):
             if self.pool.find(digest) is None:
+                if count <= self._sink_blocks or not self._window:
+                    return
                 run_start = count
-            elif run_start <= self.first_visible(count * self._block_size):
+            elif run_start <= self.behind(count * self._block_size).stop:
                 yield count
 
 
@@ -36,6 +43,8 @@ class Cache:
     def __init__(self, limits: Limits) -> None:
         self._block_size, self._max_chunk = limits.block_size, limits.max_num_batched_tokens
         self._groups = [_Group(group, limits.block_size) for group in limits.cache_groups]
+        self._shares = bool(self._groups) and not limits.whole_prompts
+        self._copies: list[tuple[int, int, int]] = []
 
     @property
     def usage(self) -> float:
@@ -44,33 +53,49 @@ class Cache:
 
     def cached_prefix(self, sequence: Sequence) -> int:
         """How many of the sequence's leading tokens need not be computed."""
-        digests = self._digests(sequence, range(sequence.skippable // self._block_size))
-        counts = [{0, *group.resumable(digests)} for group in self._groups] or [{0}]
-        return max(set.intersection(*counts)) * self._block_size
+        whole, rest = divmod(sequence.skippable, self._block_size)
+        digests = self._digests(sequence, range(whole))
+        blocks = max(set.intersection(*([{0, *group.resumable(digests)} for group in self._groups] or [{0}])))
+        if blocks == whole and rest and self._shares:
+            tail = self._tail_digest(sequence, sequence.skippable)
+            # The copy needs a block beside its source, and a sequence that is short of room must manage without.
+            if all(
+                group.pool.find(tail) is not None and group.pool.free > self._wanted(group, sequence, 0)
+                for group in self._groups
+            ):
+                return sequence.skippable
+        return blocks * self._block_size
 
     def completed_by(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
-        """The digests of the blocks that computing tokens `start` to `end` fills."""
-        return self._digests(sequence, range(start // self._block_size, end // self._block_size))
+        """The digests that computing tokens `start` to `end` publishes: of full blocks, then of a shared tail."""
+        digests = self._digests(sequence, range(start // self._block_size, end // self._block_size))
+        shared = sequence.job.shared_tokens
+        if start < shared <= end and shared % self._block_size and self._shares:
+            digests.append(self._tail_digest(sequence, shared))
+        return digests
 
     def attach(self, sequence: Sequence, cached: int) -> bool:
         """Give a sequence its cached prefix, unless the rest of its tokens would not fit beside the others."""
-        tables = []
-        for group in self._groups:
-            first = group.first_visible(cached)
-            found = map(group.pool.find, sequence.digests[first : cached // self._block_size])
-            shared = [block for block in found if block is not None]
-            # Under a window, blocks are given back as the prompt is read.
-            at_once = self._blocks_for(len(sequence.tokens)) - max(
-                group.first_visible(len(sequence.tokens) - self._max_chunk - self._block_size), first
-            )
-            if at_once - sum(map(group.pool.is_held, shared)) > group.pool.free:
-                return False
-            tables.append(array("i", [NO_BLOCK] * first + shared))
-        for group, table in zip(self._groups, tables, strict=True):
-            for block in table[group.first_visible(cached) :]:
-                group.pool.hold(block)
-        sequence.tables, sequence.computed = tables, cached
+        whole, rest = divmod(cached, self._block_size)
+        if any(self._wanted(group, sequence, cached) > group.pool.free for group in self._groups):
+            return False
+        sequence.tables, sequence.computed = [self._found(group, sequence, cached) for group in self._groups], cached
+        for number, (group, table) in enumerate(zip(self._groups, sequence.tables, strict=True)):
+            for block in table:
+                if block != NO_BLOCK:
+                    group.pool.hold(block)
+            if rest and (source := group.pool.find(self._tail_digest(sequence, cached))) is not None:
+                group.pool.hold(source)
+                table.append(group.pool.take())
+                self._copies.append((number, source, table[whole]))
         return True
+
+    def take_copies(self) -> list[tuple[int, int, int]]:
+        """Group, source and target of each copy that must precede the step now planned."""
+        copies, self._copies = self._copies, []
+        for number, source, _ in copies:
+            self._groups[number].pool.release(source)
+        return copies
 
     def grow(self, sequence: Sequence, count: int) -> bool:
         """Make room for `count` more tokens, in every group or in none."""
@@ -88,11 +113,12 @@ class Cache:
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Record progress: publish the blocks it filled, and give back those it left behind a window."""
         before, sequence.computed = sequence.computed, computed
-        digests = self.completed_by(sequence, before, computed)
+        size, digests = self._block_size, self.completed_by(sequence, before, computed)
         for group, table in zip(self._groups, sequence.tables, strict=True):
-            for index, digest in enumerate(digests, before // self._block_size):
-                group.pool.publish(table[index], digest)
-            for index in range(group.first_visible(before), group.first_visible(computed)):
+            for index, digest in enumerate(digests, before // size):
+                full = index < computed // size
+                group.pool.publish(table[index if full else sequence.job.shared_tokens // size], digest, full=full)
+            for index in range(group.behind(before).stop, group.behind(computed).stop):
                 group.pool.release(table[index])
                 table[index] = NO_BLOCK
 
@@ -103,19 +129,42 @@ class Cache:
                     group.pool.release(block)
         sequence.tables, sequence.computed = [], 0
 
+    def _found(self, group: _Group, sequence: Sequence, cached: int) -> "array[int]":
+        behind, digests = group.behind(cached), sequence.digests[: cached // self._block_size]
+        found = (None if index in behind else group.pool.find(digest) for index, digest in enumerate(digests))
+        return array("i", (NO_BLOCK if block is None else block for block in found))
+
+    def _wanted(self, group: _Group, sequence: Sequence, cached: int) -> int:
+        """The free blocks that reading the rest of the sequence takes. Under a window, some come back on the way."""
+        length = len(sequence.tokens)
+        given_back = len(group.behind(max(length - self._max_chunk - self._block_size, cached)))
+        at_once = min(self._blocks_for(length) - given_back, group.pool.size)
+        return at_once - sum(map(group.pool.is_held, self._found(group, sequence, cached)))
+
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
 
     def _digests(self, sequence: Sequence, blocks: range) -> list[bytes]:
-        """A block's digest covers the salt and every token up to the block's end."""
-        if not (blocks and self._groups):
+        """A block's digest covers the salt, the adapter, and every token up to the block's end."""
+        if not (blocks and self._shares):
             return []
-        digests, size = sequence.digests, self._block_size
-        for index in range(len(digests), blocks.stop):
-            parent = digests[-1] if digests else _digest(sequence.job.cache_salt.encode(), b"salt")
-            digests.append(_digest(parent + sequence.tokens[index * size : (index + 1) * size].tobytes(), b"block"))
-        return digests[blocks.start : blocks.stop]
+        for index in range(len(sequence.digests), blocks.stop):
+            sequence.digests.append(self._chained(sequence, index, (index + 1) * self._block_size))
+        return sequence.digests[blocks.start : blocks.stop]
+
+    def _tail_digest(self, sequence: Sequence, tokens: int) -> bytes:
+        self._digests(sequence, range(tokens // self._block_size))
+        return self._chained(sequence, tokens // self._block_size, tokens)
+
+    def _chained(self, sequence: Sequence, index: int, end: int) -> bytes:
+        job = sequence.job
+        parent = (
+            sequence.digests[index - 1]
+            if index
+            else _digest(_digest(job.adapter.digest) + job.cache_salt.encode(), b"root")
+        )
+        return _digest(parent + sequence.tokens[index * self._block_size : end].tobytes())
 
 
-def _digest(data: bytes, kind: bytes) -> bytes:
+def _digest(data: bytes, kind: bytes = b"") -> bytes:
     return blake2b(data, digest_size=32, person=kind).digest()

@@ -21,7 +21,7 @@ class Engine:
     def __init__(self, backend: Backend, limits: Limits, end_ids: frozenset[int]) -> None:
         self.limits = limits
         self.scheduler = Scheduler(limits, self._seat, self._unseat)
-        self._backend, self._end_ids = backend, end_ids
+        self._backend, self.end_ids = backend, end_ids
         self._slots = SlotBuffer.allocate(limits.max_num_seqs, limits.max_model_len)
         self._changed_slots: set[int] = set()
         self._ended: list[Sequence] = []  # they keep their slots and blocks until no step is in flight
@@ -31,12 +31,12 @@ class Engine:
         self._stopped: str | None = None
 
     @contextmanager
-    def submit(self, jobs: list[Job]) -> Iterator[Stream]:
+    def submit(self, jobs: list[Job], kind: type[Stream] = Stream) -> Iterator[Stream]:
         """Leaving the scope aborts whatever has not finished."""
         if self._stopped is not None:
             raise StoppedError(self._stopped)
-        stream = Stream(len(jobs), lambda index: self._end(sequences[index]))
-        sequences = [Sequence(job, stream, index, self._end_ids) for index, job in enumerate(jobs)]
+        stream = kind(len(jobs), lambda index: self._end(sequences[index]))
+        sequences = [Sequence(job, stream, index, self.end_ids) for index, job in enumerate(jobs)]
         for sequence in sequences:
             self.scheduler.waiting.push(sequence)
         self._streams.add(stream)
@@ -71,7 +71,8 @@ class Engine:
                 stream.wake()
 
     async def _step(self, plan: Plan) -> None:
-        step = asyncio.create_task(self._backend.step(build_batch(plan, self._changed_slots), self._slots))
+        batch = build_batch(plan, self._changed_slots, self.scheduler.cache.take_copies(), self.limits)
+        step = asyncio.create_task(self._backend.step(batch, self._slots))
         self._changed_slots.clear()
         self._wake_readers()  # only now, so that they work while the device does
         try:
@@ -115,10 +116,11 @@ class Engine:
             output.logprobs.append(entry)
             sequence.cumulative_logprob += entry.logprob
             self._slots.cumulative_logprob[sequence.slot] = sequence.cumulative_logprob
-        output.finish_reason = finish_reason or result.finish_reason
+        output.vector, output.finish_reason = result.vector, finish_reason or result.finish_reason
         self._with_news.add(sequence.stream)
         if output.finish_reason:
             self._end(sequence)
+            sequence.stream.finished()
 
     def _append(self, sequence: Sequence, token: int) -> FinishReason | None:
         sequence.tokens.append(token)
@@ -145,9 +147,10 @@ class Engine:
             job.params,
             sequence.tokens,
             prompt_length=sequence.prompt_length,
-            end_ids=self._end_ids,
+            end_ids=self.end_ids,
             choice=job.choice,
         )
+        self._slots.adapter[slot] = job.adapter.number
         self._slots.preempted[slot] = sequence.cached_tokens is not None
         self._slots.cumulative_logprob[slot] = sequence.cumulative_logprob
         self._changed_slots.add(slot)

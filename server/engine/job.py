@@ -2,9 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ...backends.batch import FinishReason
 from ...sampling import Grammar, SamplingParams, TokenLogprobs
+
+
+class Adapter(NamedTuple):
+    number: int  # as the backend knows it
+    digest: bytes  # of its content
+
+
+BASE_MODEL = Adapter(0, b"")
+MAX_ADAPTERS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +31,9 @@ class Job:
     caller: str = ""  # within a priority, callers take turns
     cache_salt: str = ""  # only jobs with the same salt share cached blocks
     grammar: Grammar | None = None
+    adapter: Adapter = BASE_MODEL
+    shared_tokens: int = 0  # other jobs begin with exactly this many of its tokens, so even a partial block is shared
+    resumes: bool = False  # it continues work that has already waited its turn
 
 
 @dataclass(slots=True)
@@ -29,6 +45,8 @@ class Output:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # in a job's first output; the first token has none
+    cumulative_logprob: float | None = None  # of a beam
+    vector: NDArray[np.float32] | None = None  # from an embedding model
     finish_reason: FinishReason | None = None
 
 

@@ -21,13 +21,13 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.preemptions = 0
-        self._budget = limits.max_num_batched_tokens
+        self._limits = limits
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._seat, self._unseat = seat, unseat
 
     def schedule(self) -> Plan:
         plan: Plan = {}
-        budget = self._budget
+        budget = self._limits.max_num_batched_tokens
         for sequence in list(self.running.values()):
             count = min(len(sequence.tokens) - sequence.computed, budget)
             while sequence.slot != NO_SLOT and not self.cache.grow(sequence, count):
@@ -37,6 +37,10 @@ class Scheduler:
                 budget -= count
         if self.waiting and self._free_slots and budget:
             self._admit(plan, budget)
+        for sequence, count in plan.items() if self._limits.lookahead else ():
+            self.cache.grow(
+                sequence, count + sequence.draft_room(self._limits)
+            )  # if there is room; drafts can do without
         return plan
 
     def remove(self, sequence: Sequence) -> None:
@@ -52,9 +56,9 @@ class Scheduler:
             cached = self.cache.cached_prefix(sequence)
             if filling.intersection(self.cache.completed_by(sequence, cached, sequence.skippable)):
                 return  # one step from now, more of its prompt will be cached
-            if not self.cache.attach(sequence, cached):
-                return
             count = min(len(sequence.tokens) - cached, budget)
+            if (self._limits.whole_prompts and count < len(sequence.tokens)) or not self.cache.attach(sequence, cached):
+                return
             if not self.cache.grow(sequence, count):
                 self.cache.release(sequence)
                 return

@@ -2,6 +2,7 @@
 
 from array import array
 
+from ...backends import Limits
 from ...sampling import TokenLogprobs
 from .job import Job
 from .stream import Stream
@@ -27,6 +28,10 @@ class Sequence:
     @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    def draft_room(self, limits: Limits) -> int:
+        """How many draft tokens could follow the next one."""
+        return max(min(limits.lookahead, self.job.params.max_tokens - self.output_length - 1), 0)
 
     @property
     def unscored(self) -> range:

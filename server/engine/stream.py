@@ -10,7 +10,7 @@ class Stream:
     """Iterate it for outputs. Unread tokens merge into one output per job, so a slow reader holds nothing up."""
 
     def __init__(self, jobs: int, abort: Callable[[int], None]) -> None:
-        self.on_seated: Callable[[], None] = lambda: None  # called as each job first gets a slot
+        self.on_seated: Callable[[], object] = lambda: None  # called as each job first gets a slot
         self._open = set(range(jobs))
         self._abort = abort
         self._unread: dict[int, Output] = {}
@@ -43,6 +43,9 @@ class Stream:
         if (output := self._unread.get(index)) is None:
             output = self._unread[index] = Output(index)
         return output
+
+    def finished(self) -> None:
+        """Called as a job's last output is committed, before any reader runs."""
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error

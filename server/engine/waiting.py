@@ -14,6 +14,9 @@ class WaitingQueue:
         return self._count
 
     def push(self, sequence: Sequence) -> None:
+        if sequence.job.resumes:
+            self.push_front(sequence)
+            return
         self._line_of(sequence).append(sequence)
         self._count += 1
 

@@ -15,7 +15,7 @@ def checked_params(request: Request, prompt: Prompt, defaults: GenerationDefault
     if not length:
         raise InvalidParameterError(name, f"{name} must hold at least one token")
     check_token_ids(name, prompt.tokens, limits.vocab_size)
-    values: dict[str, Any] = {**defaults.sampling, **request.sampling}
+    values: dict[str, Any] = {**({} if request.embed else defaults.sampling), **request.sampling}
     values["max_tokens"] = _max_tokens(request, length, defaults, limits)
     params = SamplingParams(**values)
     params.check_vocabulary(limits.vocab_size)
@@ -35,7 +35,7 @@ def _max_tokens(request: Request, length: int, defaults: GenerationDefaults, lim
         raise InvalidParameterError(
             request.input_field,
             f"the prompt has {length} tokens, and this model's maximum context length is {limits.max_model_len} "
-            "tokens, output included",
+            f"tokens{'; set truncate_prompt_tokens to -1 to cut it' if request.embed else ', output included'}",
         )
     if limits.max_prompt_len is not None and length > limits.max_prompt_len:
         raise InvalidParameterError(

@@ -34,6 +34,7 @@ class Choice:
     def read(self, output: Output) -> Delta:
         """A stop string ends the choice, as does the only call allowed. Any tokens after that are dropped."""
         delta = Delta(output.index, parsed=None if self._parser is None else [])
+        delta.cumulative_logprob, delta.vector = output.cumulative_logprob, output.vector
         if self._to_echo:
             self._echo(output, delta)
         for index, token in enumerate(output.tokens):

@@ -27,9 +27,16 @@ class Preparer:
         self._grammars = GrammarCompiler(text.tokenizer, limits.vocab_size, text.end_ids(limits.vocab_size))
 
     def prepare(self, request: Request) -> list[Prepared]:
+        if request.embed != (Capability.POOLING in self._limits.capabilities):
+            problem = (
+                "generates text, and gives no embeddings"
+                if request.embed
+                else "gives only embeddings, at /v1/embeddings"
+            )
+            raise InvalidParameterError("model", f"this model, on the {self._backend_name} backend, {problem}")
         prepared: list[Prepared] = []
         for source in request.inputs:
-            prompt = self.encode(request, source)
+            prompt = self._truncated(self.encode(request, source), request.truncate)
             params = checked_params(request, prompt, self._text.defaults, self._limits)
             check_capabilities(Capability.needed_by(params) | _needs(request), self._limits, self._backend_name)
             reasoning = self._text.chat.reasoning_after(prompt) if isinstance(source, Conversation) else Reasoning.NONE
@@ -41,9 +48,20 @@ class Preparer:
         if isinstance(source, Conversation):
             return self._text.chat.encode(self._within_reach(request, self._text.chat.render(source)))
         if isinstance(source, str):
-            text = self._within_reach(request, source)
+            text = source if request.truncate else self._within_reach(request, source)
+            text = self._text.for_embedding(text) if request.embed else text
             return self._text.tokenizer.prompt(text, add_special_tokens=request.add_special_tokens)
         return Prompt(source)
+
+    def _truncated(self, prompt: Prompt, length: int | None) -> Prompt:
+        """Keeps the start, and whatever the tokenizer put at the end."""
+        if length is None:
+            return prompt
+        length = self._limits.max_model_len if length < 0 else length
+        if len(prompt.tokens) <= length:
+            return prompt
+        ending = prompt.tokens[len(prompt.tokens) - min(prompt.appended, length) :]
+        return Prompt([*prompt.tokens[: length - len(ending)], *ending])
 
     def _compile(self, request: Request, reasoning: Reasoning) -> Grammar | None:
         return self._grammars.compile(request.output_format, request.tool_use, self._text.chat.call_format, reasoning)
@@ -74,5 +92,6 @@ def _needs(request: Request) -> set[Capability]:
     needs = {
         Capability.GRAMMAR: request.output_format or request.tool_use.is_enforced,
         Capability.CACHE_SALT: request.cache_salt,
+        Capability.BEAM_SEARCH: request.length_penalty is not None,
     }
     return {capability for capability, needed in needs.items() if needed}

@@ -5,14 +5,21 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from ...sampling import InvalidParameterError, TokenLogprobs
+import numpy as np
+from numpy.typing import NDArray
+
+from ...sampling import InvalidParameterError, SamplingParams, TokenLogprobs
+from ..engine.beams import MAX_WIDTH
 from ..text.chat import Conversation
 from ..text.grammars import OutputFormat, ToolUse
 from ..text.reply_parser import Piece
 
 MAX_CHOICES = 128  # prompts times n
+MAX_EMBEDDED = 2048
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 512
+
+_FOR_BEAMS = ("max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "logprobs", "seed")
 
 Input = Conversation | str | Sequence[int]
 
@@ -23,6 +30,10 @@ class Request:
     input_field: str  # what the API calls them, for error messages
     sampling: dict[str, Any]  # the fields of SamplingParams that the caller set
     default_max_tokens: int | None = None  # None: the model's default, or else all the room that is left
+    model: str | None = None  # may name an adapter
+    embed: bool = False
+    truncate: int | None = None  # cut each prompt to this many tokens, or with -1 to the context
+    length_penalty: float | None = None  # set for a beam search, whose width is n
     n: int = 1
     stops: Sequence[str] = ()
     include_stop: bool = False
@@ -38,10 +49,11 @@ class Request:
     def __post_init__(self) -> None:
         if not self.inputs:
             raise InvalidParameterError(self.input_field, f"{self.input_field} must not be empty")
-        if not 1 <= self.n * len(self.inputs) <= MAX_CHOICES:
+        most = MAX_EMBEDDED if self.embed else MAX_CHOICES
+        if not 1 <= self.n * len(self.inputs) <= most:
             raise InvalidParameterError(
                 "n" if self.n != 1 else self.input_field,
-                f"a request takes 1 to {MAX_CHOICES} choices; this has n={self.n} for {len(self.inputs)} prompt(s)",
+                f"a request takes 1 to {most} choices; this has n={self.n} for {len(self.inputs)} prompt(s)",
             )
         if len(self.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stops):
             raise InvalidParameterError(
@@ -51,6 +63,28 @@ class Request:
             raise InvalidParameterError("ignore_eos", "ignore_eos cannot go with a grammar, which decides where to end")
         if "" in self.stops:
             raise InvalidParameterError("stop", "stop must not hold an empty string")
+        if self.length_penalty is not None:
+            self._check_beams(self.length_penalty)
+
+    def _check_beams(self, length_penalty: float) -> None:
+        """Beams are ranked by the model's raw logprobs, and end only at tokens."""
+        plain = SamplingParams()
+        unfit = {name: value != getattr(plain, name) for name, value in self.sampling.items() if name not in _FOR_BEAMS}
+        unfit |= {
+            "temperature": self.sampling.get("temperature", 0) not in (0, 1),
+            "top_k": self.sampling.get("top_k", 0) > 0,
+            "max_tokens": self.sampling.get("max_tokens") == 0,
+            "stop": bool(self.stops),
+            "response_format": self.output_format is not None,
+            "tool_choice": self.tool_use.is_enforced,
+        }
+        for name in (name for name, is_unfit in unfit.items() if is_unfit):
+            raise InvalidParameterError(name, f"this value of {name} cannot go with use_beam_search")
+        if self.n > MAX_WIDTH or not -10 <= length_penalty <= 10:
+            name = "n" if self.n > MAX_WIDTH else "length_penalty"
+            raise InvalidParameterError(
+                name, f"beam search takes n up to {MAX_WIDTH}, and length_penalty from -10 to 10"
+            )
 
 
 class ScoredToken(NamedTuple):
@@ -69,6 +103,8 @@ class Delta:
     scored: list[ScoredToken] = field(default_factory=list)
     finish_reason: str | None = None
     stop_string: str | None = None
+    cumulative_logprob: float | None = None
+    vector: NDArray[np.float32] | None = None
     parsed: list[Piece] | None = None  # where the reply can hold reasoning or tool calls
 
     @property
@@ -95,6 +131,8 @@ def joined(deltas: Sequence[Delta]) -> Delta:
         scored=[token for delta in deltas for token in delta.scored],
         finish_reason=last.finish_reason,
         stop_string=last.stop_string,
+        cumulative_logprob=last.cumulative_logprob,
+        vector=last.vector,
         parsed=None if last.parsed is None else merged(piece for delta in deltas for piece in delta.pieces),
     )
 

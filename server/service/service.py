@@ -4,13 +4,16 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from typing import TypeVar
 
-from ..engine import Engine, Job
+from ..engine import Engine, Job, Stream
+from ..engine.beams import search_beams
+from ..engine.job import Adapter
 from ..metrics import RequestMetrics
 from ..text.model_text import ModelText
 from ..text.tokenizer import Prompt
+from .adapters import Adapters
 from .admission import Admission
 from .choice import Choice
 from .preparation import Preparer, is_heavy
@@ -29,9 +32,11 @@ class Service:
         text: ModelText,
         engine: Engine,
         metrics: RequestMetrics,
+        adapters: Adapters,
         max_queue: int,
     ) -> None:
         self.model_name, self.backend_name, self.text, self.engine = model_name, backend_name, text, engine
+        self.adapters = adapters
         self.created = int(time.time())
         self._metrics, self._admission = metrics, Admission(max_queue)
         self._preparer = Preparer(text, engine.limits, backend_name)
@@ -42,14 +47,17 @@ class Service:
     async def generate(self, request: Request) -> AsyncIterator[Reply]:
         """Whatever is wrong with the request is raised on entry. Leaving the scope aborts what is unfinished."""
         arrived = time.monotonic()
-        with self._admission.place(request.priority, request.caller, request.n * len(request.inputs)) as ticket:
-            jobs, choices = await self._off_loop(request, self._jobs_and_choices)
+        with (
+            self.adapters.using(request.model) as adapter,
+            self._admission.place(request.priority, request.caller, request.n * len(request.inputs)) as ticket,
+        ):
+            jobs, choices = await self._off_loop(request, lambda _: self._jobs_and_choices(request, adapter))
 
             def seated() -> None:
                 self._admission.seated(ticket)
                 self._metrics.seated(time.monotonic() - arrived)
 
-            with self.engine.submit(jobs) as stream:
+            with self._submit(request, jobs) as stream:
                 ticket.stream, stream.on_seated = stream, seated
                 reply = Reply(stream, choices, request.n, self._metrics, arrived)
                 try:
@@ -70,7 +78,12 @@ class Service:
             self._slow if is_heavy(request) else self._quick, work, request
         )
 
-    def _jobs_and_choices(self, request: Request) -> tuple[list[Job], list[Choice]]:
+    def _submit(self, request: Request, jobs: list[Job]) -> AbstractContextManager[Stream]:
+        if request.length_penalty is None:
+            return self.engine.submit(jobs)
+        return search_beams(self.engine, jobs[:: request.n], request.n, request.length_penalty)
+
+    def _jobs_and_choices(self, request: Request, adapter: Adapter) -> tuple[list[Job], list[Choice]]:
         jobs, choices = [], []
         for prepared in self._preparer.prepare(request):
             for choice in range(request.n):
@@ -83,6 +96,8 @@ class Service:
                         caller=request.caller,
                         cache_salt=request.cache_salt,
                         grammar=prepared.grammar,
+                        adapter=adapter,
+                        shared_tokens=len(prepared.prompt.tokens) - 1 if request.n > 1 else 0,
                     )
                 )
                 choices.append(Choice(request, prepared, self.text))

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from ...backends.checkpoint import Fields
 from .chat import ChatEncoder
 from .defaults import read_defaults
 from .template import ChatTemplate
@@ -16,6 +17,15 @@ class ModelText:
         self.chat = ChatEncoder(self.tokenizer, template, allow_markers=allow_markers)
         end_marker = template.special_tokens.get("eos_token")
         self.defaults = read_defaults(folder, self.tokenizer.inner.token_to_id(end_marker) if end_marker else None)
+        sentences = Fields.read(folder / "config_sentence_transformers.json", optional=True)
+        prefixes = sentences.get("prompts", dict[str, str | None], {})
+        self._embedding_prefix: str = prefixes.get(sentences.get("default_prompt_name", str, None)) or ""
+        self._lowers_case = Fields.read(folder / "sentence_bert_config.json", optional=True).flag("do_lower_case")
+
+    def for_embedding(self, text: str) -> str:
+        """As sentence-transformers prepares it."""
+        text = self._embedding_prefix + text
+        return text.lower() if self._lowers_case else text
 
     def end_ids(self, vocab_size: int) -> frozenset[int]:
         return frozenset(id_ for id_ in self.defaults.end_ids if 0 <= id_ < vocab_size)

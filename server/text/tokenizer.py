@@ -21,6 +21,7 @@ class Prompt(NamedTuple):
     tokens: Sequence[int]
     text: str | None = None  # None where the caller sent token ids
     added: int = 0  # leading tokens that the tokenizer put before the text
+    appended: int = 0  # and after it
 
 
 class Tokenizer:
@@ -53,7 +54,9 @@ class Tokenizer:
     def prompt(self, text: str, *, add_special_tokens: bool) -> Prompt:
         encoding = self.encoding(text, add_special_tokens=add_special_tokens)
         added = encoding.special_tokens_mask
-        return Prompt(encoding.ids, text, added.index(0) if 0 in added else len(added))
+        if 0 not in added:
+            return Prompt(encoding.ids, text, len(added))
+        return Prompt(encoding.ids, text, added.index(0), added[::-1].index(0))
 
     def bytes_of(self, token: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary."""

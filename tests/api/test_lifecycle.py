@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from slotserve.backends import Capability, SlotResult
+from slotserve.backends.interface import GENERATION
 from tests.support.http import CHAT, COMPLETIONS, HI, serving, until
 from tests.support.scripted import Scripted
 
@@ -104,7 +105,7 @@ async def test_a_failure_mid_stream_raises_in_the_client_and_spares_the_others(r
 
 
 async def test_what_the_backend_lacks_is_refused_naming_both(real_model):
-    lacking = Scripted(real_model, "a", capabilities=frozenset(Capability) - {Capability.MIN_P}, max_output_len=4)
+    lacking = Scripted(real_model, "a", capabilities=GENERATION - {Capability.MIN_P}, max_output_len=4)
     async with serving(real_model, lacking) as api:
         assert (await api.error(CHAT, messages=HI, min_p=0.1))[
             "message"

@@ -25,7 +25,8 @@ def random_job(rng, stems, context, number):
         logprobs=0 if scored else None,
         prompt_logprobs=scored,
     )
-    return Job(prompt, params, priority=rng.choice([0, 0, 0, -1, 1]), caller=rng.choice("ab"))
+    shared = rng.choice([0, len(prompt) - 1, len(prompt)])
+    return Job(prompt, params, shared_tokens=shared, priority=rng.choice([0, 0, 0, -1, 1]), caller=rng.choice("ab"))
 
 
 async def pause(turns):
@@ -39,6 +40,8 @@ async def run_scenario(seed):
         blocks=rng.randint(3, 12),
         block_size=rng.choice([1, 3, 4]),
         windows=rng.choice([(None,), (None,), (5,), (None, 2), (7, 3)]),
+        sinks=rng.choice([0, 0, 1, 5]),
+        lookahead=rng.choice([0, 0, 3]),
         sequences=rng.choice([1, 3, 6, 6]),
         budget=rng.choice([1, 2, 5, 16, 64]),
     )
@@ -60,11 +63,10 @@ async def run_scenario(seed):
         return output.cached_tokens
 
     async with running_engine(backend) as engine:
+        jobs = [random_job(rng, stems, context, number) for number in range(rng.randint(1, 7))]
         requests = [
-            request(
-                random_job(rng, stems, context, number), rng.randrange(60), rng.choice([None, None, rng.randrange(80)])
-            )
-            for number in range(rng.randint(2, 14))
+            request(rng.choice(jobs), rng.randrange(60), rng.choice([None, None, rng.randrange(80)]))
+            for _ in range(rng.randint(2, 14))
         ]
         cached = await asyncio.wait_for(asyncio.gather(*requests), 30)  # nothing starves
         await pause(10)
@@ -75,12 +77,13 @@ async def run_scenario(seed):
         fillers = [Job([1] * (context - 1), SamplingParams(max_tokens=1, seed=0))] * backend.limits.max_num_seqs
         await asyncio.wait_for(asyncio.gather(*(complete(engine, job) for job in fillers)), 30)
         assert sorted(scheduler._free_slots) == list(range(backend.limits.max_num_seqs))
-    return scheduler.preemptions, sum(cached)
+    return scheduler.preemptions, sum(cached), sum(len(batch.block_copies) for batch in backend.batches)
 
 
 @pytest.mark.parametrize("first_seed", range(0, 300, 50))
 async def test_every_job_gets_its_own_answer_and_nothing_leaks(first_seed):
     totals = [await run_scenario(seed) for seed in range(first_seed, first_seed + 50)]
-    preemptions, cached_tokens = map(sum, zip(*totals, strict=True))
+    preemptions, cached_tokens, copies = map(sum, zip(*totals, strict=True))
     assert preemptions > 10, "the scenarios put no pressure on the cache"
     assert cached_tokens > 100, "the scenarios share no prefixes"
+    assert copies > 3, "the scenarios share no partial blocks"

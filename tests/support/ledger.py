@@ -30,7 +30,7 @@ def _next_token(tokens, seed, top_k):
 class LedgerBackend(Backend):
     """Each cache entry holds a fingerprint of the tokens up to it, so reading a wrong or stale block is noticed."""
 
-    def __init__(self, *, blocks=64, block_size=4, windows=(None,), sequences=8, budget=16):
+    def __init__(self, *, blocks=64, block_size=4, windows=(None,), sinks=0, sequences=8, budget=16, lookahead=0):
         super().__init__()
         self.limits = Limits(
             vocab_size=VOCABULARY,
@@ -38,7 +38,8 @@ class LedgerBackend(Backend):
             max_num_seqs=sequences,
             max_num_batched_tokens=budget,
             block_size=block_size,
-            cache_groups=tuple(CacheGroup(blocks, window) for window in windows),
+            cache_groups=tuple(CacheGroup(blocks, window, sinks if window else 0) for window in windows),
+            lookahead=lookahead,
         )
         self.cache = {}
         self.seated = set()
@@ -61,6 +62,12 @@ class LedgerBackend(Backend):
         await asyncio.sleep(0)
         assert (rows == slots.token_ids).all(), "a row changed while its step was in flight"
 
+        size = self.limits.block_size
+        assert not {(g, source) for g, source, _ in batch.block_copies.tolist()} & {
+            (g, to) for g, _, to in batch.block_copies.tolist()
+        }
+        for group, source, target in batch.block_copies.tolist():
+            self.cache |= {(group, target * size + i): self.cache.get((group, source * size + i)) for i in range(size)}
         results = {slot: SlotResult(slot, prompt_logprobs=[]) for slot in batch.slots.tolist()}
         places = list(zip(batch.token_sequences.tolist(), batch.positions.tolist(), strict=True))
         for group in range(len(batch.block_tables)):
@@ -77,6 +84,13 @@ class LedgerBackend(Backend):
                 results[slot].prompt_logprobs.append(TokenLogprobs(-position))
             if index in batch.draw_at:
                 results[slot].tokens = [_next_token(history, slots.seed[slot], slots.top_k[slot])]
+                for _ in range(batch.lookahead[sequence] if len(batch.lookahead) else 0):  # drafts that are all right
+                    history.append(results[slot].tokens[-1])
+                    for group, table in enumerate(batch.block_tables[:, sequence].tolist()):
+                        self.cache[group, table[(len(history) - 1) // size] * size + (len(history) - 1) % size] = (
+                            fingerprint(history)
+                        )
+                    results[slot].tokens.append(_next_token(history, slots.seed[slot], slots.top_k[slot]))
         return list(results.values())
 
     def release(self, slot):
@@ -86,6 +100,7 @@ class LedgerBackend(Backend):
         size = self.limits.block_size
         for group, table in enumerate(tables.tolist()):
             window = self.limits.cache_groups[group].window or len(history)
-            for position in range(max(len(history) - window, 0), len(history)):
+            sinks = range(min(self.limits.cache_groups[group].sinks, len(history)))
+            for position in (*sinks, *range(max(len(history) - window, 0), len(history))):
                 entry = table[position // size] * size + position % size
                 assert self.cache[group, entry] == fingerprint(history[: position + 1])

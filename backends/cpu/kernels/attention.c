@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, with one routine for prefill and decoding.
+// Attention over the paged cache, with one routine for prefill and decoding.
 //
 // A row is one query head of one token. The softmax is updated a span at a time, spans start at fixed positions,
 // and a position that a row cannot see adds exactly nothing. So a row's result does not depend on its neighbours.
@@ -16,11 +16,13 @@ typedef struct {
     Cache cache;
     double scale;
     int64_t window;  // a token sees this many tokens, itself included
+    int64_t sinks;   // and this many at the start
+    int64_t causal;
     Matrix out;
 } Attend;
 
 typedef struct {
-    int64_t rows, first_seen[TILE], last_seen[TILE];
+    int64_t rows, sinks, first_seen[TILE], last_seen[TILE];
     float best[TILE];                        // each row's highest score so far
     Floats total[TILE];                      // and its sum of exp(score - best), lane by lane
     float queries[MAX_HEAD_SIZE * TILE];     // [chunk][row][CHUNK]
@@ -60,7 +62,8 @@ static void hide_unseen(const Tile *tile, int64_t block, Scores scores) {
     for (int64_t row = 0; row < tile->rows; row++)
         for (int64_t i = 0; i < BLOCK; i += LANES) {
             Ints position = lane_numbers() + (int32_t)(block * BLOCK + i);
-            Ints seen = (position >= (int32_t)tile->first_seen[row]) & (position <= (int32_t)tile->last_seen[row]);
+            Ints near = (position >= (int32_t)tile->first_seen[row]) | (position < (int32_t)tile->sinks);
+            Ints seen = near & (position <= (int32_t)tile->last_seen[row]);
             store(scores + row * CHUNK + i, choose(seen, load(scores + row * CHUNK + i), splat(UNSEEN)));
         }
 }
@@ -103,16 +106,17 @@ INLINE void mix_block(Tile *tile, const Pages *pages, int64_t block, const Score
 }
 
 INLINE void attend_span(Tile *tile, const Pages *pages, int64_t span, int rows, Format format) {
-    int64_t first = most(span * SPAN, tile->first_seen[0] / BLOCK);
-    int64_t count = least((span + 1) * SPAN, tile->last_seen[rows - 1] / BLOCK + 1) - first;
-    if (count <= 0) return;
+    int64_t blocks[SPAN], count = 0;
+    for (int64_t block = span * SPAN; block < (span + 1) * SPAN && block * BLOCK <= tile->last_seen[rows - 1]; block++)
+        if (block >= tile->first_seen[0] / BLOCK || block * BLOCK < tile->sinks) blocks[count++] = block;
+    if (!count) return;
     Scores scores[SPAN];
     for (int64_t i = 0; i < count; i++) {
-        score_block(tile, pages, first + i, scores[i], rows, format);
-        hide_unseen(tile, first + i, scores[i]);
+        score_block(tile, pages, blocks[i], scores[i], rows, format);
+        hide_unseen(tile, blocks[i], scores[i]);
     }
     weigh_span(tile, scores, count, padded_head_size(pages->cache) / PANEL);
-    for (int64_t i = 0; i < count; i++) mix_block(tile, pages, first + i, scores[i], rows, format);
+    for (int64_t i = 0; i < count; i++) mix_block(tile, pages, blocks[i], scores[i], rows, format);
 }
 
 INLINE int64_t heads_per_kv(const Attend *op) { return op->queries.width / op->cache.head_size / op->cache.kv_heads; }
@@ -125,9 +129,11 @@ INLINE float *head_at(const Attend *op, const Matrix *matrix, int64_t kv_head, i
 
 static void start_tile(const Attend *op, Tile *tile, int64_t kv_head, int64_t first_row, int64_t rows) {
     int64_t size = op->cache.head_size, padded = padded_head_size(&op->cache);
-    tile->rows = rows;
+    tile->rows = rows, tile->sinks = op->sinks;
     for (int64_t row = 0; row < rows; row++) {
-        tile->last_seen[row] = op->step->positions[(first_row + row) / heads_per_kv(op)];
+        int64_t token = (first_row + row) / heads_per_kv(op);
+        if (!op->causal) token = op->step->starts[op->step->token_sequences[token] + 1] - 1;
+        tile->last_seen[row] = op->step->positions[token];
         tile->first_seen[row] = most(tile->last_seen[row] - op->window + 1, 0);
         tile->best[row] = UNSEEN / 2, tile->total[row] = splat(0);
         const float *query = head_at(op, &op->queries, kv_head, first_row + row);
@@ -175,7 +181,7 @@ static void attend(const Attend *op, int64_t task, int64_t tasks) {
         start_tile(op, &tiles[i], kv_head, rows.start + i * TILE, least(TILE, rows.end - rows.start - i * TILE));
     int64_t blocks = tiles[count - 1].last_seen[tiles[count - 1].rows - 1] / BLOCK + 1;
     Pages pages = {&op->cache, block_table(&op->cache, op->step, sequence), kv_head, blocks};
-    for (int64_t span = tiles[0].first_seen[0] / BLOCK / SPAN; span * SPAN < blocks; span++)
+    for (int64_t span = op->sinks ? 0 : tiles[0].first_seen[0] / BLOCK / SPAN; span * SPAN < blocks; span++)
         for (Tile *tile = tiles; tile < tiles + count; tile++) {
 #define CALL(n) attend_span(tile, &pages, span, n, FLOAT32)
             WITH_CONSTANT_ROWS(tile->rows, CALL)

@@ -28,7 +28,7 @@ typedef struct {
 // The batch in flight. See `Batch` in batch.py.
 typedef struct {
     int64_t sequences, table_width;
-    const int32_t *tokens, *positions, *starts, *token_sequences, *block_tables;
+    const int32_t *tokens, *positions, *adapters, *starts, *token_sequences, *block_tables;
 } Step;
 
 typedef struct {

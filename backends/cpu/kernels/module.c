@@ -6,8 +6,8 @@
 #include "pool.h"
 
 #define EACH_KERNEL(X) \
-    X(add) X(attend) X(embed) X(gate) X(gather) X(matmul) X(norm) X(pack_weights) X(remember) X(rotate) X(route) \
-    X(scatter) X(tile_rows)
+    X(attend) X(combine) X(embed) X(gate) X(gather) X(gelu) X(matmul) X(norm) X(pack_weights) X(remember) X(rotate) \
+    X(route) X(scatter) X(tile_rows)
 
 #define DECLARE(name) extern const Kernel name##_kernel;
 EACH_KERNEL(DECLARE)

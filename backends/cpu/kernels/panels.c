@@ -30,6 +30,7 @@ KERNEL(pack_weights, PackWeights);
 // The table is kept only as panels, so that a tied output head costs no second copy.
 typedef struct {
     const Step *step;
+    int64_t by;  // tokens, positions or adapters
     Panels table;
     double scale;
     Matrix out;
@@ -38,8 +39,9 @@ typedef struct {
 static int64_t embed_tasks(const Embed *op, int threads) { return row_tasks(&op->out, threads); }
 
 static void embed(const Embed *op, int64_t task, int64_t tasks) {
+    const int32_t *keys[] = {op->step->tokens, op->step->positions, op->step->adapters};
     FOR_ROWS(row, op->out) {
-        int64_t token = op->step->tokens[row], lane = token % PANEL;
+        int64_t token = keys[op->by][row], lane = token % PANEL;
         const char *panel = op->table.data + token / PANEL * bytes_per_panel(&op->table);
         for (int64_t input = 0; input < op->table.inputs; input++) {
             Floats wide[2];

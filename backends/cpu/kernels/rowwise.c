@@ -1,11 +1,11 @@
-// Kernels that treat each row alone: norm, rotary embedding, gated activation and addition.
+// Kernels that treat each row alone: norms, rotary embedding, activations, sums and products.
 #include <math.h>
 
 #include "kernel.h"
 
 typedef struct {
     Matrix in;
-    const float *weights;
+    const float *weights, *bias;  // with a bias it is a layer norm, and without one an RMS norm
     int64_t size;  // of each run of features that is normalised together
     double eps;
     Matrix out;
@@ -18,14 +18,18 @@ static void norm(const Norm *op, int64_t task, int64_t tasks) {
     FOR_ROWS(row, op->in) for (int64_t first = 0; first < op->in.width; first += size) {
         const float *in = row_of(&op->in, row) + first;
         float *out = row_of(&op->out, row) + first;
-        Floats squares = {0};
+        Floats sum = {0}, squares = {0};
+        for (int64_t i = 0; op->bias && i < size; i += LANES) sum += load_some(in + i, size - i);
+        float mean = lane_sum(sum) / size;
         for (int64_t i = 0; i < size; i += LANES) {
-            Floats values = load_some(in + i, size - i);
+            Floats values = load_padded(in + i, size - i, mean) - mean;
             squares = multiply_add(values, values, squares);
         }
         float scale = 1 / sqrtf(lane_sum(squares) / size + (float)op->eps);
-        for (int64_t i = 0; i < size; i += LANES)
-            store_some(out + i, load_some(in + i, size - i) * scale * load_some(op->weights + i, size - i), size - i);
+        for (int64_t i = 0, left = size; left > 0; i += LANES, left -= LANES) {
+            Floats scaled = (load_some(in + i, left) - mean) * scale * load_some(op->weights + i, left);
+            store_some(out + i, op->bias ? scaled + load_some(op->bias + i, left) : scaled, left);
+        }
     }
 }
 
@@ -83,18 +87,43 @@ static void gate(const Gate *op, int64_t task, int64_t tasks) {
 KERNEL(gate, Gate);
 
 typedef struct {
-    Matrix left, right, out;
-} Add;
+    Matrix in, out;
+} Gelu;
 
-static int64_t add_tasks(const Add *op, int threads) { return row_tasks(&op->out, threads); }
+static int64_t gelu_tasks(const Gelu *op, int threads) { return row_tasks(&op->out, threads); }
 
-static void add(const Add *op, int64_t task, int64_t tasks) {
-    FOR_ROWS(row, op->out) {
-        const float *a = row_of(&op->left, row), *b = row_of(&op->right, row);
-        float *out = row_of(&op->out, row);
-        for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
-            store_some(out + i, load_some(a + i, left) + load_some(b + i, left), left);
+// The error function is formula 7.1.26 of Abramowitz and Stegun, which is good to 1.5e-7.
+static void gelu(const Gelu *op, int64_t task, int64_t tasks) {
+    static const float terms[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    FOR_ROWS(row, op->out) for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
+        Floats x = load_some(row_of(&op->in, row) + i, left), size = (Floats)((Words)x & 0x7FFFFFFF) * 0.70710678f;
+        Floats t = 1 / multiply_add(size, splat(0.3275911f), splat(1)), sum = splat(terms[0]);
+        UNROLLED for (int term = 1; term < 5; term++) sum = multiply_add(sum, t, splat(terms[term]));
+        Floats tail = 0.5f * sum * t * exp_nonpositive(-size * size);
+        store_some(row_of(&op->out, row) + i, x * choose(x < 0, tail, 1 - tail), left);
     }
 }
 
-KERNEL(add, Add);
+KERNEL(gelu, Gelu);
+
+typedef struct {
+    Matrix left, right;
+    int64_t product;  // or else the sum
+    Matrix out;
+} Combine;
+
+static int64_t combine_tasks(const Combine *op, int threads) { return row_tasks(&op->out, threads); }
+
+static void combine(const Combine *op, int64_t task, int64_t tasks) {
+    bool product = op->product;
+    FOR_ROWS(row, op->out) {
+        const float *lefts = row_of(&op->left, row), *rights = row_of(&op->right, row);
+        float *out = row_of(&op->out, row);
+        for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
+            Floats a = load_some(lefts + i, left), b = load_some(rights + i, left);
+            store_some(out + i, product ? a * b : a + b, left);
+        }
+    }
+}
+
+KERNEL(combine, Combine);

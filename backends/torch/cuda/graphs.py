@@ -22,6 +22,8 @@ _TOLERANCE = 0.02  # of a row's largest value. Both sides run the same kernels, 
 
 def obstacle(decoder: Decoder) -> str | None:
     """Why this decoder's steps cannot be captured."""
+    if not decoder.replayable:
+        return "weights are streamed, or the model is an encoder"
     if any(layer.experts for layer in decoder.architecture.layers):
         return "a mixture of experts is routed on the host"
     if not all(isinstance(layer.attention.paged, TritonAttention) for layer in decoder.layers):

@@ -1,0 +1,1 @@
+"""What every step backend gains from being written against `Ops`. `StepBackend` composes these."""
