@@ -161,11 +161,12 @@ async def test_one_seed_gives_one_text_whichever_worker_answers(api):
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
 async def test_requests_that_share_a_prefix_go_where_it_is_cached(api, path):
-    def ask(prefix):
-        return api.post(path, **asking(path, f"{prefix} {fresh_text(1)}"), max_tokens=8, ignore_eos=True)
+    def ask(prefix, length=1):
+        return api.post(path, **asking(path, f"{prefix} {fresh_text(1)}"), max_tokens=length, ignore_eos=True)
 
     prefixes = [fresh_text(50) for _ in range(6)]
-    homes = [backend_of(reply) for reply in await asyncio.gather(*map(ask, prefixes))]
+    # The first ones overlap, since an idle router sends every new prefix to one worker.
+    homes = [backend_of(reply) for reply in await asyncio.gather(*(ask(prefix, 48) for prefix in prefixes))]
     assert len(set(homes)) > 1, "with every prefix on one worker, this would show nothing"
     for _ in range(3):
         for prefix, home in words.sample(list(zip(prefixes, homes, strict=True)), len(prefixes)):
