@@ -52,7 +52,8 @@ ARG TORCH_NPU_VERSION=2.10.0.post4
 # On x86-64 the default torch is a CUDA build, which torch-npu refuses: give an index of CPU builds.
 ARG TORCH_CPU_INDEX=
 COPY --from=build /opt/slotserve /opt/slotserve
-RUN env ${TORCH_CPU_INDEX:+"PIP_INDEX_URL=$TORCH_CPU_INDEX"} python3 -m pip install --no-cache-dir "torch==${TORCH_VERSION}" \
+RUN env PIP_BREAK_SYSTEM_PACKAGES=1 ${TORCH_CPU_INDEX:+"PIP_INDEX_URL=$TORCH_CPU_INDEX"} \
+        python3 -m pip install --no-cache-dir "torch==${TORCH_VERSION}" \
     && TORCH_DEVICE_BACKEND_AUTOLOAD=0 python3 -c \
         "import sys, torch; sys.exit(torch.version.cuda and 'this torch is a CUDA build; set TORCH_CPU_INDEX')" \
     && /opt/slotserve/install.sh ascend "torch-npu==${TORCH_NPU_VERSION}"

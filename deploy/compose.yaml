@@ -50,6 +50,7 @@ services:
     <<: *worker
     profiles: [trtllm]
     build: {context: .., target: trtllm}
+    ipc: host
     deploy: *nvidia
 
   paddle:
