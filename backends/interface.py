@@ -1,5 +1,6 @@
 """The one interface between the engine and the hardware."""
 
+import asyncio
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -177,6 +178,10 @@ class Backend(ABC):
     async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
         """With `dynamic_adapters`: make these the loaded adapters, by number, or raise `StartupError`."""
         raise StartupError("this backend cannot load adapters while it serves")
+
+    async def failure(self) -> None:
+        """Awaited from `load` to `close`. Raise `BackendError` for a failure that comes even when no step runs."""
+        await asyncio.Event().wait()
 
     def release(self, slot: int) -> None:  # noqa: B027
         """The sequence in `slot` has ended or was aborted. Called between steps; must not block."""

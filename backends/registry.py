@@ -42,7 +42,8 @@ def _named(name: str) -> Plugin:
 
 def _best() -> Plugin:
     plugins = installed()
-    usable = [plugin for plugin in plugins if plugin.probe.usable and plugin.probe.rank > 0]
+    # One whose device is idle may still run when asked for, but not on the device that earned it its rank.
+    usable = [each for each in plugins if each.probe.usable and each.probe.rank > 0 and not each.probe.idle_device]
     if not usable:
         raise StartupError("no backend can run here; `slotserve backends` says why")
     best = max(usable, key=lambda plugin: plugin.probe.rank)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from .bench import command as bench
-from .settings import ServeSettings, VerifySettings, add_flags, read_settings
+from .settings import ModelSettings, ServeSettings, VerifySettings, add_flags, read_settings
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _serve(flags: argparse.Namespace) -> None:
     settings = read_settings(ServeSettings, flags, os.environ)
+    _follow_under_torchrun(settings)
 
     import uvloop
 
@@ -63,11 +64,28 @@ def _serve(flags: argparse.Namespace) -> None:
 
 def _verify(flags: argparse.Namespace) -> None:
     settings = read_settings(VerifySettings, flags, os.environ)
+    _follow_under_torchrun(settings)
 
     from .contract.command import run
 
     if not asyncio.run(run(settings)):
         sys.exit(1)
+
+
+def _follow_under_torchrun(settings: ModelSettings) -> None:
+    """Returns only on rank 0, or without torchrun."""
+    from ..backends import StartupError
+    from ..backends.parallel import ParallelBackend, torchrun_seat
+    from .hub import resolve_model
+    from .loading import create_backend, load_config
+
+    seat = torchrun_seat()
+    if seat is None or seat.rank == 0:
+        return
+    name, backend = create_backend(settings)
+    if not isinstance(backend, ParallelBackend):
+        raise StartupError(f"the {name} backend does not run under torchrun; torch and ascend do")
+    backend.follow(asyncio.run(load_config(settings, resolve_model(settings.model), backend)), seat)
 
 
 def _backends(flags: argparse.Namespace) -> None:

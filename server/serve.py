@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 
 from aiohttp import web
@@ -22,6 +22,7 @@ from .watchdog import WatchedBackend
 logger = logging.getLogger(__name__)
 
 _FAILURE_NOTICE_SECONDS = 2  # lets open streams get their error, and probes their 503
+_KEEP_ALIVE_SECONDS = 120  # longer than routers commonly keep an idle connection
 
 
 class Server:
@@ -48,7 +49,7 @@ class Server:
             await self._listen(stack)
             service = await self._load(name, watched)
             stack.callback(service.close)
-            self._engine_task = asyncio.create_task(self._run_engine(service.engine))
+            self._tasks = [asyncio.create_task(self._watch(work)) for work in (service.engine.run, watched.failure)]
             stack.push_async_callback(self._stop_engine)
             self.state.service = service
             self._cleanup = stack.pop_all()
@@ -60,7 +61,7 @@ class Server:
 
     async def wait(self) -> None:
         """Returns only by raising `BackendError`, once the backend has failed."""
-        await asyncio.shield(self._engine_task)
+        await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
         await asyncio.sleep(_FAILURE_NOTICE_SECONDS)
         raise BackendError(self.state.failure)
 
@@ -75,7 +76,13 @@ class Server:
 
     async def _listen(self, stack: AsyncExitStack) -> None:
         host, port = self._settings.host, self._settings.port
-        runner = web.AppRunner(create_app(self.state), handler_cancellation=True, access_log=None, shutdown_timeout=1)
+        runner = web.AppRunner(
+            create_app(self.state),
+            handler_cancellation=True,
+            access_log=None,
+            shutdown_timeout=1,
+            keepalive_timeout=max(self._settings.client_timeout, _KEEP_ALIVE_SECONDS),
+        )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         try:
@@ -88,7 +95,7 @@ class Server:
     async def _load(self, backend_name: str, backend: WatchedBackend) -> Service:
         settings = self._settings
         folder = await find_model(settings.model)
-        text_folder = await find_model(settings.tokenizer) if settings.tokenizer else folder
+        text_folder = await find_model(settings.tokenizer, text_only=True) if settings.tokenizer else folder
         config = await load_config(settings, folder, backend.inner, self._processors)
         if (settings.served_model_name or settings.model) in config.adapters:
             raise StartupError("--lora-modules gives an adapter the base model's name")
@@ -114,13 +121,16 @@ class Server:
             max_queue=settings.max_queue,
         )
 
-    async def _run_engine(self, engine: Engine) -> None:
+    async def _watch(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
-            await engine.run()
+            await work()
         except Exception as error:
+            if self.state.failure is not None:  # the engine and the backend may both report it
+                return
             self.state.failure = f"the backend has failed: {error}"
             logger.error(self.state.failure, exc_info=error.__cause__ if isinstance(error, BackendError) else error)
 
     async def _stop_engine(self) -> None:
-        self._engine_task.cancel()
-        await asyncio.wait([self._engine_task])
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)

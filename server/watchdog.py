@@ -67,6 +67,9 @@ class WatchedBackend(Backend):
     async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
         await self.inner.set_adapters(adapters)
 
+    async def failure(self) -> None:
+        await self.inner.failure()
+
     def release(self, slot: int) -> None:
         self.inner.release(slot)
 

@@ -11,7 +11,8 @@ from ..checkpoint import Architecture
 from ..errors import BackendError, StartupError
 from ..interface import BackendOptions, Limits, LoadConfig, Probe
 from ..model import Decoder, Ops
-from ..stepping import Runner, StepBackend
+from ..parallel import ParallelBackend, Seat
+from ..runner import Runner
 from . import vendor
 from .chips import choose_precision
 
@@ -24,14 +25,14 @@ _RANK = 30
 
 
 class AscendOptions(BackendOptions, frozen=True, kw_only=True):
-    device: Annotated[int, Meta(ge=0)] = 0  # among the visible NPUs
+    device: Annotated[int, Meta(ge=0)] = 0  # among the visible NPUs; a host's further ranks take the next ones
     block_size: Literal[128, 256, 384, 512] = 128
     cache_share: Annotated[float, Meta(gt=0, le=1)] | None = None  # of free memory; None leaves it to the chip
     fused: bool = True
     sampler: Literal["auto", "host"] = "auto"
 
 
-class AscendBackend(StepBackend):
+class AscendBackend(ParallelBackend):
     Options = AscendOptions
     options: AscendOptions
 
@@ -49,24 +50,28 @@ class AscendBackend(StepBackend):
             return Probe(False, f"{found}, but no torch-npu; {vendor.INSTALL}", rank=_RANK, idle_device=True)
         return Probe(True, found, rank=_RANK)
 
-    def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
-        self._npu = npu = vendor.open_npu(self.options.device)
-        precision = choose_precision(npu.chip, config.dtype, architecture.dtype)
-        logger.info("NPU %d: Ascend %s, %s", self.options.device, npu.chip.value, precision)
+    def open_device(self, config: LoadConfig, seat: Seat) -> None:
+        self._npu = vendor.open_npu(self.options.device + seat.local_rank)
 
         import torch
 
-        from .ops import AscendOps
-
         if config.threads is not None:
             torch.set_num_threads(config.threads)
+
+    def create_device_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
+        npu = self._npu
+        precision = choose_precision(npu.chip, config.dtype, architecture.dtype)
+        logger.info("NPU %d: Ascend %s, %s", npu.device.index, npu.chip.value, precision)
+
+        from .ops import AscendOps
+
         self._ascend_ops = AscendOps(npu, precision, architecture, self.options)
         return self._ascend_ops
 
     def create_arrays(self, ops: Ops) -> Arrays:
         return self._ascend_ops.arrays
 
-    def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
+    def create_device_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
         from .runner import AscendRunner
 
         return AscendRunner(decoder, max_tokens, max_logit_rows, self._ascend_ops.arrays, self._npu)

@@ -46,8 +46,8 @@ class Weights:
         _, file, stored_name = self._places[name]
         return tuple(file.get_slice(stored_name).get_shape())
 
-    def read(self, name: str, *shape: int) -> NDArray[Any]:
-        """The tensor in the dtype it is stored in."""
+    def read(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> NDArray[Any]:
+        """The tensor of that shape, or only a `part` of it, in the dtype it is stored in."""
         if name not in self._places:
             raise CheckpointError(f"{self._source}: tensor {name} is missing")
         path, file, stored_name = self._places[name]
@@ -58,7 +58,7 @@ class Weights:
             raise CheckpointError(
                 f"{path}: tensor {name} is {header.get_shape()}; the model's config.json implies {list(shape)}"
             )
-        tensor: NDArray[Any] = file.get_tensor(stored_name)
+        tensor: NDArray[Any] = header[part] if part else file.get_tensor(stored_name)
         return tensor
 
 

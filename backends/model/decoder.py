@@ -16,17 +16,26 @@ Around = Callable[[Callable[[Tensor, Step], Tensor], Tensor, Step], Tensor]
 
 class Decoder:
     def __init__(
-        self, architecture: Architecture, weights: Weights, ops: Ops, length: int, build: LayerBuilder | None = None
+        self,
+        architecture: Architecture,
+        weights: Weights,
+        ops: Ops,
+        length: int,
+        build: LayerBuilder | None = None,
+        span: range | None = None,
     ) -> None:
-        """`length` is the longest context that will be served."""
+        """`length` is the longest context that will be served.
+
+        A `span` loads only those layers. Unless it starts at the first, there is then no embedding and no head.
+        """
         model, parts = architecture, Parts(architecture, weights, ops)
         self.architecture, self.ops, self.length = architecture, ops, length
         self.windows = tuple(dict.fromkeys((shape.window, shape.sinks) for shape in model.layers))  # by cache group
         self.replayable = build is None  # whether a recording of a step's device calls is the whole step
 
-        table = weights.read("model.embed_tokens.weight", model.vocab_size, model.hidden_size)
-        self.embedding = ops.embedding(table, model.embedding_scale)
-        del table
+        span = span or range(len(model.layers))
+        if span.start == 0:
+            self._load_ends(parts)
         ropes = dict.fromkeys(shape.rope for shape in model.layers)
         rotaries = {rope: ops.rotary(rope.table(length), model.head_size) for rope in ropes}
 
@@ -37,7 +46,13 @@ class Decoder:
 
             return build(index, make) if build else make(ops)
 
-        self.layers = [layer(index, shape) for index, shape in enumerate(model.layers)]
+        self.layers = [layer(index, shape) for index, shape in enumerate(model.layers) if index in span]
+
+    def _load_ends(self, parts: Parts) -> None:
+        model = self.architecture
+        table = parts.weights.read("model.embed_tokens.weight", model.vocab_size, model.hidden_size)
+        self.embedding = self.ops.embedding(table, model.embedding_scale)
+        del table
         self.norm = parts.norm("model.norm")
         if model.tied_embeddings:
             self.head = self.embedding.as_head()
@@ -133,7 +148,9 @@ class Mlp:
 class SparseMlp:
     def __init__(self, parts: Parts, prefix: str, experts: Experts) -> None:
         model = parts.architecture
-        self.router = parts.linear(f"{prefix}.gate", experts.count, model.hidden_size)
+        self.router = parts.ops.exact_linear(
+            parts.weights.read(f"{prefix}.gate.weight", experts.count, model.hidden_size)
+        )
         self.mixture = parts.ops.mixture(experts, parts.experts(f"{prefix}.experts", experts), model.activation)
 
     def __call__(self, hidden: Tensor) -> Tensor:

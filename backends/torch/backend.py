@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from ...sampling import Arrays, HostSlots
 from ..batch import Batch, SlotResult
 from ..checkpoint import Architecture
-from ..errors import StartupError
+from ..errors import BackendError, StartupError
 from ..interface import Limits, LoadConfig, Probe
 from ..model import Decoder, Ops
-from ..stepping import Runner, StepBackend
+from ..parallel import ParallelBackend, Seat
+from ..runner import Runner
 from .options import TorchOptions
 from .probe import probe
 
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 _thread = threading.local()
 
 
-class TorchBackend(StepBackend):
+class TorchBackend(ParallelBackend):
     Options = TorchOptions
     options: TorchOptions
 
@@ -28,7 +29,6 @@ class TorchBackend(StepBackend):
     async def load(self, config: LoadConfig) -> Limits:
         if self.options.cache_share is not None and config.kv_cache_tokens is not None:
             raise StartupError("option cache_share and --kv-cache-tokens both size the KV cache; set only one")
-        await self._worker.run(lambda: self._open_device(config))
         try:
             return await super().load(config)
         except (RuntimeError, MemoryError) as error:
@@ -42,11 +42,13 @@ class TorchBackend(StepBackend):
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         try:
             return await super().step(batch, slots)
+        except BackendError:
+            raise
         except Exception:
             await self._worker.run(self._device.require_alive)
             raise
 
-    def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
+    def create_device_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
         device = self._device
         ops = device.create_ops(device.precision(config.dtype, architecture), architecture)
         ops.cache_share = self.options.cache_share or device.cache_share
@@ -58,10 +60,10 @@ class TorchBackend(StepBackend):
 
         return TorchArrays(self._device.place)
 
-    def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
+    def create_device_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
         return self._device.create_runner(decoder, max_tokens, max_logit_rows)
 
-    def _open_device(self, config: LoadConfig) -> None:
+    def open_device(self, config: LoadConfig, seat: Seat) -> None:
         try:
             import torch
         except (ImportError, OSError) as error:
@@ -73,7 +75,7 @@ class TorchBackend(StepBackend):
         _thread.mode.__enter__()
         if config.threads is not None:
             torch.set_num_threads(config.threads)
-        self._device = choose_device(self.options)
+        self._device = choose_device(self.options, seat)
         self._device.select()
 
 

@@ -1,21 +1,32 @@
 """From the `device` option to a device that is really there."""
 
 import torch
+from msgspec.structs import replace
 
 from .. import nvidia
 from ..errors import StartupError
+from ..parallel import Seat
 from .cuda.device import Cuda
 from .device import Cpu, Device, Mps
 from .options import TorchOptions
 from .probe import CUDA_BUILD_REMEDY
 
+_ALONE = Seat()
 
-def choose_device(options: TorchOptions) -> Device:
+
+def choose_device(options: TorchOptions, seat: Seat = _ALONE) -> Device:
+    """The ranks of a host take consecutive GPUs, from the one that the option names."""
     kind, _, index = (_best_kind() if options.device == "auto" else options.device).partition(":")
+    if seat.ranks > 1:
+        if kind == "mps":
+            raise StartupError("a model cannot be split across MPS devices; leave out the parallel sizes")
+        if options.cuda_graphs:
+            raise StartupError("option cuda_graphs does not work on a model that is split across devices")
+        options = replace(options, cuda_graphs=False)
     if kind == "cuda":
         if options.cuda_graphs and options.triton is False:
             raise StartupError("option cuda_graphs needs the Triton kernels, and option triton is off")
-        return Cuda(_gpu(int(index or 0)), options)
+        return Cuda(_gpu(int(index or 0) + seat.local_rank), options)
     if options.triton or options.cuda_graphs:
         raise StartupError(f"options triton and cuda_graphs need a CUDA device, and this is {kind}; leave them unset")
     if kind == "cpu":

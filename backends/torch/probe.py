@@ -19,7 +19,7 @@ def probe() -> Probe:
         if cuda := re.search(r"^cuda\b.*= *['\"]([\d.]+)", build or "", re.MULTILINE):
             return Probe(True, f"{gpus} NVIDIA GPU(s), torch for CUDA {cuda[1]}", _CUDA_RANK)
         remedy = _INSTALL if build is None else CUDA_BUILD_REMEDY
-        return Probe(False, f"{gpus} NVIDIA GPU(s), but {remedy}", _CUDA_RANK, idle_device=True)
+        return Probe(build is not None, f"{gpus} NVIDIA GPU(s), but {remedy}", _CUDA_RANK, idle_device=True)
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         if build is None:
             return Probe(False, f"an Apple GPU, but {_INSTALL}", _MPS_RANK, idle_device=True)

@@ -93,7 +93,7 @@ def pretend(monkeypatch, folder, machine, build):
         ("plain", None, False, 0, False, "pip install 'slotserve[torch]'"),
         ("plain", CUDA_BUILD, True, 0, False, "on the CPU"),
         ("nvidia", CUDA_BUILD, True, 20, False, "CUDA 12.8"),
-        ("nvidia", CPU_BUILD, False, 20, True, "built without CUDA"),
+        ("nvidia", CPU_BUILD, True, 20, True, "built without CUDA"),
         ("nvidia", None, False, 20, True, "pip install 'slotserve[torch]'"),
         ("mac", CPU_BUILD, True, 10, False, "MPS"),
         ("mac", None, False, 10, True, "pip install 'slotserve[torch]'"),
@@ -106,10 +106,11 @@ def test_probe(tmp_path, monkeypatch, machine, build, usable, rank, idle, said):
     assert said in found.detail
 
 
-def test_auto_warns_of_an_idle_gpu(tmp_path, monkeypatch, warnings):
+@pytest.mark.parametrize("build", [None, CPU_BUILD])
+def test_auto_warns_of_an_idle_gpu(tmp_path, monkeypatch, warnings, build):
     entries = registry._entries()
     monkeypatch.setattr(registry, "_entries", lambda: {name: entries[name] for name in ("cpu", "torch")})
-    pretend(monkeypatch, tmp_path, "nvidia", None)
+    pretend(monkeypatch, tmp_path, "nvidia", build)
     assert registry.choose("auto")[0] == "cpu"
     assert ["slotserve[torch]" in text for text in warnings()] == [True]
 

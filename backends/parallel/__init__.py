@@ -1,0 +1,9 @@
+"""One model across several devices, a process for each. Rank 0 serves and samples, and the others follow it.
+
+`collectives`, `experts` and `shard` import torch, so the other modules import them only once a device is open.
+"""
+
+from .backend import ParallelBackend
+from .layout import Seat, torchrun_seat
+
+__all__ = ["ParallelBackend", "Seat", "torchrun_seat"]
