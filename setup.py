@@ -13,6 +13,7 @@ LEVELS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     LEVELS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     LEVELS["avx512"] = [*LEVELS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+    LEVELS["avx512vnni"] = [*LEVELS["avx512"], "-mavx512vnni", "-mavx512bf16"]  # bf16 runs only where it is present
 
 
 class BuildEachLevelApart(build_ext):

@@ -92,6 +92,11 @@ class Arrays(ABC):
         shifted = logits - self.row_max(logits)
         return shifted - self.log(self.row_sum(self.exp(shifted)))
 
+    def kth_largest(self, array: Array, counts: NDArray[np.int64]) -> Array:
+        """`[rows, 1]`. `counts` is on the host, and a row whose count is 0 may give anything."""
+        best, _ = self.top(array, int(counts.max()))
+        return self.take(best, self.upload(np.maximum(counts - 1, 0)[:, None]))
+
     def nucleus_floor(self, logits: Array, top_p: Array, floor: Array) -> Array:
         """The highest cut that keeps `top_p` of the probability found at or above `floor`.
 
@@ -165,6 +170,10 @@ class NumpyArrays(Arrays):
             candidates = np.flatnonzero(~(values < least))
             index[row] = candidates[np.argsort(-values[candidates], kind="stable")[:count]]
         return self.take(array, index), index
+
+    def kth_largest(self, array: Array, counts: NDArray[np.int64]) -> Array:
+        values = [np.partition(row, -count)[-count] if count else 0 for row, count in zip(array, counts, strict=True)]
+        return np.array(values, np.float32)[:, None]
 
     def take(self, array: Array, index: Array) -> Array:
         return array[_row_numbers(index), index]

@@ -31,9 +31,7 @@ def top_k(logits: Array, draws: Draws, floor: Array) -> Array:
     counts = np.where(asked < logits.shape[1], asked, 0)
     if not counts.any():
         return floor
-    best, _ = draws.arrays.top(logits, int(counts.max()))
-    cut = draws.arrays.take(best, draws.per_row(np.maximum(counts - 1, 0)))
-    return _raised(draws, floor, cut, draws.per_row(counts > 0))
+    return _raised(draws, floor, draws.arrays.kth_largest(logits, counts), draws.per_row(counts > 0))
 
 
 def top_p(logits: Array, draws: Draws, floor: Array) -> Array:

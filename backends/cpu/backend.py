@@ -11,9 +11,10 @@ from ..interface import BackendOptions, LoadConfig, Probe, Speculation
 from ..model import Decoder, Ops
 from ..model.reference import NumpyOps
 from ..stepping import Runner, StepBackend
-from .library import Library, built_levels
+from .arrays import KernelArrays
+from .library import Library, built_levels, processor_has
 from .ops import KernelOps
-from .panels import Packer
+from .panels import Format, Packer
 from .runner import ReplayRunner
 
 logger = logging.getLogger(__name__)
@@ -22,13 +23,16 @@ _NOT_BUILT = "the C kernels are not built, so slow NumPy runs instead; install a
 
 
 class CpuOptions(BackendOptions, frozen=True, kw_only=True):
-    isa: Literal["auto", "avx512", "avx2", "portable", "numpy"] = "auto"
+    isa: Literal["auto", "avx512vnni", "avx512", "avx2", "portable", "numpy"] = "auto"
+    kv_dtype: Literal["float32", "float16"] = "float32"
+    arithmetic: Literal["float32", "bfloat16"] = "float32"  # of the products in linear layers
 
 
 class CpuBackend(StepBackend):
     Options = CpuOptions
     options: CpuOptions
 
+    refuses = tuple(name for name in StepBackend.refuses if name != "quantization")
     default_speculation = Speculation("ngram")
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 96  # enough to fill the multipliers; more only lengthens the gaps in a stream
@@ -43,19 +47,33 @@ class CpuBackend(StepBackend):
         level = levels[0] if self.options.isa == "auto" else self.options.isa
         if level not in levels:
             raise StartupError(f"isa {level!r} is not available here; these are: {', '.join(levels)}")
-        # Arithmetic is float32 throughout, so widening the weights would cost memory and change nothing.
-        dtype = None if config.dtype in ("auto", "float32") else np.dtype(config.dtype)
         if level != "numpy":
-            library = Library(level, config.threads or host.usable_cores())
-            return KernelOps(library, Packer(library, dtype))
+            return self._kernel_ops(config, level)
         if self.options.isa == "auto":
             logger.warning(_NOT_BUILT)
-        if dtype is not None or config.threads is not None:
-            raise StartupError("--dtype and --threads need the C kernels, and NumPy is running instead")
+        asked = config.dtype not in ("auto", "float32") or config.threads or config.quantization
+        if asked or self.options != CpuOptions(isa=self.options.isa):
+            raise StartupError("--dtype, --threads, --quantization and the cpu options need the C kernels, not NumPy")
         return NumpyOps()
 
+    def _kernel_ops(self, config: LoadConfig, level: str) -> KernelOps:
+        paired, precision = None, str(self.options.kv_dtype)
+        if config.quantization and self.options.arithmetic != "float32":
+            raise StartupError("--quantization int8 has its own arithmetic; unset the arithmetic option")
+        if self.options.arithmetic == "bfloat16":
+            if not (level == "avx512vnni" and processor_has("bf16")):
+                logger.warning("without this processor's own bf16 instructions, bfloat16 arithmetic is only slower")
+                level = "avx512" if level == "avx512vnni" else level
+            paired, precision = Format.BFLOAT16_PAIRS, "bfloat16"
+        elif config.quantization:
+            paired, precision = Format.INT8, "int8"
+        # Weights are widened as they are read, so holding them as float32 would cost memory and change nothing.
+        dtype = None if config.dtype in ("auto", "float32") else np.dtype(config.dtype)
+        library = Library(level, config.threads or host.usable_cores())
+        return KernelOps(library, Packer(library, dtype, paired), Format[self.options.kv_dtype.upper()], precision)
+
     def create_arrays(self, ops: Ops) -> Arrays:
-        return NumpyArrays()
+        return KernelArrays(ops.library) if isinstance(ops, KernelOps) else NumpyArrays()
 
     def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
         if isinstance(decoder.ops, KernelOps):

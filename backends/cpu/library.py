@@ -13,8 +13,12 @@ def built_levels() -> list[str]:
     """The instruction levels that are both compiled and runnable here, best first."""
     if find_spec("._portable", __package__) is None:
         return []
-    supported = import_module("._portable", __package__).supported_levels()
-    return [level for level in supported if find_spec(f"._{level}", __package__)]
+    supported = [level for level in ("avx512vnni", "avx512", "avx2") if processor_has(level)]
+    return [*(level for level in supported if find_spec(f"._{level}", __package__)), "portable"]
+
+
+def processor_has(feature: str) -> bool:
+    return bool(import_module("._portable", __package__).processor_features()[feature])
 
 
 class Library:

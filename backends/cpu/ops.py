@@ -26,7 +26,7 @@ from ..model import (
     Weight,
 )
 from .library import Library
-from .panels import FORMATS, Packer, Panels, padded
+from .panels import Format, Packer, Panels, padded
 from .program import Matrix, Program
 
 _SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {  # `linear` and `cubic` of `Gate` in rowwise.c
@@ -63,8 +63,8 @@ class KernelOps(Ops):
     rows_per_overhead = 6
     program: Program
 
-    def __init__(self, library: Library, packer: Packer) -> None:
-        self.library, self._packer = library, packer
+    def __init__(self, library: Library, packer: Packer, cache_format: Format, precision: str) -> None:
+        self.library, self._packer, self.cache_format, self.precision = library, packer, cache_format, precision
         self.block_size = library.block_size
         self.step = KernelStep()
 
@@ -79,17 +79,21 @@ class KernelOps(Ops):
         return _Embedding(self, self._packer.pack(weight), float(scale))
 
     def lookup(self, table: Weight, by: LookupKey) -> Callable[[KernelStep], Matrix]:
-        return _Embedding(self, self._packer.pack(table), 1.0, by)
+        return _Embedding(self, self._packer.pack_exactly(table), 1.0, by)
 
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         panels = self._packer.pack(weight)
         offsets = None if bias is None else np.pad(bias.astype(np.float32), (0, self.library.panel_group))
         return lambda tensor: self.project(tensor, panels, offsets)
 
+    def exact_linear(self, weight: Weight) -> Function:
+        panels = self._packer.pack_exactly(weight)
+        return lambda tensor: self.project(tensor, panels)
+
     def project(self, tensor: Matrix, panels: Panels, bias: NDArray[np.float32] | None = None) -> Matrix:
-        tiles, out = self.program.matrix(tensor.rows, tensor.width), self.program.matrix(tensor.rows, panels.outputs)
-        self.program.record("tile_rows", tensor, tiles.data)
-        self.program.record("matmul", tiles.data, panels, bias, out)
+        tiles, scales, out = (self.program.matrix(tensor.rows, width) for width in (tensor.width, 1, panels.outputs))
+        self.program.record("tile_rows", tensor, panels, tiles.data, scales.data)
+        self.program.record("matmul", tiles.data, scales.data, panels, bias, out)
         return out
 
     def norm(self, weight: Weight, eps: float) -> Function:
@@ -176,9 +180,8 @@ class _Embedding:
 class _Attention:
     def __init__(self, ops: KernelOps, shape: AttentionShape) -> None:
         self._ops, self._shape = ops, shape
-        self._dtype = np.dtype(np.float32)
         features = shape.kv_heads * padded(shape.head_size, ops.library.chunk)
-        self.block_bytes = 2 * ops.block_size * features * self._dtype.itemsize
+        self.block_bytes = 2 * ops.block_size * features * (2 if ops.cache_format is Format.FLOAT16 else 4)
 
     def allocate(self, blocks: int) -> None:
         self._pages = host.untouched((blocks, self.block_bytes), np.uint8)
@@ -188,7 +191,7 @@ class _Attention:
 
     def __call__(self, queries: Matrix, keys: Matrix, values: Matrix, step: KernelStep) -> Matrix:
         shape, program = self._shape, self._ops.program
-        cache = (self._pages, shape.kv_heads, shape.head_size, FORMATS.index(self._dtype), shape.group)
+        cache = (self._pages, shape.kv_heads, shape.head_size, self._ops.cache_format, shape.group)
         span = (shape.window or 2**31, shape.sinks, shape.causal)
         out = program.matrix(queries.rows, queries.width)
         program.record("remember", step.struct, keys, values, cache)

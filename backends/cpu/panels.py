@@ -1,8 +1,8 @@
 """Weights, repacked at load into the panels that the kernels read."""
 
+import enum
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,10 +10,18 @@ from .. import host
 from ..model import Weight
 from .library import Library
 
-FORMATS = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))  # as `Format` in tile.h
-
 _SLAB_BYTES = 256 * 2**20
 _HUGE_PAGE = 2 * 2**20
+
+
+class Format(enum.IntEnum):
+    """`Format` of tile.h."""
+
+    FLOAT32 = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+    INT8 = 3
+    BFLOAT16_PAIRS = 4
 
 
 class Panels(NamedTuple):
@@ -22,24 +30,42 @@ class Panels(NamedTuple):
     data: NDArray[Any]
     outputs: int
     inputs: int
-    format: int
+    format: Format
+    scales: NDArray[np.float32] | None = None
 
 
 class Packer:
     """Packs matrices end to end on huge pages, so that a pass over them rarely misses the TLB."""
 
-    def __init__(self, library: Library, dtype: np.dtype[Any] | None) -> None:
-        """With no `dtype`, weights keep the one they are stored in."""
-        self._library, self._dtype = library, dtype
+    def __init__(self, library: Library, dtype: np.dtype[Any] | None, paired: Format | None = None) -> None:
+        """With no `dtype`, weights keep the one they are stored in. `paired` is a format to convert them to."""
+        self._library, self._dtype, self._paired = library, dtype, paired
         self._free = np.zeros(0, np.uint8)
 
     def pack(self, weight: Weight) -> Panels:
         weight = np.ascontiguousarray(weight, self._dtype)
-        outputs, inputs = weight.shape
-        size = padded(outputs, self._library.panel_group) * padded(inputs, self._library.chunk) * weight.itemsize
-        panels = Panels(self._reserve(size), outputs, inputs, FORMATS.index(weight.dtype))
+        if self._paired is None:
+            return self._as_floats(weight, self._reserve(self._size(weight, weight.itemsize)))
+        size = self._size(weight, 1 if self._paired is Format.INT8 else 2, 2)
+        scales = np.zeros(len(weight) + self._library.panel_group, np.float32) if self._paired is Format.INT8 else None
+        panels = Panels(self._reserve(size), len(weight), weight.shape[1], self._paired, scales)
+        self._library.call("pair_weights", self.pack_exactly(weight), panels)
+        return panels
+
+    def pack_exactly(self, weight: Weight) -> Panels:
+        """In memory of its own, which is given back once the panels are dropped."""
+        weight = np.ascontiguousarray(weight)
+        room = np.zeros(self._size(weight, weight.itemsize) + 64, np.uint8)
+        return self._as_floats(weight, room[-room.ctypes.data % 64 :])
+
+    def _as_floats(self, weight: Weight, room: NDArray[np.uint8]) -> Panels:
+        panels = Panels(room, len(weight), weight.shape[1], Format[weight.dtype.name.upper()])
         self._library.call("pack_weights", weight, panels)
         return panels
+
+    def _size(self, weight: Weight, itemsize: int, inputs_per_word: int = 1) -> int:
+        inputs = padded(weight.shape[1], self._library.chunk * inputs_per_word)
+        return padded(len(weight), self._library.panel_group) * inputs * itemsize
 
     def _reserve(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._free):

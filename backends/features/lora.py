@@ -109,7 +109,7 @@ class _AdaptedDecoder(Decoder):
         ]
         for padded, (_, rows, update) in zip(ups, found, strict=True):
             padded[rows.start : rows.stop] = update.up
-        down = ops.linear(np.concatenate([update.down for *_, update in found]))
-        up = ops.linear(np.concatenate(ups, axis=1)[site.order])
+        down = ops.exact_linear(np.concatenate([update.down for *_, update in found]))
+        up = ops.exact_linear(np.concatenate(ups, axis=1)[site.order])
         mask = ops.lookup((np.arange(last_number + 1)[:, None] == owners).astype(np.float32), "adapters")
         return lambda tensor: ops.add(plain(tensor), up(ops.multiply(down(tensor), mask(self._step))))

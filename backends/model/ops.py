@@ -118,6 +118,10 @@ class Ops(ABC):
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         """`weight` is `[outputs, inputs]`."""
 
+    def exact_linear(self, weight: Weight) -> Function:
+        """As `linear`, for a small matrix that must not be quantized."""
+        return self.linear(weight)
+
     @abstractmethod
     def norm(self, weight: Weight, eps: float) -> Function:
         """RMS norm of each run of `len(weight)` features: a whole row, or one head."""

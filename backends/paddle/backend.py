@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from functools import cache
 from typing import Annotated
 
 import msgspec
@@ -11,6 +12,7 @@ from ..errors import BackendError, StartupError
 from ..interface import BackendOptions, Limits, LoadConfig, Probe
 from ..model import Decoder, Ops
 from ..stepping import Runner, StepBackend
+from ..worker import Worker
 from . import install
 
 
@@ -21,9 +23,22 @@ class PaddleOptions(BackendOptions, frozen=True, kw_only=True):
     flash_attention: bool | None = None  # None takes it where the device and dtype have it
 
 
+@cache
+class _LastingWorker(Worker):
+    """Paddle leaves eager mode when the thread that imported it ends, so one thread serves the whole process."""
+
+    def stop(self) -> None:
+        pass
+
+
 class PaddleBackend(StepBackend):
     Options = PaddleOptions
     options: PaddleOptions
+
+    def __init__(self, options: BackendOptions | None = None) -> None:
+        super().__init__(options)
+        self._worker.stop()
+        self._worker = _LastingWorker()
 
     @classmethod
     def probe(cls) -> Probe:

@@ -183,7 +183,8 @@ static void attend(const Attend *op, int64_t task, int64_t tasks) {
     Pages pages = {&op->cache, block_table(&op->cache, op->step, sequence), kv_head, blocks};
     for (int64_t span = op->sinks ? 0 : tiles[0].first_seen[0] / BLOCK / SPAN; span * SPAN < blocks; span++)
         for (Tile *tile = tiles; tile < tiles + count; tile++) {
-#define CALL(n) attend_span(tile, &pages, span, n, FLOAT32)
+#define CALL(n) \
+    op->cache.format == FLOAT16 ? attend_span(tile, &pages, span, n, FLOAT16) : attend_span(tile, &pages, span, n, FLOAT32)
             WITH_CONSTANT_ROWS(tile->rows, CALL)
 #undef CALL
         }

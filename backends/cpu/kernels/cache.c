@@ -10,20 +10,30 @@ typedef struct {
 // Scattered writes miss the processor's cache, so even a few rows are worth sharing out.
 static int64_t remember_tasks(const Remember *op, int threads) { return least(ceiling(*op->keys.rows, 4), threads); }
 
+INLINE void remember_head(const Cache *cache, char *page, int64_t offset, const float *key, const float *value, Format format) {
+    int64_t size = cache->head_size, bytes = element_bytes(format);
+    char *keys = page + (offset / PANEL * padded_head_size(cache) * PANEL + offset % PANEL) * bytes;
+    for (int64_t feature = 0; feature < size; feature += LANES) {
+        Floats key_part = load_some(key + feature, size - feature), value_part = load_some(value + feature, size - feature);
+        char *values = page + page_bytes(cache) + ((feature / PANEL * BLOCK + offset) * PANEL + feature % PANEL) * bytes;
+        if (format == FLOAT16) store_low_halves(values, to_halves(value_part)), key_part = (Floats)to_halves(key_part);
+        else store(values, value_part);
+        UNROLLED for (int lane = 0; lane < LANES; lane++)  // little-endian, so a half is the start of its lane
+            memcpy(keys + (feature + lane) * PANEL * bytes, (char *)&key_part + 4 * lane, bytes);
+    }
+}
+
 static void remember(const Remember *op, int64_t task, int64_t tasks) {
-    const Cache *cache = &op->cache;
-    int64_t size = cache->head_size, padded = padded_head_size(cache);
+    const Cache cache = op->cache;
     FOR_ROWS(row, op->keys) {
-        int64_t position = op->step->positions[row], offset = position % BLOCK;
-        int64_t block = block_table(cache, op->step, op->step->token_sequences[row])[position / BLOCK];
-        for (int64_t head = 0; head < cache->kv_heads; head++) {
-            const float *key = row_of(&op->keys, row) + head * size, *value = row_of(&op->values, row) + head * size;
-            float *keys = (float *)keys_of(cache, block, head), *values = keys + BLOCK * padded;
-            keys += offset / PANEL * padded * PANEL + offset % PANEL;
-            for (int64_t feature = 0; feature < size; feature++) keys[feature * PANEL] = key[feature];
-            for (int64_t feature = 0; feature < size; feature += LANES)
-                store(values + (feature / PANEL * BLOCK + offset) * PANEL + feature % PANEL,
-                      load_some(value + feature, size - feature));
+        int64_t position = op->step->positions[row];
+        int64_t block = block_table(&cache, op->step, op->step->token_sequences[row])[position / BLOCK];
+        for (int64_t head = 0; head < cache.kv_heads; head++) {
+            const float *key = row_of(&op->keys, row) + head * cache.head_size;
+            const float *value = row_of(&op->values, row) + head * cache.head_size;
+            char *page = keys_of(&cache, block, head);
+            if (cache.format == FLOAT16) remember_head(&cache, page, position % BLOCK, key, value, FLOAT16);
+            else remember_head(&cache, page, position % BLOCK, key, value, FLOAT32);
         }
     }
 }

@@ -1,35 +1,10 @@
-// A linear layer, in two kernels: rows are gathered into tiles, then each tile meets each panel of weights.
+// A linear layer: each tile of rows, as tiling.c laid them out, meets each panel of weights.
 #include "panels.h"
 
 #define TILES_PER_TASK (192 / TILE)  // bounds the rows that must stay in cache while panels stream past
 
-INLINE int64_t count_tiles(const Matrix *matrix) { return ceiling(*matrix->rows, TILE); }
-
 typedef struct {
-    Matrix in;
-    float *tiles;  // [tile][chunk][row][CHUNK], with rows shared evenly between tiles
-} TileRows;
-
-static int64_t tile_rows_tasks(const TileRows *op, int threads) {
-    return least(row_tasks(&op->in, threads), count_tiles(&op->in));
-}
-
-static void tile_rows(const TileRows *op, int64_t task, int64_t tasks) {
-    int64_t tiles = count_tiles(&op->in), width = op->in.width, padded = ceiling(width, CHUNK) * CHUNK;
-    for (Range mine = share(tiles, task, tasks); mine.start < mine.end; mine.start++) {
-        Range rows = share(*op->in.rows, mine.start, tiles);
-        float *to = op->tiles + rows.start * padded;
-        for (int64_t first = 0; first < padded; first += CHUNK)
-            for (int64_t row = rows.start; row < rows.end; row++)
-                UNROLLED for (int64_t input = first; input < first + CHUNK; input += LANES, to += LANES)
-                    store(to, load_some(row_of(&op->in, row) + input, width - input));
-    }
-}
-
-KERNEL(tile_rows, TileRows);
-
-typedef struct {
-    const float *tiles;
+    const float *tiles, *row_scales;
     Panels weights;
     const float *bias;  // padded like the panels, or NULL
     Matrix out;         // padded likewise
@@ -37,7 +12,7 @@ typedef struct {
 
 INLINE void multiply(const Matmul *op, int64_t first_row, int64_t first_panel, Ahead ahead, int rows, int panels,
                      Format format) {
-    int64_t chunks = ceiling(op->weights.inputs, CHUNK), panel_bytes = bytes_per_panel(&op->weights);
+    int64_t chunks = words_per_row(&op->weights) / CHUNK, panel_bytes = bytes_per_panel(&op->weights);
     const float *chunk = op->tiles + first_row * chunks * CHUNK;
     const char *weights = op->weights.data + first_panel * panel_bytes;
     Floats sums[TILE][2];
@@ -49,6 +24,9 @@ INLINE void multiply(const Matmul *op, int64_t first_row, int64_t first_panel, A
             UNROLLED for (int half = 0; half < 2; half++) {
                 int64_t column = (first_panel + panel) * PANEL + half * LANES;
                 Floats sum = sums[panel * rows + row][half];
+                if (format == INT8)
+                    sum = __builtin_convertvector((Ints)sum, Floats) * load(op->weights.scales + column) *
+                          op->row_scales[first_row + row];
                 store(row_of(&op->out, first_row + row) + column, op->bias ? sum + load(op->bias + column) : sum);
             }
 }
@@ -83,6 +61,8 @@ static void matmul(const Matmul *op, int64_t task, int64_t tasks) {
     Range tiles = share(count_tiles(&op->out), task / groups, tasks / groups);
     if (op->weights.format == BFLOAT16) multiply_group(op, tiles, task % groups, BFLOAT16);
     else if (op->weights.format == FLOAT16) multiply_group(op, tiles, task % groups, FLOAT16);
+    else if (op->weights.format == INT8) multiply_group(op, tiles, task % groups, INT8);
+    else if (op->weights.format == BFLOAT16_PAIRS) multiply_group(op, tiles, task % groups, BFLOAT16_PAIRS);
     else multiply_group(op, tiles, task % groups, FLOAT32);
 }
 

@@ -1,13 +1,16 @@
 // The Python module. It is built once for each instruction level, and named after it.
 #include <Python.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #include "cache.h"
 #include "panels.h"
 #include "pool.h"
 
 #define EACH_KERNEL(X) \
-    X(attend) X(combine) X(embed) X(gate) X(gather) X(gelu) X(matmul) X(norm) X(pack_weights) X(remember) X(rotate) \
-    X(route) X(scatter) X(tile_rows)
+    X(attend) X(combine) X(draw) X(embed) X(gate) X(gather) X(gelu) X(matmul) X(norm) X(nucleus) X(pack_weights) \
+    X(pair_weights) X(remember) X(rotate) X(route) X(scatter) X(tile_rows) X(top)
 
 #define DECLARE(name) extern const Kernel name##_kernel;
 EACH_KERNEL(DECLARE)
@@ -18,15 +21,16 @@ static PyObject *kernels(PyObject *module, PyObject *unused) {
     return Py_BuildValue("{" EACH_KERNEL(FORMAT) "}" EACH_KERNEL(ENTRY));
 }
 
-static PyObject *supported_levels(PyObject *module, PyObject *unused) {
+static PyObject *processor_features(PyObject *module, PyObject *unused) {
+    bool avx2 = false, avx512 = false, vnni = false, bf16 = false;
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-        return avx512 ? Py_BuildValue("(sss)", "avx512", "avx2", "portable") : Py_BuildValue("(ss)", "avx2", "portable");
-    }
+    avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    unsigned eax, ebx, ecx, edx;  // older compilers have no names for these two
+    vnni = avx512 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ecx >> 11 & 1;
+    bf16 = vnni && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
 #endif
-    return Py_BuildValue("(s)", "portable");
+    return Py_BuildValue("{sisisisi}", "avx2", avx2, "avx512", avx512, "avx512vnni", vnni, "bf16", bf16);
 }
 
 static void drop_pool(PyObject *capsule) { pool_destroy(PyCapsule_GetPointer(capsule, "pool")); }
@@ -58,7 +62,7 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef functions[] = {
     {"kernels", kernels, METH_NOARGS, "Each kernel's address, and the size of its arguments."},
-    {"supported_levels", supported_levels, METH_NOARGS, "The levels that this processor can run, best first."},
+    {"processor_features", processor_features, METH_NOARGS, "Which instructions this processor has."},
     {"create_pool", create_pool, METH_VARARGS, "Start a thread pool."},
     {"run", run, METH_VARARGS, "Run a program on a pool, without the GIL."},
     {0},

@@ -38,17 +38,21 @@ typedef struct {
 
 static int64_t embed_tasks(const Embed *op, int threads) { return row_tasks(&op->out, threads); }
 
+INLINE float weight_at(const Panels *panels, int64_t output, int64_t input) {
+    const char *panel = panels->data + output / PANEL * bytes_per_panel(panels);
+    int64_t lane = output % PANEL, in_pairs = (input / 2 * PANEL + lane) * 2 + input % 2;
+    if (panels->format == INT8) return ((const int8_t *)panel)[in_pairs] * panels->scales[output];
+    if (panels->format == BFLOAT16_PAIRS) return ((Floats)(Words){(uint32_t)((const uint16_t *)panel)[in_pairs] << 16})[0];
+    Floats wide[2];
+    widen(panel + input * PANEL * element_bytes(panels->format), panels->format, wide);
+    return wide[lane / LANES][lane % LANES];
+}
+
 static void embed(const Embed *op, int64_t task, int64_t tasks) {
     const int32_t *keys[] = {op->step->tokens, op->step->positions, op->step->adapters};
-    FOR_ROWS(row, op->out) {
-        int64_t token = keys[op->by][row], lane = token % PANEL;
-        const char *panel = op->table.data + token / PANEL * bytes_per_panel(&op->table);
-        for (int64_t input = 0; input < op->table.inputs; input++) {
-            Floats wide[2];
-            widen(panel + input * PANEL * element_bytes(op->table.format), op->table.format, wide);
-            row_of(&op->out, row)[input] = wide[lane / LANES][lane % LANES] * (float)op->scale;
-        }
-    }
+    const Panels table = op->table;
+    FOR_ROWS(row, op->out) for (int64_t input = 0, key = keys[op->by][row]; input < table.inputs; input++)
+        row_of(&op->out, row)[input] = weight_at(&table, key, input) * (float)op->scale;
 }
 
 KERNEL(embed, Embed);

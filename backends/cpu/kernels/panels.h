@@ -8,10 +8,17 @@
 typedef struct {
     char *data;
     int64_t outputs, inputs, format;
+    float *scales;  // of each output's integers, for INT8
 } Panels;
 
 #define PANEL_GROUP 2  // one row alone needs this many panels to keep the multipliers busy
 
-INLINE int64_t bytes_per_panel(const Panels *panels) {
-    return ceiling(panels->inputs, CHUNK) * CHUNK * PANEL * element_bytes(panels->format);
+INLINE int64_t words_per_row(const Panels *panels) {
+    return ceiling(panels->inputs, is_paired(panels->format) ? 2 * CHUNK : CHUNK) * CHUNK;
 }
+
+INLINE int64_t bytes_per_panel(const Panels *panels) {
+    return words_per_row(panels) * PANEL * element_bytes(panels->format);
+}
+
+INLINE int64_t count_tiles(const Matrix *matrix) { return ceiling(*matrix->rows, TILE); }

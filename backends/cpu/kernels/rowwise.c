@@ -96,7 +96,7 @@ static int64_t gelu_tasks(const Gelu *op, int threads) { return row_tasks(&op->o
 static void gelu(const Gelu *op, int64_t task, int64_t tasks) {
     static const float terms[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
     FOR_ROWS(row, op->out) for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
-        Floats x = load_some(row_of(&op->in, row) + i, left), size = (Floats)((Words)x & 0x7FFFFFFF) * 0.70710678f;
+        Floats x = load_some(row_of(&op->in, row) + i, left), size = magnitude(x) * 0.70710678f;
         Floats t = 1 / multiply_add(size, splat(0.3275911f), splat(1)), sum = splat(terms[0]);
         UNROLLED for (int term = 1; term < 5; term++) sum = multiply_add(sum, t, splat(terms[term]));
         Floats tail = 0.5f * sum * t * exp_nonpositive(-size * size);

@@ -4,15 +4,19 @@
 // of multiply-adds in input order, so neither the batch, the tiling nor the thread count can change a bit of it.
 #pragma once
 
-#include "vector.h"
+#include "pairs.h"
 
 #define PANEL (2 * LANES)
 #define CHUNK 32                       // inputs lie in chunks, [row][CHUNK], so that one pointer reaches every row
 #define TILE (LANES == 16 ? 12 : 6)    // as many rows as the registers can hold sums for
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16 } Format;
+// The last two are paired: an "input" below is then two neighbouring ones, as 16 bits each in one word.
+// INT8 weights meet rows of 16-bit integers, and their sums are exact.
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, BFLOAT16_PAIRS } Format;
 
-INLINE int64_t element_bytes(Format format) { return format == FLOAT32 ? 4 : 2; }
+INLINE bool is_paired(Format format) { return format >= INT8; }
+
+INLINE int64_t element_bytes(Format format) { return format == FLOAT32 || format == BFLOAT16_PAIRS ? 4 : 2; }
 
 // In bfloat16, outputs i and LANES + i share a 32-bit lane, so that a shift and a mask widen them.
 INLINE int64_t place_in_panel(int64_t output, Format format) {
@@ -25,9 +29,22 @@ INLINE void widen(const char *weights, Format format, Floats wide[2]) {
         wide[0] = (Floats)(pairs << 16), wide[1] = (Floats)(pairs & 0xFFFF0000);
     } else if (format == FLOAT16) {
         wide[0] = load_halves(weights), wide[1] = load_halves(weights + 2 * LANES);
+    } else if (format == INT8) {
+        wide[0] = load_bytes_as_shorts(weights), wide[1] = load_bytes_as_shorts(weights + 2 * LANES);
     } else {
         wide[0] = load(weights), wide[1] = load(weights + 4 * LANES);
     }
+}
+
+INLINE Floats add_products(Floats inputs, Floats weights, Floats sums, Format format) {
+    if (format == INT8) return add_short_products(inputs, weights, sums);
+    return format == BFLOAT16_PAIRS ? add_bfloat_products(inputs, weights, sums) : multiply_add(inputs, weights, sums);
+}
+
+INLINE Floats splat_word(const float *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return (Floats)(word + (Words){0});
 }
 
 // Memory to fetch while computing, `step` bytes for each input.
@@ -45,8 +62,8 @@ INLINE void accumulate(Floats sums[][2], const float *chunk, int64_t count, cons
             widen(weights + panel * panel_bytes + input * PANEL * element_bytes(format), format, wide);
             __builtin_prefetch(ahead->next + panel * panel_bytes, 0, 2);
             UNROLLED for (int row = 0; row < rows; row++) {
-                Floats value = splat(chunk[row * CHUNK + input]), *sum = sums[panel * rows + row];
-                sum[0] = multiply_add(value, wide[0], sum[0]), sum[1] = multiply_add(value, wide[1], sum[1]);
+                Floats value = splat_word(chunk + row * CHUNK + input), *sum = sums[panel * rows + row];
+                UNROLLED for (int half = 0; half < 2; half++) sum[half] = add_products(value, wide[half], sum[half], format);
             }
         }
         ahead->next += ahead->step;

@@ -64,6 +64,8 @@ INLINE void store_some(float *to, Floats vector, int64_t count) {
     for (int lane = 0; lane < count; lane++) to[lane] = lanes[lane];
 }
 
+INLINE Floats magnitude(Floats values) { return (Floats)((Words)values & 0x7FFFFFFF); }
+
 INLINE Floats choose(Ints mask, Floats chosen, Floats otherwise) {
     return (Floats)((mask & (Ints)chosen) | (~mask & (Ints)otherwise));
 }

@@ -1,0 +1,104 @@
+import asyncio
+
+import pytest
+import torch
+
+from slotserve.sampling import SamplingParams
+from slotserve.server.engine import Job
+from slotserve.server.engine.beams import search_beams
+from tests.support.checkpoints import FAMILIES, oracle_logprobs, save_tiny
+from tests.support.engines import cpu, generate, running_engine
+from tests.support.http import CHAT, COMPLETIONS, HI, connect, serving, until
+
+PROMPT = list(range(10, 55))
+
+
+async def beams(engine, width, length_penalty=1.0, **params):
+    with search_beams(engine, [Job(PROMPT, SamplingParams(**params))], width, length_penalty) as stream:
+        return sorted([output async for outputs in stream for output in outputs], key=lambda output: output.index)
+
+
+def oracle_beams(model, prompt, width, ends, **options):
+    rows = model.generate(
+        torch.tensor([prompt]),
+        num_beams=width,
+        num_return_sequences=width,
+        do_sample=False,
+        eos_token_id=ends,
+        pad_token_id=ends[0],
+        **options,
+    )[:, len(prompt) :].tolist()
+    return [row[: next((index + 1 for index, token in enumerate(row) if token in ends), None)] for row in rows]
+
+
+@pytest.mark.parametrize(("width", "penalty", "least"), [(2, 1.0, 0), (4, 0.0, 0), (5, 2.0, 0), (3, -0.5, 6)])
+async def test_beams_equal_transformers(tmp_path, backend, width, penalty, least):
+    oracle = save_tiny(tmp_path, "gemma3_text", **FAMILIES["gemma3_text"])
+    ends = oracle_beams(oracle, PROMPT, 2, [0], max_new_tokens=5)[0][3:]  # so that beams really do end early
+    async with running_engine(backend(), tmp_path, end_ids=frozenset(ends)) as engine:
+        outputs = await beams(engine, width, penalty, max_tokens=24, min_tokens=least)
+        assert engine.scheduler.cache.usage == 0
+    expected = oracle_beams(
+        oracle, PROMPT, width, ends, max_new_tokens=24, min_new_tokens=least, length_penalty=penalty
+    )
+    assert [output.tokens for output in outputs] == expected
+    for output in outputs:
+        rows = oracle_logprobs(oracle, PROMPT + output.tokens)[len(PROMPT) - 1 : -1]
+        assert output.cumulative_logprob == pytest.approx(rows[range(len(rows)), output.tokens].sum(), abs=2e-3)
+
+
+class Counting(type(cpu())):
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.copies = [], 0
+
+    async def step(self, batch, slots):
+        self.sizes.append(len(batch.tokens))
+        self.copies += len(batch.block_copies)
+        return await super().step(batch, slots)
+
+
+async def test_beams_share_blocks_and_batch_beside_other_requests(tmp_path):
+    save_tiny(tmp_path, "llama")
+    async with running_engine(counting := Counting(), tmp_path) as engine:
+        alone, _ = await asyncio.gather(beams(engine, 4, max_tokens=30), generate(engine, [1], max_tokens=30))
+    assert counting.sizes == [len(PROMPT) + 1] + [4 + 1] * 29, "a beam recomputed something, or missed a step"
+    assert counting.copies > 100
+    async with running_engine(cpu(), tmp_path, kv_cache_tokens=128, max_num_seqs=3) as engine:
+        squeezed, _ = await asyncio.gather(beams(engine, 4, max_tokens=30), generate(engine, [1], max_tokens=90))
+    assert [(beam.tokens, beam.cumulative_logprob) for beam in squeezed] == [
+        (beam.tokens, beam.cumulative_logprob) for beam in alone
+    ]
+
+
+async def test_choices_compute_their_prompt_once(tiny_model):
+    async with serving(tiny_model, counting := Counting(), speculative="off") as api:
+        reply = await api.post(COMPLETIONS, prompt=PROMPT, n=5, max_tokens=1, seed=3)
+    assert (counting.sizes, counting.copies) == ([len(PROMPT), 4], 4)
+    assert len({choice["text"] for choice in reply["choices"]}) == 5
+
+
+async def test_the_real_model_through_the_api(real_server, oracle):
+    model, tokenizer = oracle
+    prompt = tokenizer.apply_chat_template(HI, add_generation_prompt=True).input_ids
+    expected = tokenizer.batch_decode(oracle_beams(model, prompt, 3, [2], max_new_tokens=14), skip_special_tokens=True)
+    async with connect(real_server.url) as api:
+        body = {"messages": HI, "use_beam_search": True, "n": 3, "max_tokens": 14}
+        choices = (await api.post(CHAT, **body, logprobs=True))["choices"]
+        streamed = [chunk["choices"][0]["delta"]["content"] for chunk in await api.stream(CHAT, **body)]
+        for name, value in {"top_p": 0.5, "temperature": 0.7, "stop": "a", "n": 17, "length_penalty": 99}.items():
+            assert (await api.error(CHAT, **body | {name: value}))["param"] == name
+    assert [choice["message"]["content"] for choice in choices] == streamed == expected
+    for choice in choices:
+        assert choice["cumulative_logprob"] == pytest.approx(
+            sum(entry["logprob"] for entry in choice["logprobs"]["content"])
+        )
+
+
+async def test_a_search_stops_when_its_client_leaves(tiny_model):
+    async with serving(tiny_model, counting := Counting()) as api:
+        request = asyncio.create_task(api.post(CHAT, messages=HI, use_beam_search=True, n=16, ignore_eos=True))
+        await until(lambda: len(counting.sizes) > 3)
+        request.cancel()
+        await until(lambda: not (api.scheduler.running or api.scheduler.waiting))
+        assert (len(counting.sizes) < 500, api.scheduler.cache.usage) == (True, 0)

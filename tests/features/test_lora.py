@@ -1,0 +1,140 @@
+import asyncio
+import shutil
+
+import numpy as np
+import pytest
+
+from slotserve.backends import StartupError
+from slotserve.sampling import SamplingParams
+from slotserve.server.engine import Job
+from slotserve.server.engine.job import Adapter
+from tests.support.adapters import save_adapter
+from tests.support.checkpoints import FAMILIES, edit_json, oracle_logprobs, save_tiny
+from tests.support.engines import complete, cpu, running_engine
+from tests.support.http import COMPLETIONS, serving
+
+PROMPT = list(range(20, 120))
+LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+
+
+def job(number):
+    params = SamplingParams(max_tokens=6, temperature=0, logprobs=0)
+    return Job(PROMPT, params, adapter=Adapter(number, bytes([number])))
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "glm4"])
+async def test_a_mixed_batch_equals_peft(tmp_path, backend, family):
+    base = tmp_path / "base"
+    oracles = [
+        save_tiny(base, family, **FAMILIES[family]),
+        save_adapter(tmp_path / "a", base, 1),
+        save_adapter(
+            tmp_path / "b",
+            base,
+            2,
+            r=7,
+            use_rslora=True,
+            target_modules=["o_proj", "v_proj", "qkv_proj"],
+            rank_pattern={"o_proj": 3},
+            alpha_pattern={"o_proj": 20},
+        ),
+    ]
+    async with running_engine(
+        backend(), base, adapters={name: tmp_path / name for name in "ab"}, max_num_batched_tokens=150
+    ) as engine:
+        outputs = await asyncio.gather(*(complete(engine, job(number)) for number in range(3)))
+    assert len({output.logprobs[0].logprob for output in outputs}) == 3
+    for oracle, output in zip(oracles, outputs, strict=True):
+        rows = oracle_logprobs(oracle, PROMPT + output.tokens)[len(PROMPT) - 1 : -1]
+        assert rows.argmax(axis=1).tolist() == output.tokens
+        np.testing.assert_allclose([entry.logprob for entry in output.logprobs], rows.max(axis=1), atol=5e-4)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("adapters")
+    for seed, name in enumerate("ab"):
+        save_adapter(folder / name, tiny_model, seed)
+    return folder
+
+
+async def ask(api, model, **body):
+    reply = await api.post(
+        COMPLETIONS, **{"model": model, "prompt": PROMPT, "temperature": 0, "logprobs": 0, "max_tokens": 4, **body}
+    )
+    assert reply["model"] == model
+    return reply["choices"][0]["logprobs"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+async def change(api, path, **body):
+    async with api.session.post(path, json=body) as response:
+        assert response.status == 200, await response.text()
+
+
+async def test_the_cache_is_keyed_by_an_adapters_content(tiny_model, store):
+    cold = {}
+    for name in "ab":
+        async with serving(tiny_model, served_model_name="base", lora_modules=[f"only={store / name}"]) as api:
+            cold[name], cold["base"] = (await ask(api, "only"))[0], (await ask(api, "base"))[0]
+            assert "--lora-dir" in (await api.error(LOAD, status=403, lora_name="x", lora_path="a"))["message"]
+
+    async with serving(tiny_model, served_model_name="base", lora_modules=[f"A={store / 'a'}"], lora_dir=store) as api:
+        assert await ask(api, "A") == (cold["a"], 0)
+        assert await ask(api, "base", cache_salt="A") == (cold["base"], 0)
+        await change(api, LOAD, lora_name="A", lora_path="b", load_inplace=True)
+        assert await ask(api, "A") == (cold["b"], 0)
+        await change(api, LOAD, lora_name="again", lora_path=str(store / "a"))
+        assert await asyncio.gather(ask(api, "again"), ask(api, "A")) == [(cold["a"], 96), (cold["b"], 96)]
+        assert [card["id"] for card in (await (await api.session.get("/v1/models")).json())["data"]] == [
+            "base",
+            "A",
+            "again",
+        ]
+
+
+async def test_a_request_finishes_with_an_adapter_that_is_unloaded_under_it(tiny_model, store):
+    body = {"model": "a", "prompt": "Hi", "temperature": 0, "max_tokens": 400, "ignore_eos": True, "logprobs": 0}
+    async with serving(tiny_model, lora_dir=store, speculative="off") as api:
+        await change(api, LOAD, lora_name="a", lora_path="a")
+        expected = (await api.post(COMPLETIONS, **body))["choices"]
+        running = asyncio.create_task(api.post(COMPLETIONS, **body))
+        while not api.scheduler.running:  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        await change(api, UNLOAD, lora_name="a")
+        await change(api, LOAD, lora_name="b", lora_path="b")
+        await api.error(COMPLETIONS, status=404, **body)
+        assert (await running)["choices"] == expected
+
+
+async def test_loading_is_confined_and_a_bad_adapter_changes_nothing(tiny_model, store, tmp_path):
+    shutil.copytree(store / "a", tmp_path / "inside/a")
+    edit_json(shutil.copytree(store / "a", tmp_path / "inside/dora") / "adapter_config.json", use_dora=True)
+    (tmp_path / "inside/link").symlink_to(store / "b")
+    async with serving(tiny_model, lora_dir=tmp_path / "inside") as api:
+        await change(api, LOAD, lora_name="a", lora_path="a")
+        before = await ask(api, "a", cache_salt="1")
+        refusals = {
+            str(store / "b"): "inside",
+            "../..": "inside",
+            "link": "inside",
+            "a\0": "inside",
+            "none": "No such",
+            "dora": "use_dora",
+        }
+        for path, problem in refusals.items():
+            assert problem in (await api.error(LOAD, lora_name="x", lora_path=path))["message"]
+        assert (await api.error(LOAD, lora_name="a", lora_path="a"))["param"] == "lora_name"
+        await api.error(UNLOAD, status=404, lora_name="x")
+        assert await ask(api, "a", cache_salt="2") == before
+
+
+async def test_an_adapter_for_another_model_or_for_the_head_stops_start_up(tmp_path, store):
+    save_tiny(tmp_path / "wide", "llama", hidden_size=96)
+    save_adapter(tmp_path / "head", tmp_path / "wide", 0, target_modules=["lm_head"])
+    for adapter, problem in (
+        (store / "a", r"lora_B.weight is \[72, 4\]"),
+        (tmp_path / "head", "adapts no attention or MLP"),
+    ):
+        with pytest.raises(StartupError, match=problem):
+            async with running_engine(cpu(), tmp_path / "wide", adapters={"x": adapter}):
+                pass
