@@ -18,10 +18,10 @@ def create_backend(settings: ModelSettings) -> tuple[str, Backend]:
     return name, kind(parse_options(name, kind.Options, settings.backend_option, os.environ))
 
 
-async def find_model(model: str) -> Path:
+async def find_model(model: str, *, text_only: bool = False) -> Path:
     worker = Worker()  # a download must not keep the process from exiting
     try:
-        return await worker.run(lambda: resolve_model(model))
+        return await worker.run(lambda: resolve_model(model, text_only=text_only))
     finally:
         worker.stop()
 
