@@ -72,3 +72,4 @@ class SlotResult:
     vector: NDArray[np.float32] | None = None  # an embedding, which comes with a finish reason
     finish_reason: FinishReason | None = None  # only for a runtime that ends sequences by itself
     error: str | None = None  # ends this sequence's request, and no other
+    caller_at_fault: bool = False  # the error lies in what the request asked for, so a retry cannot help

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..sampling import Arrays, HostSlots, LogitsProcessor, Sampler, TokenLogprobs
+from ..sampling.grammar import GrammarProblem
 from ..sampling.sampler import Drawn
 from .batch import Batch, SlotResult
 from .runner import Pass, Runner
@@ -53,3 +54,4 @@ def take(result: SlotResult, drawn: Drawn, rows: range) -> None:
         result.logprobs = [drawn.logprobs[row] for row in rows]
     if drawn.failed:
         result.error = next((drawn.failed[row] for row in rows if row in drawn.failed), None)
+        result.caller_at_fault = isinstance(result.error, GrammarProblem)

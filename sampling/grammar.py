@@ -19,6 +19,10 @@ class Grammar(NamedTuple):
     compiled: "LLMatcher | None" = None  # at its start, and only ever copied
 
 
+class GrammarProblem(str):
+    """Why a row failed, where the fault lies with the grammar that its request gave."""
+
+
 class _Follower:
     """Keeps a matcher at the end of whatever output it is asked about, so preemption and drafts need no care."""
 
@@ -52,12 +56,14 @@ class GrammarMasks:
 
     def apply(self, logits: Array, draws: Draws) -> dict[int, str]:
         """Mask `logits` in place. Gives what went wrong, by row."""
-        masks, problems = {}, {}
+        masks = {}
+        problems: dict[int, str] = {}
         for row, slot in enumerate(draws.slots.tolist() if self._followers else ()):
             if follower := self._followers.get(slot):
                 output = draws.host.token_ids[slot, draws.host.prompt_length[slot] : draws.lengths[row]]
                 if (mask := follower.allowed_after(output)) is None:
-                    problems[row] = f"the grammar could not be followed: {follower.matcher.get_error().splitlines()[0]}"
+                    cause = follower.matcher.get_error().splitlines()[0]
+                    problems[row] = GrammarProblem(f"the grammar could not be followed: {cause}")
                 else:
                     masks[row] = np.unpackbits(np.frombuffer(mask, np.uint8), count=logits.shape[1], bitorder="little")
                     if follower.matcher.is_accepting():  # llguidance knows of only one end token

@@ -20,7 +20,7 @@ from .generation import generate
 from .loop_thread import LoopThread, cancel_all
 from .options import TrtllmOptions
 from .request import Request, read_row
-from .route import RequestFailedError, Route, one_line
+from .route import RequestFailedError, Route, UnsupportedRequestError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class TrtllmBackend(Backend):
             send(SlotResult(slot, finish_reason="length"))  # the engine sees a stop id first, if there is one
         except RequestFailedError as error:
             logger.warning("%s", error)
-            send(SlotResult(slot, error=str(error)))
+            send(SlotResult(slot, error=str(error), caller_at_fault=isinstance(error, UnsupportedRequestError)))
         except Exception as error:
             send(error)
 

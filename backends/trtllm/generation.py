@@ -15,7 +15,7 @@ import numpy as np
 from ...sampling import NumpyArrays, TokenLogprobs
 from ...sampling.logprobs import LOWEST_LOGPROB
 from .request import SEEDS, Request
-from .route import Chunk, RequestFailedError, Route
+from .route import Chunk, RequestFailedError, Route, UnsupportedRequestError
 
 _BARRED = -1e10
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # with one seed, every leg would draw the same random numbers
@@ -36,7 +36,7 @@ async def generate(route: Route, abilities: Abilities, request: Request) -> Asyn
     edited = bool(request.bias or request.sampling.penalised or request.grammar or _holds_back(request))
     logits = request.logprobs is not None and (edited or not abilities.own_logprobs)
     if problem := _unsupported(route, abilities, request, logits):
-        raise RequestFailedError(f"the trtllm backend does not support {problem}")
+        raise UnsupportedRequestError(f"the trtllm backend does not support {problem}")
     longest = (route.logits_per_leg if logits else None) or route.limits.max_output_len
     output: list[int] = []
     while len(output) < request.max_tokens:

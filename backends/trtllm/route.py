@@ -22,6 +22,10 @@ class RequestFailedError(Exception):
     """One request has failed, and the runtime lives on. The message is for the client."""
 
 
+class UnsupportedRequestError(RequestFailedError):
+    """The request asks for what this runtime cannot do."""
+
+
 @dataclass(frozen=True)
 class Chunk:
     tokens: Sequence[int]

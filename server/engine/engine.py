@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from ...backends import Backend, BackendError, Limits, SlotResult
 from ...backends.batch import FinishReason
-from ...sampling import SlotBuffer
+from ...sampling import InvalidParameterError, SlotBuffer
 from .batching import build_batch
 from .job import Job, JobError, StoppedError
 from .scheduler import Plan, Scheduler
@@ -90,7 +90,8 @@ class Engine:
         if sequence.ended:
             return
         if result.error is not None:
-            sequence.stream.fail(JobError(result.error))
+            error = InvalidParameterError(None, result.error) if result.caller_at_fault else JobError(result.error)
+            sequence.stream.fail(error)
             self._with_news.add(sequence.stream)
             self._end(sequence)
             return

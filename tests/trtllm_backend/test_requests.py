@@ -87,7 +87,8 @@ async def test_plain_logprobs_on_1_3_stream_in_one_request_without_logits(instal
 async def test_what_no_capability_names_is_still_never_dropped(install, tiny_model, tmp_path):
     install("1.2")
     async with loaded(save_engine(tmp_path / "engine", tiny_model, max_input_len=8)) as driver:
-        assert "top_k above 1024" in (await driver.reply(temperature=1, top_k=2000)).error
+        refused = await driver.reply(temperature=1, top_k=2000)
+        assert ("top_k above 1024" in refused.error, refused.caller_at_fault) == (True, True)
         assert "input limit of 8" in (await driver.reply(min_tokens=5, end_ids=[2])).error
         assert len((await driver.reply(min_tokens=8, end_ids=[2])).tokens) == 8
 
