@@ -17,8 +17,8 @@ from . import sse
 from .bodies import json_response, read_body
 from .errors import ApiError
 from .formats import ResponseFormat
-from .messages import MAX_TOOLS, Part, call_for_template, parsed_arguments, text_of
-from .state import generate, service_for
+from .messages import MAX_MESSAGES, MAX_TOOLS, Part, call_for_template, parsed_arguments, text_of
+from .state import generate, prompts_of, service_for
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -33,13 +33,14 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 class Block(msgspec.Struct):
     type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
     input: dict[str, Any] | None = None
-    tool_use_id: str = ""
+    tool_use_id: str | None = None
     content: str | list[Part] | None = None
+    is_error: bool | None = None
 
 
 class Turn(msgspec.Struct):
@@ -50,16 +51,19 @@ class Turn(msgspec.Struct):
         blocks = [Block("text", self.content)] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if block.type == "tool_result"]
         for block in results:
-            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text_of(block.content, "messages")}
+            result = ("Error: " if block.is_error else "") + text_of(block.content, "messages")
+            yield {"role": "tool", "tool_call_id": block.tool_use_id or "", "content": result}
         if results and len(results) == len(blocks):
             return
         optional = {
             "tool_calls": [
-                call_for_template(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"
+                call_for_template(block.id or "", block.name or "", block.input)
+                for block in blocks
+                if block.type == "tool_use"
             ],
-            "reasoning_content": "".join(block.thinking for block in blocks),
+            "reasoning_content": "".join(block.thinking or "" for block in blocks),
         }
-        text = "\n".join(block.text for block in blocks if block.type == "text")
+        text = "\n".join(block.text or "" for block in blocks if block.type == "text")
         yield {"role": self.role, "content": text, **{key: value for key, value in optional.items() if value}}
 
 
@@ -71,8 +75,8 @@ class CustomTool(msgspec.Struct):
 
 
 class ToolChoice(msgspec.Struct):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
+    type: Literal["auto", "any", "tool", "none"] | None = None
+    name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
@@ -91,7 +95,7 @@ class Metadata(msgspec.Struct):
 
 class MessagesBody(msgspec.Struct, kw_only=True):
     model: str | None = None
-    messages: Annotated[list[Turn], msgspec.Meta(min_length=1)]
+    messages: Annotated[list[Turn], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[Part] | None = None
     max_tokens: int | None = None
     temperature: float | None = None
@@ -118,7 +122,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
         use = ToolUse(
             tools=[] if choice.type == "none" else tools,
             required=choice.type in ("any", "tool"),
-            only=choice.name if choice.type == "tool" else None,
+            only=(choice.name or "") if choice.type == "tool" else None,
             parallel=not choice.disable_parallel_tool_use,
         )
         messages = [{"role": "system", "content": text_of(self.system, "system")}] if self.system else []
@@ -179,7 +183,7 @@ async def messages(http: web.Request) -> web.StreamResponse:
 async def count_tokens(http: web.Request) -> web.Response:
     """Count a conversation's tokens, in Anthropic's API."""
     body = await read_body(http, MessagesBody)
-    (prompt,) = await service_for(http, body.model).tokenize(body.to_request())
+    (prompt,) = await prompts_of(service_for(http, body.model), body.to_request())
     return json_response({"input_tokens": len(prompt.tokens)})
 
 

@@ -15,17 +15,17 @@ from ..text.tokenizer import Tokenizer
 from ..text.tools.formats import Tool
 from .bodies import read_body
 from .common import GenerationBody, envelope, respond, token_label
-from .messages import MAX_TOOLS, FunctionCall, Message, ToolSpec
+from .messages import MAX_MESSAGES, MAX_TOOLS, FunctionCall, Message, ToolSpec
 from .state import service_for
 
 
 class NamedChoice(msgspec.Struct):
     function: FunctionCall
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
 
 
 class ChatBody(GenerationBody, kw_only=True):
-    messages: Annotated[list[Message], msgspec.Meta(min_length=1)]
+    messages: Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] | None = None

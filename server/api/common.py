@@ -83,7 +83,12 @@ class GenerationBody(msgspec.Struct, kw_only=True):
         "bad_words": (),
         "best_of": (1,),
         "guided_grammar": (),
+        "guided_whitespace_pattern": (False,),
+        "logits_processors": (False,),
         "prompt_logprobs": (),
+        "return_token_ids": (False,),
+        "return_tokens_as_token_ids": (False,),
+        "structural_tag": (False,),
         "truncate_prompt_tokens": (),
     }
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from ...sampling import InvalidParameterError
-from ..text.grammars import OutputFormat
+from ..text.grammars import MAX_GRAMMAR_CHARACTERS, OutputFormat
 
 
 class JsonSchema(msgspec.Struct):
@@ -52,6 +52,8 @@ def only_one(formats: list[OutputFormat]) -> OutputFormat | None:
 
 
 def _schema(schema: dict[str, Any] | str, field: str) -> dict[str, Any]:
+    if isinstance(schema, str) and len(schema) > MAX_GRAMMAR_CHARACTERS:
+        raise InvalidParameterError(field, f"{field} exceeds the limit of {MAX_GRAMMAR_CHARACTERS} characters")
     try:
         return msgspec.json.decode(schema, type=dict[str, Any]) if isinstance(schema, str) else schema
     except (msgspec.DecodeError, RecursionError) as error:

@@ -6,7 +6,9 @@ import msgspec
 
 from ...sampling import InvalidParameterError
 from ..text.tools.formats import Tool
+from .bodies import has_too_many_containers
 
+MAX_MESSAGES = 10_000
 MAX_TOOLS = 256
 
 
@@ -62,7 +64,7 @@ class FunctionSpec(msgspec.Struct):
 
 class ToolSpec(msgspec.Struct):
     function: FunctionSpec
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
 
     def to_tool(self) -> Tool:
         return self.function.to_tool()
@@ -87,6 +89,8 @@ def call_for_template(call_id: str, name: str, arguments: str | dict[str, Any] |
 
 
 def parsed_arguments(arguments: str | dict[str, Any] | None) -> Any:
+    if isinstance(arguments, str) and has_too_many_containers(arguments.encode()):
+        return arguments
     try:
         return msgspec.json.decode(arguments) if isinstance(arguments, str) and arguments else arguments or {}
     except (msgspec.DecodeError, RecursionError):

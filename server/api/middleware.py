@@ -87,12 +87,18 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
 
 async def _send(request: web.Request, response: web.StreamResponse) -> None:
     """Sent here, and not by aiohttp afterwards, so that a client who never reads cannot hold the reply for ever."""
+    transport = request.transport
+    if transport is None or transport.is_closing():
+        return
+    low, high = transport.get_write_buffer_limits()
     try:
         await response.prepare(request)
+        transport.set_write_buffer_limits(0)  # so that write_eof waits for the last byte
         await asyncio.wait_for(response.write_eof(), request.app[STATE].settings.client_timeout)
     except (asyncio.TimeoutError, ConnectionError):
-        if request.transport is not None:
-            request.transport.abort()
+        transport.abort()
+    if not transport.is_closing():
+        transport.set_write_buffer_limits(high, low)
 
 
 def _allowed_origin(request: web.Request) -> str | None:

@@ -13,7 +13,7 @@ from . import sse
 from .bodies import json_response, read_body
 from .chat import effort_variables
 from .formats import ResponseFormat
-from .messages import MAX_TOOLS, FunctionSpec, Part, call_for_template, text_of
+from .messages import MAX_MESSAGES, MAX_TOOLS, FunctionSpec, Part, call_for_template, text_of
 from .response_events import ResponseBuilder
 from .state import generate, service_for
 
@@ -21,26 +21,33 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 class Item(msgspec.Struct):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
-    role: Literal["system", "developer", "user", "assistant"] = "user"
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[Part] | None = None
-    call_id: str = ""
-    name: str = ""
-    arguments: str = ""
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
     output: str | list[Part] | None = None
 
 
 class FunctionTool(FunctionSpec):
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
+
+    def __post_init__(self) -> None:
+        self.type = "function"  # the response repeats it
 
 
 class FunctionChoice(msgspec.Struct):
     name: str
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
+
+    def __post_init__(self) -> None:
+        self.type = "function"  # the response repeats it
 
 
 class TextConfig(msgspec.Struct):
     format: ResponseFormat | None = None
+    verbosity: Literal["medium"] | None = None
 
 
 class ReasoningConfig(msgspec.Struct):
@@ -49,7 +56,7 @@ class ReasoningConfig(msgspec.Struct):
 
 class ResponsesBody(msgspec.Struct, kw_only=True):
     model: str | None = None
-    input: str | Annotated[list[Item], msgspec.Meta(min_length=1)]
+    input: str | Annotated[list[Item], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: int | None = None
     temperature: float | None = None
@@ -120,15 +127,15 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
             text = text_of(item.content, "input")
             if item.type == "function_call_output":
                 messages.append(
-                    {"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output, "input")}
+                    {"role": "tool", "tool_call_id": item.call_id or "", "content": text_of(item.output, "input")}
                 )
-            elif item.type == "message" and item.role != "assistant":
-                messages.append({"role": item.role, "content": text})
+            elif item.type in ("message", None) and item.role != "assistant":
+                messages.append({"role": item.role or "user", "content": text})
             else:
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": ""})
                 if item.type == "function_call":
-                    call = call_for_template(item.call_id, item.name, item.arguments)
+                    call = call_for_template(item.call_id or "", item.name or "", item.arguments)
                     messages[-1].setdefault("tool_calls", []).append(call)
                 else:
                     key = "reasoning_content" if item.type == "reasoning" else "content"

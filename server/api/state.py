@@ -11,6 +11,7 @@ from aiohttp import web
 from ..metrics import Metrics
 from ..service import Reply, Request, Service
 from ..settings import ServeSettings
+from ..text.tokenizer import Prompt
 from .errors import ApiError
 
 
@@ -35,6 +36,7 @@ class Exchange:
 
     id: str
     key_name: str = ""  # which API key it came with; never the key itself
+    is_heavy: bool = False  # its body is long enough to take more than a few milliseconds to prepare
     outcome: str = ""  # for its line in the log
 
 
@@ -56,11 +58,16 @@ def service_for(http: web.Request, model: str | None = None) -> Service:
     return state.service
 
 
+async def prompts_of(service: Service, request: Request) -> list[Prompt]:
+    return await service.tokenize(request, heavy=EXCHANGE.get().is_heavy)
+
+
 @asynccontextmanager
 async def generate(service: Service, request: Request) -> AsyncIterator[Reply]:
     """`Service.generate`, with the API key as the caller and the outcome noted for the log."""
     exchange = EXCHANGE.get()
-    async with service.generate(replace(request, caller=exchange.key_name) if exchange.key_name else request) as reply:
+    request = replace(request, caller=exchange.key_name) if exchange.key_name else request
+    async with service.generate(request, heavy=exchange.is_heavy) as reply:
         try:
             yield reply
         finally:

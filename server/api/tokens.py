@@ -12,8 +12,8 @@ from ..service import Request
 from ..service.request import Input
 from .bodies import json_response, read_body
 from .chat import conversation
-from .messages import Message, ToolSpec
-from .state import service_for
+from .messages import MAX_MESSAGES, MAX_TOOLS, Message, ToolSpec
+from .state import prompts_of, service_for
 
 _MAX_TOKENS = 2**20
 
@@ -21,8 +21,8 @@ _MAX_TOKENS = 2**20
 class TokenizeBody(msgspec.Struct, kw_only=True):
     model: str | None = None
     prompt: str | None = None
-    messages: Annotated[list[Message], msgspec.Meta(min_length=1)] | None = None
-    tools: list[ToolSpec] | None = None
+    messages: Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)] | None = None
+    tools: Annotated[list[ToolSpec], msgspec.Meta(max_length=MAX_TOOLS)] | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -41,14 +41,16 @@ async def tokenize(http: web.Request) -> web.Response:
     service = service_for(http, body.model)
     source: Input
     if body.messages is not None and body.prompt is None:
+        if body.add_special_tokens:
+            raise InvalidParameterError("add_special_tokens", "add_special_tokens is not supported with messages")
         source, field = conversation(body, body.messages, [tool.to_tool() for tool in body.tools or ()]), "messages"
     elif body.prompt is not None and body.messages is None:
         source, field = body.prompt, "prompt"
     else:
         raise InvalidParameterError("prompt", "give either prompt or messages")
     special = body.add_special_tokens is not False
-    (prompt,) = await service.tokenize(
-        Request(inputs=[source], input_field=field, sampling={}, add_special_tokens=special)
+    (prompt,) = await prompts_of(
+        service, Request(inputs=[source], input_field=field, sampling={}, add_special_tokens=special)
     )
     names = list(map(service.text.tokenizer.inner.id_to_token, prompt.tokens)) if body.return_token_strs else None
     limit = service.engine.limits.max_model_len

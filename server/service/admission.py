@@ -19,6 +19,7 @@ class Ticket:
     caller: str
     waiting: int  # sequences that have yet to get a slot
     stream: Stream | None = None  # set while the request could still be turned away: submitted, and none of it begun
+    over_limit: bool = False  # let in beside a weaker claim that could not give up its place
 
 
 class Admission:
@@ -33,8 +34,8 @@ class Admission:
     @contextmanager
     def place(self, priority: int, caller: str, sequences: int) -> Iterator[Ticket]:
         ticket = Ticket(priority, caller, sequences)
-        while self._waiting >= self._limit:
-            self._displace_for(ticket)
+        while self._waiting >= self._limit and not ticket.over_limit:
+            self._make_room_for(ticket)
         self._tickets[ticket] = None
         self._by_caller[caller] += sequences
         self._waiting += sequences
@@ -47,15 +48,22 @@ class Admission:
         ticket.stream = None
         self._leave(ticket, min(ticket.waiting, 1))
 
-    def _displace_for(self, newcomer: Ticket) -> None:
-        candidates = (ticket for ticket in reversed(self._tickets) if ticket.stream)
-        victim = max(candidates, key=lambda ticket: (ticket.priority, self._by_caller[ticket.caller]), default=None)
+    def _make_room_for(self, newcomer: Ticket) -> None:
         claim = (newcomer.priority, self._by_caller[newcomer.caller] + newcomer.waiting)
-        if not (victim and victim.stream) or (victim.priority, self._by_caller[victim.caller]) <= claim:
+        weaker = [ticket for ticket in reversed(self._tickets) if self._claim(ticket) > claim]
+        victim = max((ticket for ticket in weaker if ticket.stream), key=self._claim, default=None)
+        if victim and victim.stream:
+            victim.stream.fail(OverloadedError(self._limit))
+            victim.stream.wake()
+            self._leave(victim, victim.waiting)
+        elif weaker and sum(ticket.waiting for ticket in self._tickets if ticket.over_limit) < self._limit:
+            newcomer.over_limit = True
+        else:
             raise OverloadedError(self._limit)
-        victim.stream.fail(OverloadedError(self._limit))
-        victim.stream.wake()
-        self._leave(victim, victim.waiting)
+
+    def _claim(self, ticket: Ticket) -> tuple[int, int]:
+        """Lower is stronger."""
+        return ticket.priority, self._by_caller[ticket.caller]
 
     def _leave(self, ticket: Ticket, sequences: int) -> None:
         ticket.waiting -= sequences

@@ -1,5 +1,6 @@
 """Holds a request against what the loaded model and backend can do."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ...backends import Capability, Limits
@@ -8,6 +9,8 @@ from ...sampling.params import check_token_ids
 from ..text.defaults import GenerationDefaults
 from ..text.tokenizer import Prompt
 from .request import Request
+
+MAX_LOGPROB_ENTRIES = 2**21  # each is a few hundred bytes until the reply is sent
 
 
 def checked_params(request: Request, prompt: Prompt, defaults: GenerationDefaults, limits: Limits) -> SamplingParams:
@@ -19,7 +22,25 @@ def checked_params(request: Request, prompt: Prompt, defaults: GenerationDefault
     values["max_tokens"] = _max_tokens(request, length, defaults, limits)
     params = SamplingParams(**values)
     params.check_vocabulary(limits.vocab_size)
+    if request.has_grammar and params.stop_token_ids - defaults.end_ids:
+        raise InvalidParameterError(
+            "stop_token_ids", "with a grammar, which decides where to end, stop_token_ids takes only end tokens"
+        )
     return params
+
+
+def check_logprob_count(request: Request, prompts: Sequence[tuple[Prompt, SamplingParams]]) -> None:
+    entries = request.n * sum(
+        (params.max_tokens + params.prompt_logprobs * len(prompt.tokens)) * (params.logprobs + 1)
+        for prompt, params in prompts
+        if params.logprobs is not None
+    )
+    if entries > MAX_LOGPROB_ENTRIES:
+        raise InvalidParameterError(
+            "logprobs",
+            f"choices x scored tokens x (logprobs + 1) is {entries}, and the limit is {MAX_LOGPROB_ENTRIES}; "
+            "ask for fewer choices, tokens or logprobs",
+        )
 
 
 def check_capabilities(needed: set[Capability], limits: Limits, backend: str) -> None:
@@ -42,7 +63,10 @@ def _max_tokens(request: Request, length: int, defaults: GenerationDefaults, lim
             request.input_field, f"the prompt has {length} tokens, and the backend takes {limits.max_prompt_len}"
         )
     if asked is None:
-        default = max(request.default_max_tokens or defaults.max_tokens or room, request.sampling.get("min_tokens", 0))
+        default = request.default_max_tokens or defaults.max_tokens or room
+        if (logprobs := request.sampling.get("logprobs")) is not None:
+            default = min(default, MAX_LOGPROB_ENTRIES // (request.n * len(request.inputs) * max(logprobs + 1, 1)) or 1)
+        default = max(default, request.sampling.get("min_tokens", 0))
         return int(min(default, room, limits.max_output_len or room))
     if asked > room:
         raise InvalidParameterError(

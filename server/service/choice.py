@@ -23,7 +23,9 @@ class Choice:
         self._hidden = text.tokenizer.markers if request.skip_special_tokens else {}
         self._parser: ReplyParser | None = None
         if use.tools or prepared.reasoning is not Reasoning.NONE:
-            self._parser = ReplyParser(prepared.reasoning, form, use.tools, one_call=not use.parallel)
+            self._parser = ReplyParser(
+                prepared.reasoning, form, use.tools, one_call=not use.parallel, required=use.required
+            )
             markup = f"{THINK}{END_THINK}[CALL_ID]{form.write('', '')}"  # the parser has to see these
             self._hidden = {token: marker for token, marker in self._hidden.items() if marker not in markup}
         self._to_echo = request.echo
@@ -54,7 +56,7 @@ class Choice:
                 delta.finish_reason = output.finish_reason
         if delta.finish_reason and self._parser is not None and delta.parsed is not None:
             delta.parsed += self._parser.push("", last=True)
-            if self._parser.calls and delta.finish_reason == "stop" and not delta.stop_string:
+            if self._parser.last_call_closed and delta.finish_reason == "stop" and not delta.stop_string:
                 delta.finish_reason = "tool_calls"
         return delta
 

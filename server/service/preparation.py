@@ -9,7 +9,7 @@ from ..text.grammars import GrammarCompiler
 from ..text.model_text import ModelText
 from ..text.reasoning import Reasoning
 from ..text.tokenizer import Prompt
-from .checks import check_capabilities, checked_params
+from .checks import check_capabilities, check_logprob_count, checked_params
 from .request import Input, Request
 
 
@@ -42,6 +42,7 @@ class Preparer:
             reasoning = self._text.chat.reasoning_after(prompt) if isinstance(source, Conversation) else Reasoning.NONE
             grammar = prepared[0].grammar if prepared else self._compile(request, reasoning)
             prepared.append(Prepared(prompt, params, grammar, reasoning))
+        check_logprob_count(request, [(one.prompt, one.params) for one in prepared])
         return prepared
 
     def encode(self, request: Request, source: Input) -> Prompt:
@@ -77,20 +78,9 @@ class Preparer:
         return text
 
 
-def is_heavy(request: Request) -> bool:
-    """Whether preparing it may take more than a few milliseconds."""
-    size = sum(
-        sum(100 + len(message["content"]) for message in source.messages)
-        if isinstance(source, Conversation)
-        else len(source)
-        for source in request.inputs
-    )
-    return size > 16_384 or bool(request.output_format or request.tool_use.tools)
-
-
 def _needs(request: Request) -> set[Capability]:
     needs = {
-        Capability.GRAMMAR: request.output_format or request.tool_use.is_enforced,
+        Capability.GRAMMAR: request.has_grammar,
         Capability.CACHE_SALT: request.cache_salt,
         Capability.BEAM_SEARCH: request.length_penalty is not None,
     }

@@ -59,12 +59,16 @@ class Request:
             raise InvalidParameterError(
                 "stop", f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters"
             )
-        if self.sampling.get("ignore_eos") and (self.output_format or self.tool_use.is_enforced):
+        if self.sampling.get("ignore_eos") and self.has_grammar:
             raise InvalidParameterError("ignore_eos", "ignore_eos cannot go with a grammar, which decides where to end")
         if "" in self.stops:
             raise InvalidParameterError("stop", "stop must not hold an empty string")
         if self.length_penalty is not None:
             self._check_beams(self.length_penalty)
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.output_format is not None or self.tool_use.is_enforced
 
     def _check_beams(self, length_penalty: float) -> None:
         """Beams are ranked by the model's raw logprobs, and end only at tokens."""

@@ -1,11 +1,8 @@
 """Admit, prepare, submit, reply."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager
-from typing import TypeVar
 
 from ..engine import Engine, Job, Stream
 from ..engine.beams import search_beams
@@ -16,11 +13,13 @@ from ..text.tokenizer import Prompt
 from .adapters import Adapters
 from .admission import Admission
 from .choice import Choice
-from .preparation import Preparer, is_heavy
+from .lane import Lane
+from .preparation import Preparer
 from .reply import Reply
 from .request import Request
 
-T = TypeVar("T")
+# llguidance recurses through a schema, and an overflow kills the process. Only the pages that it uses are resident.
+_GRAMMAR_STACK_BYTES = 512 * 2**20
 
 
 class Service:
@@ -40,18 +39,20 @@ class Service:
         self.created = int(time.time())
         self._metrics, self._admission = metrics, Admission(max_queue)
         self._preparer = Preparer(text, engine.limits, backend_name)
-        # Two lanes, so that ordinary requests never wait behind a huge prompt or a slow grammar.
-        self._quick, self._slow = ThreadPoolExecutor(1, "slotserve-text"), ThreadPoolExecutor(2, "slotserve-long-text")
+        # Three lanes, so that ordinary requests never wait behind a huge prompt or a slow grammar.
+        self._quick, self._slow = Lane("slotserve-text", 1), Lane("slotserve-long-text", 2)
+        self._grammars = Lane("slotserve-grammar", 2, stack_bytes=_GRAMMAR_STACK_BYTES)
 
     @asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[Reply]:
+    async def generate(self, request: Request, *, heavy: bool = False) -> AsyncIterator[Reply]:
         """Whatever is wrong with the request is raised on entry. Leaving the scope aborts what is unfinished."""
         arrived = time.monotonic()
         with (
             self.adapters.using(request.model) as adapter,
             self._admission.place(request.priority, request.caller, request.n * len(request.inputs)) as ticket,
         ):
-            jobs, choices = await self._off_loop(request, lambda _: self._jobs_and_choices(request, adapter))
+            lane = self._grammars if request.has_grammar else self._slow if heavy else self._quick
+            jobs, choices = await lane.run(lambda: self._jobs_and_choices(request, adapter))
 
             def seated() -> None:
                 self._admission.seated(ticket)
@@ -65,18 +66,14 @@ class Service:
                 finally:
                     self._metrics.aborted(len(jobs) - len(reply.finish_reasons))
 
-    async def tokenize(self, request: Request) -> list[Prompt]:
+    async def tokenize(self, request: Request, *, heavy: bool = False) -> list[Prompt]:
         """The prompts that `generate` would run, even where they do not fit the context."""
-        return await self._off_loop(request, lambda _: [self._preparer.encode(request, one) for one in request.inputs])
+        lane = self._slow if heavy else self._quick
+        return await lane.run(lambda: [self._preparer.encode(request, one) for one in request.inputs])
 
     def close(self) -> None:
-        for lane in (self._quick, self._slow):
-            lane.shutdown(wait=False, cancel_futures=True)
-
-    async def _off_loop(self, request: Request, work: Callable[[Request], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(
-            self._slow if is_heavy(request) else self._quick, work, request
-        )
+        for lane in (self._quick, self._slow, self._grammars):
+            lane.close()
 
     def _submit(self, request: Request, jobs: list[Job]) -> AbstractContextManager[Stream]:
         if request.length_penalty is None:

@@ -12,6 +12,7 @@ from .template import ChatTemplate
 from .tokenizer import Prompt, Tokenizer
 from .tools.formats import Tool
 from .tools.prompting import ToolPrompter
+from .turns import plain_turns
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
 
@@ -41,12 +42,10 @@ class ChatEncoder:
         messages = [self._adapt(message) for message in conversation.messages]
         ending = secrets.token_hex(8) if conversation.continue_final_message else ""
         messages[-1]["content"] += ending
-        variables = {
-            **conversation.variables,
-            **self._tools.variables(messages, conversation.tools),
-            "add_generation_prompt": conversation.add_generation_prompt,
-        }
-        rendered = self._template.render(variables if self._allow_markers else self._guard.disguise(variables))
+        try:
+            rendered = self._through_template(conversation, messages)
+        except InvalidParameterError:
+            rendered = self._through_template(conversation, plain_turns(messages))
         if ending and ending not in rendered:
             raise InvalidParameterError("continue_final_message", "the model's chat template drops the final message")
         return rendered.rpartition(ending)[0] if ending else rendered
@@ -56,6 +55,14 @@ class ChatEncoder:
 
     def reasoning_after(self, prompt: Prompt) -> Reasoning:
         return reasoning_after(prompt.text or "", self._source)
+
+    def _through_template(self, conversation: Conversation, messages: list[dict[str, Any]]) -> str:
+        variables = {
+            **conversation.variables,
+            **self._tools.variables(messages, conversation.tools),
+            "add_generation_prompt": conversation.add_generation_prompt,
+        }
+        return self._template.render(variables if self._allow_markers else self._guard.disguise(variables))
 
     def _adapt(self, message: dict[str, Any]) -> dict[str, Any]:
         as_system = message["role"] == "developer" and "developer" not in self._source

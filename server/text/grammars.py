@@ -15,6 +15,9 @@ from .tokenizer import Tokenizer
 from .tools.formats import NAME, NO_PARAMETERS, CallFormat, Tool
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
+MAX_PATTERN_CHARACTERS = 4096
+MAX_PROPERTIES = 5000
+MAX_REFERENCES = 400
 
 # With free whitespace, a model that is unsure can pad until it runs out of tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -25,13 +28,14 @@ class OutputFormat:
     kind: Literal["json", "regex"]
     value: Any  # a schema, or a pattern
     field: str  # where the request gave it
+    is_choice: bool = False  # a pattern of literals, which is quick to compile however long
 
     @staticmethod
     def choice(options: Sequence[str], field: str) -> "OutputFormat":
         if not options:
             raise InvalidParameterError(field, f"{field} needs at least one choice")
         escaped = (re.sub(r"[\\.+*?()|\[\]{}^$#&~-]", r"\\\g<0>", option) for option in options)
-        return OutputFormat("regex", f"({'|'.join(escaped)})", field)
+        return OutputFormat("regex", f"({'|'.join(escaped)})", field, is_choice=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +75,11 @@ class GrammarCompiler:
         field = output.field if output and not use.is_enforced else "tools"
         if not self._end_ids:
             raise InvalidParameterError(field, f"{field} needs an end token, and this model's files name none")
+        if output and output.kind == "json":
+            _check_schemas([output.value], output.field)
+        elif output and not output.is_choice:
+            _check_pattern(output.value, output.field)
+        _check_schemas([_arguments_schema(tool, use) for tool in use.tools if use.only in (None, tool.name)], "tools")
         if output and not use.tools and reasoning is Reasoning.NONE:
             grammar = Grammar(output.kind, _schema(output.value) if output.kind == "json" else output.value)
         else:
@@ -89,6 +98,7 @@ class GrammarCompiler:
         except ValueError as error:
             problem = str(error)
         if problem:
+            problem = re.split(r"<backtrace>|[Ss]tack backtrace:|<state>", problem)[0]
             raise InvalidParameterError(field, f"{field} cannot be enforced: {' '.join(problem.split())[:400]}")
         return grammar._replace(compiled=matcher)
 
@@ -128,8 +138,7 @@ class GrammarCompiler:
         tools = [tool for tool in use.tools if use.only in (None, tool.name)]
         rules, calls = [], []
         for index, tool in enumerate(tools):
-            schema = tool.parameters or NO_PARAMETERS if use.required or tool.strict else {}
-            rules.append(f"arguments_{index}: %json {_schema({**schema, 'type': 'object'})}")
+            rules.append(f"arguments_{index}: %json {_schema(_arguments_schema(tool, use))}")
             calls.append(f"{self._literal(form.head.replace(NAME, tool.name))} arguments_{index}")
         rules.append(f"call: ({' | '.join(calls)}) {self._literal(form.tail + form.closer)}")
         more = ""
@@ -158,6 +167,40 @@ class GrammarCompiler:
                 size = max(self._vocab_size, inner.get_vocab_size())
                 self._vocabulary = LLTokenizer(inner.to_str(), n_vocab=size, eos_token=min(self._end_ids))
             return self._vocabulary
+
+
+def _arguments_schema(tool: Tool, use: ToolUse) -> dict[str, Any]:
+    return {**(tool.parameters or NO_PARAMETERS if use.required or tool.strict else {}), "type": "object"}
+
+
+def _check_schemas(schemas: Sequence[dict[str, Any]], field: str) -> None:
+    """Refuses what llguidance would take too long, or too deep a stack, to compile."""
+    properties = 0
+    for schema in schemas:
+        references = 0
+        unvisited: list[Any] = [schema]
+        while unvisited:
+            node = unvisited.pop()
+            if isinstance(node, list):
+                unvisited += node
+            elif isinstance(node, dict):
+                unvisited += node.values()
+                references += "$ref" in node
+                properties += len(named) if isinstance(named := node.get("properties"), dict) else 0
+                matched = node.get("patternProperties")
+                for pattern in (node.get("pattern"), *(matched if isinstance(matched, dict) else ())):
+                    _check_pattern(pattern, field)
+        if references > MAX_REFERENCES:
+            raise InvalidParameterError(field, f"a schema in {field} exceeds the limit of {MAX_REFERENCES} $refs")
+    if properties > MAX_PROPERTIES:
+        raise InvalidParameterError(field, f"{field} exceeds the limit of {MAX_PROPERTIES} properties")
+
+
+def _check_pattern(pattern: object, field: str) -> None:
+    if isinstance(pattern, str) and len(pattern) > MAX_PATTERN_CHARACTERS:
+        raise InvalidParameterError(
+            field, f"a pattern in {field} exceeds the limit of {MAX_PATTERN_CHARACTERS} characters"
+        )
 
 
 def _schema(schema: dict[str, Any]) -> str:

@@ -21,8 +21,17 @@ class Piece(NamedTuple):
 
 
 class ReplyParser:
-    def __init__(self, reasoning: Reasoning, call_format: CallFormat, tools: Sequence[Tool], *, one_call: bool) -> None:
+    def __init__(
+        self,
+        reasoning: Reasoning,
+        call_format: CallFormat,
+        tools: Sequence[Tool],
+        *,
+        one_call: bool,
+        required: bool = False,
+    ) -> None:
         self._format, self._tools, self._one_call = call_format, tools, one_call
+        self._required = required
         self._heads = {
             _squeezed(head.replace(NAME, tool.name) + "{"): tool.name
             for tool in tools
@@ -31,6 +40,7 @@ class ReplyParser:
         self._text, self._at, self._ended = "", 0, False
         self._pieces: list[Piece] = []
         self.calls = 0
+        self.last_call_closed = False
         self.is_reasoning = reasoning is Reasoning.OPEN
         self.finished = False  # the one call that is allowed has been read
         self._reading = self._reply(reasoning)
@@ -52,8 +62,12 @@ class ReplyParser:
         opener = self._format.opener if self._tools else ""
         if self._tools and (not opener or (yield from self._expect([opener]))):
             yield from self._calls()
-        while not self.finished and (yield from self._until(opener, lambda text: self._emit("text", text))):
+        while not self.finished and (yield from self._text_until(opener)):
             yield from self._calls()
+
+    def _text_until(self, opener: str) -> Reading[bool]:
+        expects_call = self._required or self.calls > 0
+        return self._until(opener, lambda text: self._emit("text", text), drop_partial=expects_call)
 
     def _calls(self) -> Reading[None]:
         """Reads calls and the markup between them, from just after an opener."""
@@ -67,6 +81,9 @@ class ReplyParser:
                 start, opened, markup = self._at, False, [text for text in markup if text != "["]
             elif found and (found == opener or (self.calls and not opened)):
                 start, opened = self._at, opened or found == opener
+            elif not found and (self._required or self.calls) and self._is_cut_inside([*self._heads, *markup]):
+                self._at = len(self._text)
+                break
             elif not found or found != "[":
                 self._at = start
                 if not (opened and (yield from self._whole_calls())):
@@ -78,9 +95,11 @@ class ReplyParser:
     def _streamed_call(self, name: str) -> Reading[None]:
         self._begin_call(name)
         self._emit("arguments", "{")
-        yield from self._to_closing_brace(lambda text: self._emit("arguments", text))
+        self.last_call_closed = yield from self._to_closing_brace(lambda text: self._emit("arguments", text))
         self.finished = self._one_call
-        if "}" in self._format.tail:
+        # More fields may follow the arguments, and a model may also leave the outer brace out.
+        if "}" in self._format.tail and (yield from self._expect(["}", ',"'])) == ',"':
+            self._at -= 1
             yield from self._to_closing_brace(lambda text: None)
 
     def _whole_calls(self) -> Reading[bool]:
@@ -94,7 +113,7 @@ class ReplyParser:
         for name, arguments in calls[: 1 if self._one_call else None]:
             self._begin_call(name)
             self._emit("arguments", arguments)
-            self.finished = self._one_call
+            self.finished, self.last_call_closed = self._one_call, True
         if not calls and (closed or self._looks_like_prose("".join(parts))):
             self._emit("text", self._format.opener + "".join(parts) + (self._format.closer if closed else ""))
         return bool(calls)
@@ -102,6 +121,9 @@ class ReplyParser:
     def _looks_like_prose(self, text: str) -> bool:
         """False for a call that was cut off before its arguments."""
         return not any(head.startswith(_squeezed(text).removeprefix("[")) for head in self._heads)
+
+    def _is_cut_inside(self, options: Collection[str]) -> bool:
+        return self._ended and any(option.startswith(_squeezed(self._text[self._at :])) for option in options)
 
     def _begin_call(self, name: str) -> None:
         self.calls += 1
@@ -135,7 +157,7 @@ class ReplyParser:
         self._at = best_end
         return best
 
-    def _until(self, marker: str, take: Callable[[str], None]) -> Reading[bool]:
+    def _until(self, marker: str, take: Callable[[str], None], *, drop_partial: bool = False) -> Reading[bool]:
         """Hands over the text up to `marker`, or all of it, and says whether the marker came."""
         while True:
             if marker and (found := self._text.find(marker, self._at)) >= 0:
@@ -143,14 +165,14 @@ class ReplyParser:
                 self._at = found + len(marker)
                 return True
             rest = self._text[self._at :]
-            safe = unfinished_start(rest, marker) if marker and not self._ended else len(rest)
+            safe = unfinished_start(rest, marker) if marker and (drop_partial or not self._ended) else len(rest)
             take(rest[:safe])
             self._at += safe
             if self._ended:
                 return False
             yield
 
-    def _to_closing_brace(self, take: Callable[[str], None]) -> Reading[None]:
+    def _to_closing_brace(self, take: Callable[[str], None]) -> Reading[bool]:
         depth, in_string, escaped = 1, False, False
         while depth and (yield from self._more()):
             start = self._at
@@ -161,6 +183,7 @@ class ReplyParser:
                 else:
                     in_string, depth = character == '"', depth + (character == "{") - (character == "}")
             take(self._text[start : self._at])
+        return not depth
 
 
 def _squeezed(text: str) -> str:

@@ -7,29 +7,35 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
+        self._matched = [0] * len(stops)  # how much of each stop the held text ends with
         self.found: str | None = None
 
     def push(self, text: str) -> str:
         """What is now safe to show. Once a stop is `found`, `flush` gives the text after it."""
-        text = self._held + text
-        # The stop that is completed first wins, so the result does not depend on how the text was cut into tokens.
-        matches = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        held, text = len(self._held), self._held + text
+        matches = []
+        for index, stop in enumerate(self._stops):
+            earliest = held - self._matched[index]
+            if (start := text.find(stop, earliest)) >= 0:
+                matches.append((start + len(stop), start, stop))
+            self._matched[index] = len(text) - unfinished_start(text, stop, earliest)
         if matches:
+            # The stop that is completed first wins, so the result does not depend on how the text was cut into tokens.
             end, start, self.found = min(matches)
             self._held = text[end:]
             return text[:start]
-        safe = min((unfinished_start(text, stop) for stop in self._stops), default=len(text))
+        safe = len(text) - max(self._matched, default=0)
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        text, self._held = self._held, ""
+        text, self._held, self._matched = self._held, "", [0] * len(self._stops)
         return text
 
 
-def unfinished_start(text: str, stop: str) -> int:
+def unfinished_start(text: str, stop: str, earliest: int = 0) -> int:
     """Where the longest ending of `text` that could grow into `stop` begins."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, earliest))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

@@ -81,9 +81,12 @@ def _special_tokens(folder: Path) -> dict[str, str]:
 
 def _read(file: Path) -> str:
     try:
-        return file.read_text(encoding="utf-8-sig")
+        source = file.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise CheckpointError(f"{file}: cannot be read: {error}") from None
+    if not source.strip():
+        raise CheckpointError(f"{file}: the chat template is empty")
+    return source
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

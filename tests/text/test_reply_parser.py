@@ -30,6 +30,15 @@ CASES = [
     (HERMES, f"{hermes('get', TRICKY)}\n{hermes('get_all', '{}')}\n", GET + GET_ALL),
     (HERMES, f"Wait.{hermes('get', TRICKY)}\nDone.", [("text", "Wait."), *GET, ("text", "Done.")]),
     (HERMES, f"<think>\nHm <b></think>\n\n{hermes('get', TRICKY)}", [("reasoning", "Hm <b>"), *GET]),
+    (HERMES, hermes("get", TRICKY) + "\n<tool", GET),
+    (HERMES, hermes("get", TRICKY) + "And<tool", [*GET, ("text", "And")]),
+    (HERMES, hermes("get", TRICKY)[:-4], GET),
+    (HERMES, hermes("get", TRICKY[:-1]) + hermes("get_all", "{}"), GET + GET_ALL),
+    (
+        HERMES,
+        r'<tool_call>{"arguments": {"a": "\ud83d"}, "name": "get"}</tool_call>',
+        [("call", "get"), ("arguments", '{"a": "\ufffd"}')],
+    ),
     (HERMES, "<think>never ends", [("reasoning", "never ends")]),
     (HERMES, "Not <think>first</think>", [("text", "Not <think>first</think>")]),
     (HERMES, '<tool_call>{"arguments": {}, "name": "get_all"}</tool_call>', GET_ALL),
@@ -99,6 +108,11 @@ def test_arguments_stream_before_the_call_ends():
         ("call", "get"),
         ("arguments", '{"city": "Ro'),
     ]
+
+
+def test_a_required_call_that_is_cut_inside_its_opener_leaves_no_text():
+    parser = ReplyParser(Reasoning.NONE, HERMES, TOOLS, one_call=False, required=True)
+    assert parser.push("<tool") + parser.push("", last=True) == []
 
 
 def test_reasoning_that_the_template_opened():

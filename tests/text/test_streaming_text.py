@@ -60,3 +60,16 @@ def test_text_is_cut_at_the_first_stop_and_none_of_it_leaks(pieces, stops):
     else:
         shown += scanner.flush()
     assert shown == expected
+
+
+def test_held_text_is_not_searched_again():
+    class Counting(str):
+        comparisons = 0
+
+        def startswith(self, prefix):
+            Counting.comparisons += 1
+            return super().startswith(prefix)
+
+    scanner = StopScanner(["-" * 511 + "x", Counting("-" + "y" * 511)])
+    assert "".join(scanner.push("-") for _ in range(1000)) == "-" * 489
+    assert Counting.comparisons <= 2000

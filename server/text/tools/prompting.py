@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from ....sampling import InvalidParameterError
@@ -76,11 +77,13 @@ class ToolPrompter:
             example=self.format.write("function_name", '{"parameter": "value"}'),
         )
         first = messages[0]
-        if first["role"] in ("system", "developer"):
+        if first["role"] == "developer" or (first["role"] == "system" and self._shows_system):
             return [{**first, "content": f"{first['content']}\n\n{briefing}"}, *messages[1:]]
         if self._shows_system:
             return [{"role": "system", "content": briefing}, *messages]
-        return [{**first, "content": f"{briefing}\n\n{first['content']}"}, *messages[1:]]
+        system = [message["content"] for message in takewhile(lambda message: message["role"] == "system", messages)]
+        first, *rest = messages[len(system) :] or [{"role": "user", "content": ""}]
+        return [{**first, "content": "\n\n".join([*system, briefing, first["content"]])}, *rest]
 
 
 def _shows(template: ChatTemplate, messages: list[Message], tools: list[dict[str, Any]] | None, *signs: str) -> bool:

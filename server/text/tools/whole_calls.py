@@ -26,7 +26,7 @@ def read_whole_calls(text: str, tools: Sequence[Tool]) -> list[tuple[str, str]]:
         arguments = call.get("arguments", call.get("parameters")) or {}
         if not isinstance(arguments := _loaded(arguments) if isinstance(arguments, str) else arguments, dict):
             return []
-        found.append((call["name"], json.dumps(arguments, ensure_ascii=False)))
+        found.append((_encodable(call["name"]), _encodable(json.dumps(arguments, ensure_ascii=False))))
     return found
 
 
@@ -41,6 +41,11 @@ def _xml_arguments(name: str, body: str, tools: Sequence[Tool]) -> dict[str, Any
         is_string = not isinstance(schema, dict) or schema.get("type") == "string"
         arguments[key] = text if is_string else _loaded({"True": "true", "False": "false"}.get(text, text))
     return arguments
+
+
+def _encodable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, and UTF-8 cannot."""
+    return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
 
 
 def _loaded(text: str) -> Any:
