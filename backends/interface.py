@@ -6,13 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NoReturn
 
 import msgspec
 
 from ..sampling import HostSlots, LogitsProcessor, SamplingParams
 from .batch import Batch, SlotResult
 from .errors import StartupError
+from .seats import Seat
 
 
 class Capability(enum.Enum):
@@ -182,6 +183,10 @@ class Backend(ABC):
     async def failure(self) -> None:
         """Awaited from `load` to `close`. Raise `BackendError` for a failure that comes even when no step runs."""
         await asyncio.Event().wait()
+
+    def follow(self, config: LoadConfig, seat: Seat) -> NoReturn:
+        """Called instead of `load` on torchrun's ranks other than 0. End the process when rank 0 ends."""
+        raise StartupError("this backend does not run under torchrun; torch and ascend do")
 
     def release(self, slot: int) -> None:  # noqa: B027
         """The sequence in `slot` has ended or was aborted. Called between steps; must not block."""

@@ -74,17 +74,14 @@ def _verify(flags: argparse.Namespace) -> None:
 
 def _follow_under_torchrun(settings: ModelSettings) -> None:
     """Returns only on rank 0, or without torchrun."""
-    from ..backends import StartupError
-    from ..backends.parallel import ParallelBackend, torchrun_seat
+    from ..backends.seats import torchrun_seat
     from .hub import resolve_model
     from .loading import create_backend, load_config
 
     seat = torchrun_seat()
     if seat is None or seat.rank == 0:
         return
-    name, backend = create_backend(settings)
-    if not isinstance(backend, ParallelBackend):
-        raise StartupError(f"the {name} backend does not run under torchrun; torch and ascend do")
+    _, backend = create_backend(settings)
     backend.follow(asyncio.run(load_config(settings, resolve_model(settings.model), backend)), seat)
 
 

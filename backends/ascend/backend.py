@@ -11,8 +11,9 @@ from ..checkpoint import Architecture
 from ..errors import BackendError, StartupError
 from ..interface import BackendOptions, Limits, LoadConfig, Probe
 from ..model import Decoder, Ops
-from ..parallel import ParallelBackend, Seat
+from ..parallel import ParallelBackend
 from ..runner import Runner
+from ..seats import Seat
 from . import vendor
 from .chips import choose_precision
 

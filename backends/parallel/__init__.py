@@ -4,6 +4,5 @@
 """
 
 from .backend import ParallelBackend
-from .layout import Seat, torchrun_seat
 
-__all__ = ["ParallelBackend", "Seat", "torchrun_seat"]
+__all__ = ["ParallelBackend"]

@@ -16,10 +16,11 @@ from ..errors import BackendError, StartupError
 from ..interface import Capability, Limits, LoadConfig
 from ..model import Decoder, Ops
 from ..runner import Runner
+from ..seats import Seat, torchrun_seat
 from ..stepping import StepBackend
 from . import linking
 from .follower import Follower
-from .layout import Layout, Seat, torchrun_seat
+from .layout import Layout
 from .leader import LeadRunner
 from .messages import Join, Load, Loaded, Stop
 from .team import Team
@@ -71,7 +72,6 @@ class ParallelBackend(StepBackend):
         return replace(limits, capabilities=limits.capabilities - {Capability.ADAPTERS})
 
     def follow(self, config: LoadConfig, seat: Seat) -> NoReturn:
-        """Be a rank other than 0 under torchrun, on the main thread. The process ends when rank 0 does."""
         self._check(config)
         self.take_seat(config, seat)
 

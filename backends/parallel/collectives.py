@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed import PrefixStore, Store, TCPStore, rendezvous  # type: ignore[attr-defined]
 
-from .layout import Layout, torchrun_seat
+from ..seats import torchrun_seat
+from .layout import Layout
 
 __all__ = ["Collectives", "Store", "host_store", "reach_store", "torchrun_store"]
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ..errors import StartupError
 from ..interface import LoadConfig
+from ..seats import Seat
 from . import messages
-from .layout import Seat
 from .messages import Message, frame, read_messages
 from .team import summary
 
@@ -96,6 +96,8 @@ class Follower:
                 if isinstance(message, messages.Stop):
                     self._status = 0
                 self._orders.put(message)
+            if self._status and self._link.family != socket.AF_UNIX:  # a spawned rank shares rank 0's log
+                logger.error("rank 0 has stopped or cannot be reached; its log has the cause")
         except Exception:
             logger.exception("rank 0 cannot be understood; run the same version of slotserve on every host")
         finally:

@@ -1,30 +1,11 @@
 """Which part of the model each rank holds, and which sizes a model allows."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..checkpoint import Architecture, LayerShape
 from ..errors import StartupError
 from ..interface import LoadConfig
-
-
-@dataclass(frozen=True)
-class Seat:
-    """A process's place among all the ranks, and among those on its host."""
-
-    rank: int = 0
-    ranks: int = 1
-    local_rank: int = 0
-    local_ranks: int = 1
-
-
-def torchrun_seat() -> Seat | None:
-    """None unless torchrun has started this process as one of several."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return None
-    seat = Seat(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
-    return seat if seat.ranks > 1 else None
 
 
 @dataclass(frozen=True)

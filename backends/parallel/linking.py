@@ -8,7 +8,7 @@ import socket
 from typing import TYPE_CHECKING
 
 from ..errors import StartupError
-from .layout import Seat
+from ..seats import Seat
 
 if TYPE_CHECKING:
     from .collectives import Store

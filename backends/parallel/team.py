@@ -18,6 +18,8 @@ from .messages import Failed, Message, frame, read_messages
 T = TypeVar("T")
 
 _CAUSE_SECONDS = 2
+# Not `-m`, which would let files in the working directory stand in for libraries.
+_START = f"import sys; sys.path = list(filter(None, sys.path)); from {__package__}.spawned import main; main()"
 
 
 class Team:
@@ -32,11 +34,11 @@ class Team:
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     def spawn(self, orders: object) -> None:
-        """Start the next rank on this host. Its `__main__` unpickles `orders`."""
+        """Start the next rank on this host. `spawned.main` unpickles `orders` there."""
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-m", __package__, str(theirs.fileno())],
+                [sys.executable, "-c", _START, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},

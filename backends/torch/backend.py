@@ -8,8 +8,9 @@ from ..checkpoint import Architecture
 from ..errors import BackendError, StartupError
 from ..interface import Limits, LoadConfig, Probe
 from ..model import Decoder, Ops
-from ..parallel import ParallelBackend, Seat
+from ..parallel import ParallelBackend
 from ..runner import Runner
+from ..seats import Seat
 from .options import TorchOptions
 from .probe import probe
 

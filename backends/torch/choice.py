@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from .. import nvidia
 from ..errors import StartupError
-from ..parallel import Seat
+from ..seats import Seat
 from .cuda.device import Cuda
 from .device import Cpu, Device, Mps
 from .options import TorchOptions
