@@ -8,11 +8,17 @@ import shlex
 import statistics
 import subprocess
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
+from slotserve.backends import host
+from slotserve.backends.checkpoint import read_architecture
 from slotserve.server.bench.load import measure
 from slotserve.server.bench.workloads import WORKLOADS, Workload, make_prompts
+from slotserve.server.hub import resolve_model
 
+from .chart import draw
+from .limits import best_rate, measure_hardware
 from .servers import slotserve
 
 US = "slotserve"
@@ -53,17 +59,31 @@ def main() -> None:
     parser.add_argument("--timer", action="append", default=[], metavar="NAME=COMMAND", help="a one-client peer")
     parser.add_argument("--workload", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the rates in")
     flags = parser.parse_args()
     peers, timers = (dict(entry.split("=", 1) for entry in entries) for entries in (flags.peer, flags.timer))
 
-    with slotserve(flags.model, *shlex.split(flags.flags)) as server:
+    hardware, model = measure_hardware(), read_architecture(resolve_model(flags.model))
+    print(f"memory {hardware.bytes_per_second / 1e9:.0f} GB/s, float32 {hardware.flops / 1e9:.0f} GFLOP/s")
+    with slotserve(flags.model, "--speculative=off", *shlex.split(flags.flags)) as server:
         results = run({US: server.url, **peers}, timers, flags.workload, flags.repeats)
-    print(f"ready in {server.ready_seconds:.2f} s")
-    for name, by_contender in results.items():
-        rates = {who: statistics.median(rate(name, result) for result in runs) for who, runs in by_contender.items()}
-        best_peer = max((value for who, value in rates.items() if who != US), default=0)
-        ratio = f"{rates[US] / best_peer:.2f}x" if best_peer else ""
-        print(f"{name:8}", *(f"{who} {value:.1f}" for who, value in rates.items()), ratio, sep="   ")
+
+    weight_bytes = 1 if "int8" in flags.flags else 2
+    rates = {
+        name: {who: statistics.median(rate(name, result) for result in runs) for who, runs in by_contender.items()}
+        for name, by_contender in results.items()
+    }
+    for name, own in rates.items():
+        limit = best_rate(WORKLOADS[name], model, hardware, weight_bytes)
+        best_peer = max((value for who, value in own.items() if who != US), default=0)
+        print(f"{name}: limit {limit:.0f}" + (f", {own[US] / best_peer:.2f}x the best peer" if best_peer else ""))
+        for who, value in own.items():
+            gaps = [result["itl_p99_ms"] for result in results[name][who] if result.get("itl_p99_ms")]
+            tail = f"   p99 gap {statistics.median(gaps):.0f} ms" if gaps else ""
+            print(f"  {who:12}{value:8.1f}   {value / limit:4.0%} of the limit{tail}")
+    if flags.chart:
+        title = f"{flags.model.rpartition('/')[2]}, {8 * weight_bytes}-bit weights, {host.usable_cores()} cores"
+        flags.chart.write_text(draw(rates, title, US))
 
 
 if __name__ == "__main__":

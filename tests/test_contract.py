@@ -6,9 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from slotserve.backends import LoadConfig
+from slotserve.backends import LoadConfig, Speculation
 from slotserve.backends.cpu import CpuBackend
+from slotserve.backends.torch import TorchBackend
 from slotserve.server.contract import verify_backend
+from tests.support.adapters import save_adapter
 from tests.support.checkpoints import FAMILIES, save_tiny
 from tests.support.contract import assert_contract
 from tests.support.engines import cpu
@@ -110,3 +112,28 @@ async def test_a_backend_that_hangs_fails_without_hanging_the_contract(model):
     report = await verify_backend(Hangs(), LoadConfig(model=model), seconds_per_check=0.5)
     assert report.failures == report.checks
     assert report.checks[0].detail == "no answer in 0.5 s"
+
+
+async def test_it_covers_each_feature_that_is_switched_on(tmp_path, model):
+    save_adapter(tmp_path, model, 0)
+    features = {"adapters": {"a": tmp_path}, "speculation": Speculation("draft", model), "attention_window": 30}
+    config = LoadConfig(model=model, sink_tokens=2, gpu_weights_percent=0.5, **features)
+    names = ["beam search", "adapters", "speculation", "attention window", "weight streaming"]
+    report = await verify_backend(TorchBackend(), config, only=names)
+    assert [check.outcome for check in report.checks] == ["pass"] * 5, report
+    assert not report.checks[2].detail.startswith("0 ")
+
+    config = replace(config, gpu_weights_percent=1.0, speculation=None)
+    for check, lost in (("beam search", "block_copies"), ("adapters", "adapters")):
+        planted = Planted(lambda batch, slots, lost=lost: replace(batch, **{lost: getattr(batch, lost)[:0]}))
+        assert (await verify_backend(planted, config, only=[check])).failures
+
+
+async def test_an_embedding_model_is_held_to_the_reference_too(model):
+    config = LoadConfig(model=model, task="embed")
+    assert [(check.name, check.outcome) for check in (await verify_backend(cpu(), config)).checks] == [
+        ("embeddings", "pass")
+    ]
+    assert (
+        await verify_backend(Planted(lambda batch, slots: replace(batch, tokens=batch.tokens // 2)), config)
+    ).failures

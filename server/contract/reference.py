@@ -1,13 +1,18 @@
 """What a correct backend computes: the NumPy model and the shared sampler, on the host."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...backends import LoadConfig, Runner
 from ...backends.checkpoint import open_weights, read_architecture
-from ...backends.model import Decoder
+from ...backends.features import pooling, windows
+from ...backends.features.lora import AdaptedPass
+from ...backends.model import Decoder, Encoder
 from ...backends.model.reference import NumpyOps
 from ...backends.selfcheck import trial_batch
 from ...sampling import Draws, NumpyArrays, SamplingParams, SlotBuffer, rules
@@ -17,17 +22,36 @@ Floats = NDArray[np.float32]
 
 
 class Reference:
-    def __init__(self, model: Path, length: int) -> None:
-        ops = NumpyOps(block_size=length)
-        with open_weights(model) as weights:
-            self._decoder = Decoder(read_architecture(model), weights, ops, length)
+    """Follows the settings that change what a model computes, and none that should only change how fast."""
+
+    def __init__(self, config: LoadConfig, length: int) -> None:
+        self._config, self._length = config, length
+        architecture = read_architecture(config.model)
+        self._pooling = pooling.settings_for(config, architecture)
+        architecture = windows.narrowed(pooling.headless(architecture, self._pooling), config)
+        with open_weights(config.model) as weights:
+            kind = Encoder if architecture.encoder else Decoder
+            self._decoder = kind(architecture, weights, NumpyOps(block_size=length), length)
         self._decoder.allocate(4)
 
-    def logits(self, tokens: Sequence[int], first: int) -> Floats:
+    @cached_property
+    def _adapted(self) -> AdaptedPass:
+        adapted = AdaptedPass(Runner(self._decoder, self._length, self._length))
+        adapted.load(dict(enumerate(self._config.adapters.values(), 1)))
+        return adapted
+
+    def logits(self, tokens: Sequence[int], first: int, adapter: int = 0) -> Floats:
         """The rows that predict `tokens[first:]`."""
-        batch = trial_batch([(0, len(tokens) - 1)], self._decoder.length, len(self._decoder.windows))
-        batch.tokens[:] = tokens[:-1]
-        return np.array(self._decoder.logits(self._decoder.forward(batch)[first - 1 :]), np.float32)
+        return np.array(self._decoder.logits(self._hidden(tokens[:-1], adapter)[first - 1 :]), np.float32)
+
+    def vector(self, tokens: Sequence[int]) -> Floats:
+        assert self._pooling is not None
+        return self._pooling.pool(self._decoder.norm(self._hidden(tokens, 0)))
+
+    def _hidden(self, tokens: Sequence[int], adapter: int) -> Any:
+        batch = trial_batch([(0, len(tokens))], self._length, len(self._decoder.windows))
+        batch = replace(batch, tokens=np.array(tokens, np.int32), adapters=np.array([adapter], np.int32))
+        return self._adapted(batch) if adapter else self._decoder.forward(batch)
 
 
 def draws_for(prompt: Sequence[int], output: Sequence[int], params: SamplingParams) -> Draws:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import Capability
+from ...backends import Capability, LoadConfig, StepBackend
 from ...sampling import Draws, NumpyArrays, SamplingParams, logprobs, truncation
 from ..engine import Engine, Job, Output
+from ..watchdog import WatchedBackend
 from .reference import Floats, Reference, draws_for, noise, processed
 
 # How far one logprob may stray. The mean over a reply must stay within half of it.
@@ -47,8 +48,15 @@ class Trial:
 
 
 class Rig:
-    def __init__(self, engine: Engine, reference: Reference, *, shared_sampler: bool) -> None:
-        self.engine, self.limits, self.reference, self.shared_sampler = engine, engine.limits, reference, shared_sampler
+    def __init__(self, engine: Engine, backend: WatchedBackend, config: LoadConfig, reference: Reference) -> None:
+        self.engine, self.limits, self.backend, self.config, self.reference = (
+            engine,
+            engine.limits,
+            backend,
+            config,
+            reference,
+        )
+        self.shared_sampler = isinstance(backend.inner, StepBackend)
         self.tolerance = TOLERANCES[engine.limits.precision]
         self.largest_error = 0.0
         self._random = random.Random(0)
@@ -62,14 +70,17 @@ class Rig:
         phrase = self._random.choices(ids, k=max(length // 3, 3))
         return (phrase * 4)[: min(length, room)]
 
+    def need(self, *capabilities: Capability) -> None:
+        if lacking := set(capabilities) - self.limits.capabilities:
+            raise NotApplicableError(f"no {', '.join(sorted(capability.value for capability in lacking))}")
+
     def job(self, prompt: list[int] | None = None, **values: Any) -> Job:
         """Greedy, and with logprobs if the backend has them, unless `values` say otherwise."""
         with_logprobs = Capability.LOGPROBS in self.limits.capabilities
         longest = self.limits.max_output_len or self.limits.max_model_len
         defaults = {"max_tokens": min(8, longest), "temperature": 0, "logprobs": 0 if with_logprobs else None}
         params = SamplingParams(**{**defaults, **values})
-        if lacking := Capability.needed_by(params) - self.limits.capabilities:
-            raise NotApplicableError(f"no {', '.join(sorted(capability.value for capability in lacking))}")
+        self.need(*Capability.needed_by(params))
         if params.max_tokens > longest:
             raise NotApplicableError(f"at most {longest} output tokens")
         return Job(prompt or self.prompt(), params)
@@ -99,7 +110,9 @@ class Rig:
             stopped = count > 0 and output.tokens[-1] in params.stop_token_ids
             require(stopped or count == params.max_tokens, f"got {count} tokens for max_tokens {params.max_tokens}")
             require(output.finish_reason == ("stop" if stopped else "length"), f"finished with {output.finish_reason}")
-            logits = await asyncio.to_thread(self.reference.logits, [*job.prompt, *output.tokens], len(job.prompt))
+            logits = await asyncio.to_thread(
+                self.reference.logits, [*job.prompt, *output.tokens], len(job.prompt), job.adapter.number
+            )
             trials.append(trial := Trial(job, output, logits, draws_for(job.prompt, output.tokens, params)))
             with np.errstate(all="ignore"):
                 self._judge_tokens(trial)

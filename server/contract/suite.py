@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ...backends import Backend, LoadConfig, StepBackend
+from ...backends import Backend, Capability, LoadConfig, StepBackend
 from ..engine import Engine, JobError
+from ..watchdog import WatchedBackend
 from .checks import CHECKS, Check
+from .features import embeddings, feature_checks
 from .reference import Reference
 from .rig import BreachError, NotApplicableError, Rig
 
@@ -42,18 +44,23 @@ async def verify_backend(
     on_result: Callable[[CheckResult], None] = lambda result: None,
 ) -> Report:
     """Load `backend`, run the contract's checks (or `only` those named) and close it."""
-    shared_sampler = isinstance(backend, StepBackend)
-    if shared_sampler and config.max_num_batched_tokens is None:
+    watched = WatchedBackend(backend, 2 * seconds_per_check)
+    if isinstance(backend, StepBackend) and config.max_num_batched_tokens is None:
         config = replace(config, max_num_batched_tokens=_TOKENS_PER_STEP)
     try:
         limits = await backend.load(config)
-        reference = await asyncio.to_thread(Reference, reference_model or config.model, limits.max_model_len)
-        rig = Rig(Engine(backend, limits, frozenset()), reference, shared_sampler=shared_sampler)
+        reference = await asyncio.to_thread(
+            Reference, replace(config, model=reference_model or config.model), limits.max_model_len
+        )
+        rig = Rig(Engine(watched, limits, frozenset()), watched, config, reference)
+        checks = (
+            {"embeddings": embeddings} if Capability.POOLING in limits.capabilities else CHECKS | feature_checks(rig)
+        )
         loop = asyncio.create_task(rig.engine.run())
         try:
             results = []
-            for name in only or CHECKS:
-                results.append(await _run_check(name, CHECKS[name], rig, seconds_per_check))
+            for name in only or checks:
+                results.append(await _run_check(name, checks[name], rig, seconds_per_check))
                 on_result(results[-1])
                 if results[-1].seconds >= seconds_per_check:
                     loop.cancel()  # the backend is stuck, so the rest fail at once

@@ -1,0 +1,47 @@
+"""The best rate that this machine's memory and multipliers allow on a workload."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from slotserve.backends import host
+from slotserve.backends.checkpoint import Architecture
+from slotserve.server.bench.workloads import Workload
+
+
+class Hardware(NamedTuple):
+    bytes_per_second: float
+    flops: float  # float32
+
+
+def measure_hardware() -> Hardware:
+    with tempfile.TemporaryDirectory() as folder:
+        program, source = Path(folder, "limits"), Path(__file__).with_name("limits.c")
+        subprocess.run(["cc", "-O2", "-march=native", "-fopenmp", source, "-o", program], check=True)
+        return Hardware(*map(float, subprocess.check_output([program, str(host.usable_cores())]).split()))
+
+
+def best_rate(workload: Workload, model: Architecture, hardware: Hardware, weight_bytes: int) -> float:
+    """Each phase takes the longer of its reading and its arithmetic. 8-bit weights multiply twice as fast."""
+    heads = model.head_size * len(model.layers)
+    body = model.hidden_size * (
+        2 * (model.heads + model.kv_heads) * heads + 3 * model.intermediate_size * len(model.layers)
+    )
+    weights = body + model.hidden_size * model.vocab_size
+    multiplies = hardware.flops / weight_bytes
+
+    def attention(context: float) -> float:
+        return 4 * model.heads * heads * context / hardware.flops
+
+    shared, own = workload.shared_tokens, workload.prompt_tokens
+    prompts = shared * (body / multiplies + attention(shared / 2))
+    prompts += workload.requests * own * (body / multiplies + attention(shared + own / 2))
+    context = own + workload.output_tokens / 2
+    cache = 2 * model.kv_heads * heads * 4 * (shared + workload.clients * context)
+    step = max(
+        (weights * weight_bytes + cache) / hardware.bytes_per_second,
+        workload.clients * (weights / multiplies + attention(shared + context)),
+    )
+    seconds = prompts + workload.requests / workload.clients * (workload.output_tokens - 1) * step
+    return workload.requests * (own if workload.name == "prefill" else workload.output_tokens) / seconds
