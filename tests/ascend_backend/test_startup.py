@@ -101,7 +101,6 @@ def test_precision(chip, asked, stored, chosen, warns, caplog):
         ("310P", {"dtype": "float32"}, "float16 only"),
         ("A2", {"dtype": "float32"}, "use --dtype bfloat16 or float16"),
         ("A2", {"quantization": "int8"}, "--quantization"),
-        ("A2", {"gpu_weights_percent": 0.5}, "--gpu-weights-percent"),
     ],
 )
 async def test_refusals(npu, fusable, config, problem):

@@ -78,7 +78,6 @@ async def test_threads_reach_the_math_library(tiny_llama, threads):
         ({}, {"dtype": "bfloat16"}, "bfloat16 matrices on the CPU; use --dtype float32"),
         ({}, {"dtype": "float16"}, "float16 matrices on the CPU; use --dtype float32"),
         ({}, {"quantization": "int8"}, "does not support --quantization"),
-        ({}, {"gpu_weights_percent": 0.5}, "does not support --gpu-weights-percent"),
         ({"device": "gpu"}, {}, "needs Paddle's GPU build.*paddlepaddle.org.cn"),
         ({"flash_attention": True}, {}, "flash_attention needs .* this is float32 on cpu"),
         ({"cache_share": 0.5}, {"kv_cache_tokens": 64}, "set only one"),

@@ -34,7 +34,7 @@ class Driver:
 
     async def step(self):
         empty = np.zeros(0, np.int32)
-        batch = Batch(*[empty] * 7, np.array(self._changed, np.int32), self._grammars, self._salts)
+        batch = Batch(*[empty] * 7, np.array(self._changed, np.int32), grammars=self._grammars, cache_salts=self._salts)
         self._changed, self._grammars, self._salts = [], {}, {}
         return await asyncio.wait_for(self.backend.step(batch, self.slots), 20)
 

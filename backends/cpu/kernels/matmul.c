@@ -2,6 +2,7 @@
 #include "panels.h"
 
 #define TILES_PER_TASK (192 / TILE)  // bounds the rows that must stay in cache while panels stream past
+#define FEW_ROWS 2                   // these take a whole group of panels at once
 
 typedef struct {
     const float *tiles, *row_scales;
@@ -34,14 +35,14 @@ INLINE void multiply(const Matmul *op, int64_t first_row, int64_t first_panel, A
 INLINE void multiply_group(const Matmul *op, Range tiles, int64_t group, Format format) {
     int64_t panel_bytes = bytes_per_panel(&op->weights), input_bytes = PANEL * element_bytes(format);
     int64_t rows = *op->out.rows, count = tiles.end - tiles.start;
-    int at_once = rows * PANEL_GROUP <= TILE ? PANEL_GROUP : 1;
+    int at_once = rows <= FEW_ROWS ? PANEL_GROUP : 1;
     for (int64_t panel = group * PANEL_GROUP; panel < (group + 1) * PANEL_GROUP; panel += at_once) {
         // The tiles fetch the next panel between them, so that memory is busy all the while.
         Ahead ahead = {op->weights.data + (panel + at_once) * panel_bytes, ceiling(input_bytes, count)};
         for (int64_t tile = tiles.start; tile < tiles.end; tile++) {
             Range range = share(rows, tile, count_tiles(&op->out));
 #define CALL(n) \
-    at_once > 1 && n * PANEL_GROUP <= TILE ? multiply(op, range.start, panel, ahead, n, PANEL_GROUP, format) \
+    at_once > 1 && n <= FEW_ROWS ? multiply(op, range.start, panel, ahead, n, PANEL_GROUP, format) \
                                            : multiply(op, range.start, panel, ahead, n, 1, format)
             WITH_CONSTANT_ROWS(range.end - range.start, CALL)
 #undef CALL

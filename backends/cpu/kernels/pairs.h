@@ -22,20 +22,13 @@ INLINE Floats load_bytes_as_shorts(const void *from) {
 INLINE Floats add_short_products(Floats a, Floats b, Floats sums) {
 #if defined(__AVX512VNNI__)
     return (Floats)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
-#else
-#if defined(__AVX512F__)
-    Words products = (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__)
-    Words products = (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-#else
-    Ints low = ((Ints)((Words)a << 16) >> 16) * ((Ints)((Words)b << 16) >> 16);
-    Words products = (Words)(low + ((Ints)a >> 16) * ((Ints)b >> 16));
-#endif
-    sums = (Floats)((Words)sums + products);
-#if defined(__AVX2__)
+#elif defined(__AVX512F__)
+    sums = (Floats)((Words)sums + (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b));
     __asm__("" : "+v"(sums));  // or the compiler regroups these additions, and runs out of registers
-#endif
     return sums;
+#else
+    Words low = (Words)(((Ints)((Words)a << 16) >> 16) * ((Ints)((Words)b << 16) >> 16));
+    return (Floats)((Words)sums + low + (Words)(((Ints)a >> 16) * ((Ints)b >> 16)));
 #endif
 }
 

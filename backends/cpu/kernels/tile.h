@@ -36,15 +36,26 @@ INLINE void widen(const char *weights, Format format, Floats wide[2]) {
     }
 }
 
-INLINE Floats add_products(Floats inputs, Floats weights, Floats sums, Format format) {
-    if (format == INT8) return add_short_products(inputs, weights, sums);
-    return format == BFLOAT16_PAIRS ? add_bfloat_products(inputs, weights, sums) : multiply_add(inputs, weights, sums);
-}
-
-INLINE Floats splat_word(const float *from) {
+INLINE void add_products(Floats sums[2], const float *input, const Floats weights[2], Format format) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // This needs all 16 registers, and left to itself the compiler spills the sums.
+    if (format == INT8) {
+        Floats low = sums[0], high = sums[1];
+        __asm__("vbroadcastss %4, %%ymm14\n\t"
+                "vpmaddwd %2, %%ymm14, %%ymm15\n\tvpaddd %%ymm15, %0, %0\n\t"
+                "vpmaddwd %3, %%ymm14, %%ymm14\n\tvpaddd %%ymm14, %1, %1"
+                : "+x"(low), "+x"(high) : "x"(weights[0]), "x"(weights[1]), "m"(*input) : "xmm14", "xmm15");
+        sums[0] = low, sums[1] = high;
+        return;
+    }
+#endif
     uint32_t word;
-    memcpy(&word, from, sizeof word);
-    return (Floats)(word + (Words){0});
+    memcpy(&word, input, sizeof word);
+    Floats inputs = (Floats)(word + (Words){0});
+    UNROLLED for (int half = 0; half < 2; half++)
+        sums[half] = format == INT8             ? add_short_products(inputs, weights[half], sums[half])
+                     : format == BFLOAT16_PAIRS ? add_bfloat_products(inputs, weights[half], sums[half])
+                                                : multiply_add(inputs, weights[half], sums[half]);
 }
 
 // Memory to fetch while computing, `step` bytes for each input.
@@ -62,8 +73,7 @@ INLINE void accumulate(Floats sums[][2], const float *chunk, int64_t count, cons
             widen(weights + panel * panel_bytes + input * PANEL * element_bytes(format), format, wide);
             __builtin_prefetch(ahead->next + panel * panel_bytes, 0, 2);
             UNROLLED for (int row = 0; row < rows; row++) {
-                Floats value = splat_word(chunk + row * CHUNK + input), *sum = sums[panel * rows + row];
-                UNROLLED for (int half = 0; half < 2; half++) sum[half] = add_products(value, wide[half], sum[half], format);
+                add_products(sums[panel * rows + row], chunk + row * CHUNK + input, wide, format);
             }
         }
         ahead->next += ahead->step;
