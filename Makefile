@@ -10,7 +10,7 @@ serve: $(VENV)/.installed
 	$(BIN)/slotserve serve $(MODEL) $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup $(ARGS)
 
 # The slow checks of the images and the chart. They need root on Debian, and micromamba.
 test-deploy: $(VENV)/.installed $(VENV)/.test-tools

@@ -10,6 +10,14 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share fixtures, and these folders' tests share an install, so each runs on one worker."""
+    for item in items:
+        shared = item.path.parent.name in ("clients", "deploy")
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name + ("" if shared else f".{item.path.stem}")))
+
+
 @pytest.fixture(scope="session")
 def real_model():
     return resolve_model(REAL_MODEL)

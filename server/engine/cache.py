@@ -44,6 +44,7 @@ class Cache:
         self._block_size, self._max_chunk = limits.block_size, limits.max_num_batched_tokens
         self._groups = [_Group(group, limits.block_size) for group in limits.cache_groups]
         self._shares = bool(self._groups) and not limits.whole_prompts
+        self._windowed = any(group.window for group in limits.cache_groups)
         self._copies: list[tuple[int, int, int]] = []
 
     @property
@@ -113,7 +114,10 @@ class Cache:
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Record progress: publish the blocks it filled, and give back those it left behind a window."""
         before, sequence.computed = sequence.computed, computed
-        size, digests = self._block_size, self.completed_by(sequence, before, computed)
+        size = self._block_size
+        if before // size == computed // size and before >= sequence.job.shared_tokens and not self._windowed:
+            return  # as for most tokens
+        digests = self.completed_by(sequence, before, computed)
         for group, table in zip(self._groups, sequence.tables, strict=True):
             for index, digest in enumerate(digests, before // size):
                 full = index < computed // size

@@ -9,6 +9,7 @@ from ...backends import Backend, BackendError, Limits, SlotResult
 from ...backends.batch import FinishReason
 from ...sampling import InvalidParameterError, SlotBuffer
 from .batching import build_batch
+from .delivery import Delivery
 from .job import Job, JobError, StoppedError
 from .scheduler import Plan, Scheduler
 from .sequence import Sequence
@@ -26,7 +27,7 @@ class Engine:
         self._changed_slots: set[int] = set()
         self._ended: list[Sequence] = []  # they keep their slots and blocks until no step is in flight
         self._streams: set[Stream] = set()
-        self._with_news: set[Stream] = set()
+        self._delivery = Delivery()
         self._work = asyncio.Event()
         self._stopped: str | None = None
 
@@ -58,7 +59,7 @@ class Engine:
                 if plan := self.scheduler.schedule():
                     await self._step(plan)
                 else:
-                    self._wake_readers()
+                    self._delivery.wake_readers()
                     self._work.clear()
                     await self._work.wait()
         except Exception as error:
@@ -74,7 +75,7 @@ class Engine:
         batch = build_batch(plan, self._changed_slots, self.scheduler.cache.take_copies(), self.limits)
         step = asyncio.create_task(self._backend.step(batch, self._slots))
         self._changed_slots.clear()
-        self._wake_readers()  # only now, so that they work while the device does
+        self._delivery.wake_readers()  # only now, so that they work while the device does
         try:
             results = {result.slot: result for result in await step}
         except BackendError:
@@ -92,7 +93,7 @@ class Engine:
         if result.error is not None:
             error = InvalidParameterError(None, result.error) if result.caller_at_fault else JobError(result.error)
             sequence.stream.fail(error)
-            self._with_news.add(sequence.stream)
+            self._delivery.with_news.add(sequence.stream)
             self._end(sequence)
             return
         sequence.prompt_logprobs += result.prompt_logprobs
@@ -118,7 +119,7 @@ class Engine:
             sequence.cumulative_logprob += entry.logprob
             self._slots.cumulative_logprob[sequence.slot] = sequence.cumulative_logprob
         output.vector, output.finish_reason = result.vector, finish_reason or result.finish_reason
-        self._with_news.add(sequence.stream)
+        self._delivery.with_news.add(sequence.stream)
         if output.finish_reason:
             self._end(sequence)
             sequence.stream.finished()
@@ -136,10 +137,6 @@ class Engine:
             sequence.ended = True
             self._ended.append(sequence)
             self._work.set()
-
-    def _wake_readers(self) -> None:
-        while self._with_news:
-            self._with_news.pop().wake()
 
     def _seat(self, sequence: Sequence) -> None:
         job, slot = sequence.job, sequence.slot

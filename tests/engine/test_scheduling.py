@@ -7,7 +7,9 @@ from slotserve.backends import BackendError
 from slotserve.sampling import SamplingParams
 from slotserve.server.engine import Job, JobError
 from slotserve.server.engine.blocks import BlockPool
+from slotserve.server.engine.delivery import Delivery
 from tests.support.engines import complete, generate, running_engine
+from tests.support.http import until
 from tests.support.ledger import LedgerBackend
 
 
@@ -103,3 +105,18 @@ async def test_a_dead_backend_ends_every_request():
         for _ in range(2):
             with pytest.raises(JobError, match="the device is gone"):
                 await generate(engine, [1])
+
+
+async def test_readers_are_woken_less_often_when_there_are_many():
+    delivery, woken = Delivery(), []
+
+    class Reader:
+        def wake(self):
+            woken.append(self)
+
+    readers = {Reader() for _ in range(5000)}
+    for _ in range(3):
+        delivery.with_news |= readers
+        delivery.wake_readers()
+    assert len(woken) == 5000
+    await until(lambda: len(woken) == 10_000)  # with no further step to prompt it

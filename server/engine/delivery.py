@@ -1,0 +1,30 @@
+import asyncio
+
+from .stream import Stream
+
+_SECONDS_PER_READER = 80e-6  # about twice what it takes one to detokenize and write
+
+
+class Delivery:
+    """Wakes the readers that have news, but not so often that they would keep the loop from feeding the device.
+
+    That only matters with hundreds of streams on a fast device. Each chunk then carries a few tokens.
+    """
+
+    def __init__(self) -> None:
+        self.with_news: set[Stream] = set()
+        self._not_before = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def wake_readers(self) -> None:
+        if self._timer is None and self.with_news:
+            loop = asyncio.get_running_loop()
+            if self._not_before - loop.time() > 0.001:  # timers are no finer than this
+                self._timer = loop.call_at(self._not_before, self._wake, loop)
+            else:
+                self._wake(loop)
+
+    def _wake(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._timer, self._not_before = None, loop.time() + _SECONDS_PER_READER * len(self.with_news)
+        while self.with_news:
+            self.with_news.pop().wake()
