@@ -8,7 +8,16 @@ from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("backends/cpu/kernels")
 # Only explicit multiply-adds fuse. Otherwise the compiler could round a row differently in each tile shape.
-FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
+FLAGS = [
+    "-O3",
+    "-g0",
+    "-std=gnu11",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fwrapv",
+    "-fvisibility=hidden",
+    "-pthread",
+]
 LEVELS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     LEVELS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import difflib
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,14 +29,11 @@ MODES = {
 
 
 def texts() -> Iterator[str]:
-    """Prose, law, Python, C and tables, from Python's own files and this checkout's."""
+    """Manuals, code, law and mathematics, from Python, NumPy and the licence."""
     yield from (topics[name] for name in ("execmodel", "objects", "formatstrings", "debugger"))
     yield from (inspect.getsource(module) for module in (argparse, asyncio.tasks))
     yield " ".join((ROOT / "LICENSE").read_text().split())
-    yield from (
-        (ROOT / name).read_text()
-        for name in ("docs/architecture.md", "docs/operation.md", "backends/cpu/kernels/pool.c")
-    )
+    yield from (inspect.getdoc(thing) or "" for thing in (np.linalg.svd, np.percentile, difflib.SequenceMatcher))
 
 
 async def logprobs(folder: Path, pieces: list[list[int]], config: dict, options: dict) -> list[np.ndarray]:

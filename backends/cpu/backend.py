@@ -57,20 +57,20 @@ class CpuBackend(StepBackend):
         return NumpyOps()
 
     def _kernel_ops(self, config: LoadConfig, level: str) -> KernelOps:
-        paired, precision = None, str(self.options.kv_dtype)
+        converted, precision = None, str(self.options.kv_dtype)
         if config.quantization and self.options.arithmetic != "float32":
             raise StartupError("--quantization int8 has its own arithmetic; unset the arithmetic option")
         if self.options.arithmetic == "bfloat16":
             if not (level == "avx512vnni" and processor_has("bf16")):
                 logger.warning("without this processor's own bf16 instructions, bfloat16 arithmetic is only slower")
                 level = "avx512" if level == "avx512vnni" else level
-            paired, precision = Format.BFLOAT16_PAIRS, "bfloat16"
+            converted, precision = Format.BFLOAT16_PAIRS, "bfloat16"
         elif config.quantization:
-            paired, precision = Format.INT8, "int8"
+            converted, precision = Format.INT8, "int8"
         # Weights are widened as they are read, so holding them as float32 would cost memory and change nothing.
         dtype = None if config.dtype in ("auto", "float32") else np.dtype(config.dtype)
         library = Library(level, config.threads or host.usable_cores())
-        return KernelOps(library, Packer(library, dtype, paired), Format[self.options.kv_dtype.upper()], precision)
+        return KernelOps(library, Packer(library, dtype, converted), Format[self.options.kv_dtype.upper()], precision)
 
     def create_arrays(self, ops: Ops) -> Arrays:
         return KernelArrays(ops.library) if isinstance(ops, KernelOps) else NumpyArrays()

@@ -91,9 +91,9 @@ class KernelOps(Ops):
         return lambda tensor: self.project(tensor, panels)
 
     def project(self, tensor: Matrix, panels: Panels, bias: NDArray[np.float32] | None = None) -> Matrix:
-        tiles, scales, out = (self.program.matrix(tensor.rows, width) for width in (tensor.width, 1, panels.outputs))
-        self.program.record("tile_rows", tensor, panels, tiles.data, scales.data)
-        self.program.record("matmul", tiles.data, scales.data, panels, bias, out)
+        tiles, out = self.program.matrix(tensor.rows, tensor.width), self.program.matrix(tensor.rows, panels.outputs)
+        self.program.record("tile_rows", tensor, panels, tiles.data)
+        self.program.record("matmul", tiles.data, panels, bias, out)
         return out
 
     def norm(self, weight: Weight, eps: float) -> Function:

@@ -37,19 +37,21 @@ class Panels(NamedTuple):
 class Packer:
     """Packs matrices end to end on huge pages, so that a pass over them rarely misses the TLB."""
 
-    def __init__(self, library: Library, dtype: np.dtype[Any] | None, paired: Format | None = None) -> None:
-        """With no `dtype`, weights keep the one they are stored in. `paired` is a format to convert them to."""
-        self._library, self._dtype, self._paired = library, dtype, paired
+    def __init__(self, library: Library, dtype: np.dtype[Any] | None, converted: Format | None = None) -> None:
+        """With no `dtype`, weights keep the one they are stored in. `converted` is a format to round them to."""
+        self._library, self._dtype, self._converted = library, dtype, converted
         self._free = np.zeros(0, np.uint8)
 
     def pack(self, weight: Weight) -> Panels:
         weight = np.ascontiguousarray(weight, self._dtype)
-        if self._paired is None:
+        if self._converted is None:
             return self._as_floats(weight, self._reserve(self._size(weight, weight.itemsize)))
-        size = self._size(weight, 1 if self._paired is Format.INT8 else 2, 2)
-        scales = np.zeros(len(weight) + self._library.panel_group, np.float32) if self._paired is Format.INT8 else None
-        panels = Panels(self._reserve(size), len(weight), weight.shape[1], self._paired, scales)
-        self._library.call("pair_weights", self.pack_exactly(weight), panels)
+        size = self._size(weight, 1) if self._converted is Format.INT8 else self._size(weight, 2, 2)
+        scales = (
+            np.zeros(len(weight) + self._library.panel_group, np.float32) if self._converted is Format.INT8 else None
+        )
+        panels = Panels(self._reserve(size), len(weight), weight.shape[1], self._converted, scales)
+        self._library.call("quantize", self.pack_exactly(weight), panels)
         return panels
 
     def pack_exactly(self, weight: Weight) -> Panels:

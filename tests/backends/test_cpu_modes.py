@@ -1,4 +1,4 @@
-"""int8, the fp16 cache and bf16 arithmetic, each against transformers given the same rounding; and the C sampler."""
+"""int8, the fp16 cache and bf16 arithmetic, against exact products and transformers; and the C sampler."""
 
 import numpy as np
 import pytest
@@ -36,26 +36,31 @@ def project(level, paired, weight, rows):
     return result.values().copy()
 
 
-@every_level
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-async def test_int8_equals_transformers_with_the_same_rounded_weights(tmp_path, level, dtype):
-    oracle = save_tiny(tmp_path, "llama", dtype=dtype, tie_word_embeddings=dtype == "float32", **FAMILIES["llama"])
-    for weight in oracle.parameters():
-        if weight.ndim == 2:
-            scale = 127 / weight.abs().amax(dim=1, keepdim=True)
-            weight.copy_((weight * scale).round() / scale)
-    await assert_matches_transformers(
-        cpu(isa=level), tmp_path, oracle, tolerance=0.03 if dtype == "bfloat16" else 5e-3, quantization="int8"
-    )
+def test_int8_is_near_the_exact_product_and_the_same_on_every_level():
+    rng = np.random.default_rng(0)
+    weight, rows = rng.standard_normal((45, 331), np.float32), rng.standard_normal((14, 331), np.float32)
+    rows[:, 40] *= 1000  # an outlier must cost only its own group its precision
+    weight[:, 40] = 0
+    rows[:, 32:40] = rows[:, 41:64] = 0
+    results = [project(level, Format.INT8, weight, rows) for level in built_levels()]
+    assert np.linalg.norm(results[0] - rows @ weight.T) / np.linalg.norm(rows @ weight.T) < 0.015
+    for result in results:
+        np.testing.assert_allclose(result, results[0], atol=1e-4)
 
 
 @every_level
 def test_int8_sums_cannot_overflow_and_a_bad_row_harms_no_other(level):
-    weight, rows = np.ones((3, 20_001), np.float32), np.full((4, 20_001), -7.0, np.float32)
-    rows[1], rows[2, 5], rows[3, 9] = 0, np.nan, np.inf
+    """Weights that equal the inputs, or their negation, give the largest sums that the norms allow."""
+    rng = np.random.default_rng(0)
+    rows = (rng.choice([-1, 1, 1], (300, 64)) * (rng.random((300, 64)) < np.linspace(0.03, 1.2, 300)[:, None])).astype(
+        np.float32
+    )
+    rows = np.concatenate([rows, np.abs(rows), -np.abs(rows), np.zeros((3, 64), np.float32)])
+    weight = rows.copy()
+    rows[-2, 5], rows[-1, 9] = np.nan, np.inf
     result = project(level, Format.INT8, weight, rows)
-    np.testing.assert_allclose(result[:2], rows[:2] @ weight.T, rtol=1e-3)
-    assert np.isnan(result[2:]).all()
+    np.testing.assert_allclose(result[:-2], rows[:-2] @ weight.T, rtol=0.03, atol=0.3)
+    assert np.isnan(result[-2:]).all()
 
 
 @every_level
@@ -66,10 +71,12 @@ def test_bf16_arithmetic_equals_torchs_rounding(level):
 
 
 @every_level
-@pytest.mark.parametrize(("mode", "tolerance"), [("fp16 cache", 0.02), ("bf16 arithmetic", 0.25)])
+@pytest.mark.parametrize(("mode", "tolerance"), [("fp16 cache", 0.02), ("bf16 arithmetic", 0.25), ("int8", 0.6)])
 async def test_reduced_precision_stays_near_transformers(tmp_path, level, mode, tolerance):
     oracle = save_tiny(tmp_path, "llama", dtype="bfloat16", tie_word_embeddings=True)
-    await assert_matches_transformers(cpu(isa=level, **MODES[mode][0]), tmp_path, oracle, tolerance=tolerance)
+    await assert_matches_transformers(
+        cpu(isa=level, **MODES[mode][0]), tmp_path, oracle, tolerance=tolerance, **MODES[mode][1]
+    )
 
 
 @every_level

@@ -5,7 +5,7 @@
 #define FEW_ROWS 2                   // these take a whole group of panels at once
 
 typedef struct {
-    const float *tiles, *row_scales;
+    const float *tiles;
     Panels weights;
     const float *bias;  // padded like the panels, or NULL
     Matrix out;         // padded likewise
@@ -13,21 +13,23 @@ typedef struct {
 
 INLINE void multiply(const Matmul *op, int64_t first_row, int64_t first_panel, Ahead ahead, int rows, int panels,
                      Format format) {
-    int64_t chunks = words_per_row(&op->weights) / CHUNK, panel_bytes = bytes_per_panel(&op->weights);
-    const float *chunk = op->tiles + first_row * chunks * CHUNK;
-    const char *weights = op->weights.data + first_panel * panel_bytes;
+    int64_t panel_bytes = bytes_per_panel(&op->weights);
+    const float *chunk = op->tiles + first_row * tile_words_per_row(&op->weights);
+    const char *weights = op->weights.data + first_panel * panel_bytes, *end = weights + panel_bytes;
     Floats sums[TILE][2];
     UNROLLED for (int sum = 0; sum < rows * panels; sum++) sums[sum][0] = sums[sum][1] = splat(0);
-    for (; chunks--; chunk += rows * CHUNK, weights += CHUNK * PANEL * element_bytes(format))
-        accumulate(sums, chunk, CHUNK, weights, panel_bytes, &ahead, rows, panels, format);
+    if (format == INT8)
+        for (const Group *groups = (const Group *)chunk; weights < end; groups += rows, weights += GROUP * PANEL)
+            accumulate_group(sums, groups, weights, panel_bytes, &ahead, rows, panels);
+    else
+        for (; weights < end; chunk += rows * CHUNK, weights += CHUNK * PANEL * element_bytes(format))
+            accumulate(sums, chunk, CHUNK, weights, panel_bytes, &ahead, rows, panels, format);
     UNROLLED for (int panel = 0; panel < panels; panel++)
         UNROLLED for (int row = 0; row < rows; row++)
             UNROLLED for (int half = 0; half < 2; half++) {
                 int64_t column = (first_panel + panel) * PANEL + half * LANES;
                 Floats sum = sums[panel * rows + row][half];
-                if (format == INT8)
-                    sum = __builtin_convertvector((Ints)sum, Floats) * load(op->weights.scales + column) *
-                          op->row_scales[first_row + row];
+                if (format == INT8) sum *= load(op->weights.scales + column);
                 store(row_of(&op->out, first_row + row) + column, op->bias ? sum + load(op->bias + column) : sum);
             }
 }
@@ -35,15 +37,13 @@ INLINE void multiply(const Matmul *op, int64_t first_row, int64_t first_panel, A
 INLINE void multiply_group(const Matmul *op, Range tiles, int64_t group, Format format) {
     int64_t panel_bytes = bytes_per_panel(&op->weights), input_bytes = PANEL * element_bytes(format);
     int64_t rows = *op->out.rows, count = tiles.end - tiles.start;
-    int at_once = rows <= FEW_ROWS ? PANEL_GROUP : 1;
+    int at_once = rows <= FEW_ROWS ? PANEL_GROUP : 1;  // rows are shared evenly, so no tile of several is this short
     for (int64_t panel = group * PANEL_GROUP; panel < (group + 1) * PANEL_GROUP; panel += at_once) {
         // The tiles fetch the next panel between them, so that memory is busy all the while.
         Ahead ahead = {op->weights.data + (panel + at_once) * panel_bytes, ceiling(input_bytes, count)};
         for (int64_t tile = tiles.start; tile < tiles.end; tile++) {
             Range range = share(rows, tile, count_tiles(&op->out));
-#define CALL(n) \
-    at_once > 1 && n <= FEW_ROWS ? multiply(op, range.start, panel, ahead, n, PANEL_GROUP, format) \
-                                           : multiply(op, range.start, panel, ahead, n, 1, format)
+#define CALL(n) multiply(op, range.start, panel, ahead, n, n <= FEW_ROWS ? PANEL_GROUP : 1, format)
             WITH_CONSTANT_ROWS(range.end - range.start, CALL)
 #undef CALL
             ahead.next += panel_bytes / input_bytes * ahead.step;

@@ -10,7 +10,7 @@
 
 #define EACH_KERNEL(X) \
     X(attend) X(combine) X(draw) X(embed) X(gate) X(gather) X(gelu) X(matmul) X(norm) X(nucleus) X(pack_weights) \
-    X(pair_weights) X(remember) X(rotate) X(route) X(scatter) X(tile_rows) X(top)
+    X(quantize) X(remember) X(rotate) X(route) X(scatter) X(tile_rows) X(top)
 
 #define DECLARE(name) extern const Kernel name##_kernel;
 EACH_KERNEL(DECLARE)

@@ -41,7 +41,8 @@ static int64_t embed_tasks(const Embed *op, int threads) { return row_tasks(&op-
 INLINE float weight_at(const Panels *panels, int64_t output, int64_t input) {
     const char *panel = panels->data + output / PANEL * bytes_per_panel(panels);
     int64_t lane = output % PANEL, in_pairs = (input / 2 * PANEL + lane) * 2 + input % 2;
-    if (panels->format == INT8) return ((const int8_t *)panel)[in_pairs] * panels->scales[output];
+    int64_t in_groups = ((input / GROUP * GROUP_WORDS + input % GROUP_WORDS) * PANEL + lane) * 4 + input % GROUP / GROUP_WORDS;
+    if (panels->format == INT8) return (((const uint8_t *)panel)[in_groups] - WEIGHT_ZERO) * panels->scales[output];
     if (panels->format == BFLOAT16_PAIRS) return ((Floats)(Words){(uint32_t)((const uint16_t *)panel)[in_pairs] << 16})[0];
     Floats wide[2];
     widen(panel + input * PANEL * element_bytes(panels->format), panels->format, wide);

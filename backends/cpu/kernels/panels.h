@@ -1,8 +1,8 @@
 // A weight matrix, laid out as tile.h reads it.
 #pragma once
 
+#include "bytes.h"
 #include "kernel.h"
-#include "tile.h"
 
 // `[panel][input][PANEL]`, padded with zeros to whole chunks of inputs and whole groups of panels.
 typedef struct {
@@ -14,7 +14,12 @@ typedef struct {
 #define PANEL_GROUP 2  // one row alone needs this many panels to keep the multipliers busy
 
 INLINE int64_t words_per_row(const Panels *panels) {
-    return ceiling(panels->inputs, is_paired(panels->format) ? 2 * CHUNK : CHUNK) * CHUNK;
+    if (panels->format == INT8) return ceiling(panels->inputs, GROUP) * GROUP_WORDS;
+    return ceiling(panels->inputs, CHUNK * inputs_per_word(panels->format)) * CHUNK;
+}
+
+INLINE int64_t tile_words_per_row(const Panels *panels) {
+    return panels->format == INT8 ? ceiling(panels->inputs, GROUP) * (int64_t)sizeof(Group) / 4 : words_per_row(panels);
 }
 
 INLINE int64_t bytes_per_panel(const Panels *panels) {

@@ -1,35 +1,54 @@
-// Repacks float panels, at load, into one of the formats that pair neighbouring inputs.
+// Repacks float panels, at load, into INT8 or BFLOAT16_PAIRS.
+#include <math.h>
+
 #include "panels.h"
 
 typedef struct {
     Panels from, to;
-} PairWeights;
+} Quantize;
 
-static int64_t pair_weights_tasks(const PairWeights *op, int threads) { return ceiling(op->from.outputs, PANEL); }
+static int64_t quantize_tasks(const Quantize *op, int threads) { return ceiling(op->from.outputs, PANEL); }
 
-static void pair_weights(const PairWeights *op, int64_t panel, int64_t tasks) {
-    int64_t inputs = words_per_row(&op->from), input_bytes = PANEL * element_bytes(op->from.format);
-    const char *from = op->from.data + panel * bytes_per_panel(&op->from);
-    char *to = op->to.data + panel * bytes_per_panel(&op->to);
-    Floats even[2], odd[2], largest[2] = {splat(1e-30f), splat(1e-30f)};
-    if (op->to.format == INT8) {
-        for (int64_t input = 0; input < inputs; input++) {
-            widen(from + input * input_bytes, op->from.format, even);
-            for (int half = 0; half < 2; half++) largest[half] = larger(largest[half], magnitude(even[half]));
+INLINE Floats weights_at(const Panels *panels, int64_t panel, int64_t input, int half) {
+    Floats wide[2];
+    widen(panels->data + panel * bytes_per_panel(panels) + input * PANEL * element_bytes(panels->format), panels->format, wide);
+    return wide[half];
+}
+
+static Floats byte_scales(const Panels from, int64_t panel, int half) {
+    Floats largest = splat(1e-30f), longest = {0};
+    for (int64_t first = 0; first < from.inputs; first += GROUP / 2) {
+        Floats squares = {0};
+        for (int64_t input = first; input < first + GROUP / 2; input++) {
+            Floats weights = weights_at(&from, panel, input, half);
+            largest = larger(largest, magnitude(weights)), squares += weights * weights;
         }
-        store(op->to.scales + panel * PANEL, largest[0] / 127), store(op->to.scales + panel * PANEL + LANES, largest[1] / 127);
+        longest = larger(longest, squares);
     }
-    for (int64_t input = 0; input < inputs; input += 2) {
-        widen(from + input * input_bytes, op->from.format, even);
-        widen(from + (input + 1) * input_bytes, op->from.format, odd);
-        for (int half = 0; half < 2; half++, to += LANES * element_bytes(op->to.format)) {
-            Floats scale = 127 / largest[half];
+    for (int lane = 0; lane < LANES; lane++) longest[lane] = sqrtf(longest[lane]);
+    return larger(largest / 127, longest / WEIGHT_NORM);
+}
+
+static void quantize(const Quantize *op, int64_t panel, int64_t tasks) {
+    const Panels from = op->from;
+    for (int half = 0; half < 2; half++) {
+        Floats scales = op->to.format == INT8 ? byte_scales(from, panel, half) : splat(1), inverse = 1 / scales;
+        if (op->to.format == INT8) store(op->to.scales + panel * PANEL + half * LANES, scales);
+        char *to = op->to.data + panel * bytes_per_panel(&op->to) + half * 4 * LANES;
+        for (int64_t word = 0, words = words_per_row(&from) / inputs_per_word(op->to.format); word < words; word++) {
+            Words packed = {0};
             if (op->to.format == INT8)
-                store_low_halves(to, (to_integers(even[half] * scale) & 0xFF) | to_integers(odd[half] * scale) << 8);
+                UNROLLED for (int byte = 0; byte < 4; byte++) {
+                    int64_t input = word / GROUP_WORDS * GROUP + byte * GROUP_WORDS + word % GROUP_WORDS;
+                    Words rounded = (Words)(weights_at(&from, panel, input, half) * inverse + TO_INTEGER);
+                    packed |= ((rounded + WEIGHT_ZERO) & 0xFF) << 8 * byte;
+                }
             else
-                store(to, (Floats)(to_bfloats(even[half]) | to_bfloats(odd[half]) << 16));
+                UNROLLED for (int part = 0; part < 2; part++)
+                    packed |= to_bfloats(weights_at(&from, panel, 2 * word + part, half)) << 16 * part;
+            store(to + word * 4 * PANEL, (Floats)packed);
         }
     }
 }
 
-KERNEL(pair_weights, PairWeights);
+KERNEL(quantize, Quantize);

@@ -4,19 +4,18 @@
 // of multiply-adds in input order, so neither the batch, the tiling nor the thread count can change a bit of it.
 #pragma once
 
-#include "pairs.h"
+#include "narrow.h"
 
 #define PANEL (2 * LANES)
 #define CHUNK 32                       // inputs lie in chunks, [row][CHUNK], so that one pointer reaches every row
 #define TILE (LANES == 16 ? 12 : 6)    // as many rows as the registers can hold sums for
 
-// The last two are paired: an "input" below is then two neighbouring ones, as 16 bits each in one word.
-// INT8 weights meet rows of 16-bit integers, and their sums are exact.
+// In the last two, several inputs share a 32-bit word, which then counts as one "input" below. INT8 is in bytes.h.
 typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, BFLOAT16_PAIRS } Format;
 
-INLINE bool is_paired(Format format) { return format >= INT8; }
+INLINE int64_t inputs_per_word(Format format) { return format == INT8 ? 4 : format == BFLOAT16_PAIRS ? 2 : 1; }
 
-INLINE int64_t element_bytes(Format format) { return format == FLOAT32 || format == BFLOAT16_PAIRS ? 4 : 2; }
+INLINE int64_t element_bytes(Format format) { return format == FLOAT16 || format == BFLOAT16 ? 2 : 4; }
 
 // In bfloat16, outputs i and LANES + i share a 32-bit lane, so that a shift and a mask widen them.
 INLINE int64_t place_in_panel(int64_t output, Format format) {
@@ -29,33 +28,22 @@ INLINE void widen(const char *weights, Format format, Floats wide[2]) {
         wide[0] = (Floats)(pairs << 16), wide[1] = (Floats)(pairs & 0xFFFF0000);
     } else if (format == FLOAT16) {
         wide[0] = load_halves(weights), wide[1] = load_halves(weights + 2 * LANES);
-    } else if (format == INT8) {
-        wide[0] = load_bytes_as_shorts(weights), wide[1] = load_bytes_as_shorts(weights + 2 * LANES);
     } else {
         wide[0] = load(weights), wide[1] = load(weights + 4 * LANES);
     }
 }
 
-INLINE void add_products(Floats sums[2], const float *input, const Floats weights[2], Format format) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    // This needs all 16 registers, and left to itself the compiler spills the sums.
-    if (format == INT8) {
-        Floats low = sums[0], high = sums[1];
-        __asm__("vbroadcastss %4, %%ymm14\n\t"
-                "vpmaddwd %2, %%ymm14, %%ymm15\n\tvpaddd %%ymm15, %0, %0\n\t"
-                "vpmaddwd %3, %%ymm14, %%ymm14\n\tvpaddd %%ymm14, %1, %1"
-                : "+x"(low), "+x"(high) : "x"(weights[0]), "x"(weights[1]), "m"(*input) : "xmm14", "xmm15");
-        sums[0] = low, sums[1] = high;
-        return;
-    }
-#endif
+INLINE Floats add_products(Floats sums, const float *input, Floats weights, Format format) {
+    if (format != BFLOAT16_PAIRS) return multiply_add(splat(*input), weights, sums);
     uint32_t word;
     memcpy(&word, input, sizeof word);
-    Floats inputs = (Floats)(word + (Words){0});
-    UNROLLED for (int half = 0; half < 2; half++)
-        sums[half] = format == INT8             ? add_short_products(inputs, weights[half], sums[half])
-                     : format == BFLOAT16_PAIRS ? add_bfloat_products(inputs, weights[half], sums[half])
-                                                : multiply_add(inputs, weights[half], sums[half]);
+    Words pairs = word + (Words){0};
+#if defined(__AVX512BF16__)
+    return _mm512_dpbf16_ps(sums, (__m512bh)pairs, (__m512bh)weights);
+#else
+    sums = multiply_add((Floats)(pairs & 0xFFFF0000), (Floats)((Words)weights & 0xFFFF0000), sums);
+    return multiply_add((Floats)(pairs << 16), (Floats)((Words)weights << 16), sums);
+#endif
 }
 
 // Memory to fetch while computing, `step` bytes for each input.
@@ -73,7 +61,9 @@ INLINE void accumulate(Floats sums[][2], const float *chunk, int64_t count, cons
             widen(weights + panel * panel_bytes + input * PANEL * element_bytes(format), format, wide);
             __builtin_prefetch(ahead->next + panel * panel_bytes, 0, 2);
             UNROLLED for (int row = 0; row < rows; row++) {
-                add_products(sums[panel * rows + row], chunk + row * CHUNK + input, wide, format);
+                Floats *sum = sums[panel * rows + row];
+                UNROLLED for (int half = 0; half < 2; half++)
+                    sum[half] = add_products(sum[half], chunk + row * CHUNK + input, wide[half], format);
             }
         }
         ahead->next += ahead->step;
