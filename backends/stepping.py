@@ -89,8 +89,10 @@ class StepBackend(Backend):
         max_sequences = config.max_num_seqs or self.default_max_num_seqs
         max_tokens = config.max_num_batched_tokens or self.default_max_num_batched_tokens
         whole_prompts = pooled is not None and pooled.needs_whole_prompts(architecture)
-        max_tokens = max(max_tokens, length) if whole_prompts else max_tokens
-        rows = max_tokens if whole_prompts else min(max(max_sequences, SCORED_AT_ONCE), max_tokens)
+        if whole_prompts and max_tokens < length:
+            logger.info("this model takes each prompt in one step, so a step has up to %d tokens", length)
+            max_tokens = length
+        rows = min(max(max_sequences, SCORED_AT_ONCE), max_tokens)
 
         def load_runner(config: LoadConfig, architecture: Architecture) -> Runner:
             decoder = self.create_decoder(config, architecture, self.create_ops(config, architecture), length)
@@ -102,13 +104,13 @@ class StepBackend(Backend):
         self._advance: Callable[[Batch, HostSlots], Sequence[SlotResult]]
         proposer = None if pooled else speculation.create_proposer(config, runner, load_runner)
         self._runners = [runner, *(proposer.runners if proposer else ())]
-        limits = self._allocate(config, length, max_sequences, max_tokens)
+        limits = self._allocate(config, length, max_sequences, max_tokens, whole_prompts)
         self._forward.load(dict(enumerate(config.adapters.values(), 1)))
 
         shared = {Capability.CACHE_SALT, Capability.ADAPTERS}
         if pooled:
             self._advance = pooling.Pooler(pooled, runner, self._forward, arrays)
-            return replace(limits, capabilities=frozenset({Capability.POOLING, *shared}), whole_prompts=whole_prompts)
+            return replace(limits, capabilities=frozenset({Capability.POOLING, *shared}))
         self._advance = generator = Generator(runner, self._forward, arrays, config.logits_processors)
         if proposer and config.speculation:
             self._advance = speculation.Speculator(
@@ -117,18 +119,20 @@ class StepBackend(Backend):
             limits = replace(limits, lookahead=config.speculation.max_draft)
         return replace(limits, capabilities=GENERATION | shared)
 
-    def _allocate(self, config: LoadConfig, length: int, max_sequences: int, max_tokens: int) -> Limits:
+    def _allocate(
+        self, config: LoadConfig, length: int, max_sequences: int, max_tokens: int, whole_prompts: bool
+    ) -> Limits:
         decoder = self._runner.decoder
         ops, block_bytes = decoder.ops, sum(runner.decoder.block_bytes for runner in self._runners)
         blocks, length, max_tokens = plan_cache(
             config,
-            spans=decoder.windows,
+            spans=[(None, 0)] if whole_prompts else decoder.windows,
             length=length,
             sequences=max_sequences,
             chunk=max_tokens,
             block_size=ops.block_size,
             block_bytes=block_bytes,
-            free=self._runner.free_memory(),
+            free=min(runner.free_memory() for runner in self._runners),
             share=ops.cache_share,
         )
         for runner in self._runners:
@@ -142,6 +146,7 @@ class StepBackend(Backend):
             block_size=ops.block_size,
             cache_groups=tuple(CacheGroup(blocks, *span) for span in decoder.windows),
             precision=ops.precision,
+            whole_prompts=whole_prompts,
         )
 
     def _step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:

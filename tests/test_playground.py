@@ -11,6 +11,7 @@ import pytest_asyncio
 from playwright.async_api import Page, expect
 
 from slotserve.backends import CacheGroup, Capability
+from slotserve.backends.interface import GENERATION
 from slotserve.server.api import sse
 from tests.support.browser import chromium
 from tests.support.http import CHAT, HI, Api, serving, until
@@ -28,7 +29,7 @@ class Stepped(Scripted):
 
     def __init__(self, model, text, **limits):
         super().__init__(model, text, **limits)
-        self.permits, self.begun, self.failure = asyncio.Semaphore(0), 0, None
+        self.permits, self.begun, self.fault = asyncio.Semaphore(0), 0, None
 
     def allow(self, steps):
         for _ in range(steps):
@@ -37,8 +38,8 @@ class Stepped(Scripted):
     async def step(self, batch, slots):
         self.begun += 1
         await self.permits.acquire()
-        if self.failure:
-            raise self.failure
+        if self.fault:
+            raise self.fault
         return await super().step(batch, slots)
 
 
@@ -241,7 +242,7 @@ async def test_an_api_key_is_asked_for_and_never_stored(visit, real_model):
 
 
 async def test_a_refusal_is_shown_and_the_message_can_be_sent_again(visit, real_model):
-    capabilities = frozenset(Capability) - {Capability.LOGPROBS, Capability.TOP_LOGPROBS}
+    capabilities = GENERATION - {Capability.LOGPROBS, Capability.TOP_LOGPROBS}
     async with visit(Scripted(real_model, f"Plain{END}", capabilities=capabilities), refusals=(400,)) as here:
         await here.ask()
         await expect(here.last(".error")).to_contain_text("does not support logprobs. Turn off token probabilities")
@@ -263,7 +264,7 @@ async def test_a_failure_mid_stream_is_shown_under_the_text_so_far(visit, real_m
         backend.allow(1)
         await expect(here.last(".answer")).to_have_text("One")
         if fault == "backend":
-            backend.failure = RuntimeError("the device fell off")
+            backend.fault = RuntimeError("the device fell off")
             backend.allow(1)
         else:
             transports[0].abort()

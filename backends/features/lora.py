@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..batch import Batch
-from ..errors import CheckpointError
 from ..model import Decoder, Function, Step, Tensor
 from ..model.decoder import Mlp
 from ..model.parts import rope_order
@@ -34,15 +33,15 @@ class AdaptedPass:
     def load(self, adapters: Mapping[int, Path]) -> None:
         """Make these the loaded adapters, by number. If one cannot be read, nothing changes."""
         decoder = self._runner.decoder
-        if adapters and decoder.architecture.encoder:
-            raise CheckpointError("adapters apply to decoders only, and this model is an encoder")
+        largest = float(np.finfo(np.float16).max if decoder.ops.precision == "float16" else 1e18)
         shapes = (
             {name: (len(rows), site.inputs) for site in _sites(decoder) for name, rows in site.modules.items()}
             if adapters
             else {}
         )
         updates = {
-            number: self._updates.get(number) or read_adapter(folder, shapes) for number, folder in adapters.items()
+            number: self._updates.get(number) or read_adapter(folder, shapes, largest)
+            for number, folder in adapters.items()
         }
         self._adapted = self._runner.pass_of(_AdaptedDecoder(decoder, updates)) if updates else None
         self._updates = updates

@@ -45,7 +45,7 @@ def adapter_digest(folder: Path) -> bytes:
     return digest.digest()
 
 
-def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]]) -> dict[str, LowRank]:
+def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], largest: float) -> dict[str, LowRank]:
     """`shapes` has the outputs and inputs of each matrix that can be adapted, named from `layers.` on."""
     config = Fields.read(folder / CONFIG)
     if (kind := config.get("peft_type", str, "LORA")) != "LORA":
@@ -53,6 +53,8 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]]) -> dict[st
     for name in _UNSUPPORTED:
         if config.values.get(name):
             raise config.error(name, "is not supported")
+    if str(config.values.get("init_lora_weights")).lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
+        raise config.error("init_lora_weights", "changes the base weights; have peft save it as a plain LoRA adapter")
     alphas = config.get("alpha_pattern", dict[str, float], {})
     updates = {}
     with open_file(folder / WEIGHTS) as weights:
@@ -71,8 +73,9 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]]) -> dict[st
             up = weights.read(names["B"], outputs, rank).astype(np.float32)
             own = (alpha for pattern, alpha in alphas.items() if _matches(config, pattern, f"model.{module}"))
             scaling = next(own, config.number("lora_alpha", 8)) / (rank**0.5 if config.flag("use_rslora") else rank)
-            if not (np.isfinite(down).all() and np.isfinite(up).all()):  # it would spoil other adapters' rows too
-                raise CheckpointError(f"{folder / WEIGHTS}: {module} holds values that are not finite")
+            # An infinity would spoil other adapters' rows too.
+            if not (float(np.abs(down).max()) <= largest and float(np.abs(up).max()) * abs(scaling) <= largest):
+                raise CheckpointError(f"{folder / WEIGHTS}: {module} holds values too large for the model's dtype")
             updates[module] = LowRank(down, up * np.float32(scaling))
     if not updates:
         raise CheckpointError(f"{folder / WEIGHTS}: holds no tensors")

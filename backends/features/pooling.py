@@ -24,6 +24,8 @@ def settings_for(config: LoadConfig, architecture: Architecture) -> SentenceSett
         settings = SentenceSettings(modes=("mean",) if architecture.encoder else ("lasttoken",), normalise=True)
     if settings is not None and config.speculation and config.speculation.path:
         raise StartupError("--speculative does not apply to an embedding model")
+    if architecture.encoder and (config.adapters or config.dynamic_adapters):
+        raise StartupError("--lora-modules and --lora-dir apply to decoders only, and this model is an encoder")
     if settings is not None and config.attention_window and settings.needs_whole_prompts(architecture):
         raise StartupError("--attention-window does not apply to a model that pools over whole prompts")
     return settings
@@ -40,7 +42,7 @@ def headless(architecture: Architecture, settings: SentenceSettings | None) -> A
 class Pooler:
     def __init__(self, settings: SentenceSettings, runner: Runner, forward: Pass, arrays: Arrays) -> None:
         self._settings, self._forward, self._arrays = settings, forward, arrays
-        self._states = runner.head_of(runner.decoder.norm)
+        self._states, self._rows_at_once = runner.head_of(runner.decoder.norm), runner.max_logit_rows
         self._last_only = settings.modes == ("lasttoken",)
 
     def __call__(self, batch: Batch, slots: HostSlots) -> list[SlotResult]:
@@ -48,7 +50,8 @@ class Pooler:
         if not len(batch.draw_at):
             return []
         rows = batch.draw_at if self._last_only else np.arange(len(batch.tokens), dtype=np.int32)
-        states = self._arrays.download(self._states(hidden, rows))
+        parts = np.split(rows, range(self._rows_at_once, len(rows), self._rows_at_once))
+        states = np.concatenate([self._arrays.download(self._states(hidden, part)).copy() for part in parts])
         prompts = states[:, None] if self._last_only else np.split(states, batch.starts[1:-1])
         results = []
         for slot, prompt in zip(batch.token_slots[batch.draw_at].tolist(), prompts, strict=True):

@@ -67,6 +67,8 @@ class TrtllmBackend(Backend):
         return limits
 
     def _choose_route(self, config: LoadConfig) -> Route:
+        if config.task == "embed" or (config.task == "auto" and (config.model / "modules.json").exists()):
+            raise StartupError("the trtllm backend gives no embeddings; use --backend torch, or --task generate")
         config.refuse("trtllm", "threads", "quantization", "logits_processors", "dynamic_adapters")
         model = Fields.read(config.model / "config.json")
         route: Route

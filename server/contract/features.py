@@ -35,6 +35,8 @@ async def speculation(rig: Rig) -> str:
     before = rig.backend.accepted_drafts
     await rig.run(rig.job(rig.prompt(30), max_tokens=24))
     await rig.run(rig.sampled(rig.prompt(30), max_tokens=24, temperature=0.5))
+    if rig.backend.accepted_drafts == before:
+        raise NotApplicableError("the replies were right, but no draft was accepted")
     return f"{rig.backend.accepted_drafts - before} of 48 tokens came from drafts"
 
 

@@ -12,12 +12,14 @@ from .job import Job, JobError
 from .stream import Stream
 
 MAX_WIDTH = 16
+MAX_BEAM_TOKENS = 2**17  # beams times prompt tokens: each round walks all their blocks on the event loop
 
 
 class _Beam(NamedTuple):
     logprob: float
     tokens: tuple[int, ...]
     steps: tuple[TokenLogprobs, ...]
+    digests: list[bytes]  # handed down, so that no round hashes the whole prompt again
 
 
 @contextmanager
@@ -55,7 +57,7 @@ class _Search:
         self._engine, self._job, self._width, self._length_penalty = engine, job, width, length_penalty
         self.stream, self._first = stream, first
         self._stop_ids = job.params.stop_ids(engine.end_ids)
-        self._live, self._done = [_Beam(0.0, (), ())], list[_Beam]()
+        self._live, self._done = [_Beam(0.0, (), (), [])], list[_Beam]()
         self._scope = ExitStack()
         self._cached_tokens = 0
         self.close: Callable[[], None] = self._scope.close
@@ -66,8 +68,10 @@ class _Search:
         params = SamplingParams(max_tokens=1, temperature=0, logprobs=candidates)
         prompts = [[*job.prompt, *beam.tokens] for beam in self._live]
         jobs = [
-            replace(job, prompt=prompt, params=params, shared_tokens=len(prompt), resumes=not first)
-            for prompt in prompts
+            replace(
+                job, prompt=prompt, params=params, shared_tokens=len(prompt), resumes=not first, digests=beam.digests
+            )
+            for prompt, beam in zip(prompts, self._live, strict=True)
         ]
         started = self._scope.enter_context(self._engine.submit(jobs, _Round))
         assert isinstance(started, _Round)
@@ -92,7 +96,7 @@ class _Search:
             ends = token in self._stop_ids or length == params.max_tokens
             if rank < self._width or (not ends and len(self._live) < self._width):
                 (self._done if ends else self._live).append(
-                    _Beam(logprob, (*parent.tokens, token), (*parent.steps, step))
+                    _Beam(logprob, (*parent.tokens, token), (*parent.steps, step), list(parent.digests))
                 )
         self._done = sorted(self._done, key=self._score, reverse=True)[: self._width]
         hopeless = (

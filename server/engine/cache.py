@@ -61,7 +61,8 @@ class Cache:
             tail = self._tail_digest(sequence, sequence.skippable)
             # The copy needs a block beside its source, and a sequence that is short of room must manage without.
             if all(
-                group.pool.find(tail) is not None and group.pool.free > self._wanted(group, sequence, 0)
+                group.pool.find(tail) is not None
+                and group.pool.free > self._wanted(group, sequence, sequence.skippable)
                 for group in self._groups
             ):
                 return sequence.skippable

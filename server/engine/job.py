@@ -33,6 +33,7 @@ class Job:
     grammar: Grammar | None = None
     adapter: Adapter = BASE_MODEL
     shared_tokens: int = 0  # other jobs begin with exactly this many of its tokens, so even a partial block is shared
+    digests: list[bytes] | None = None  # of its leading blocks, if known; the engine adds to this very list
     resumes: bool = False  # it continues work that has already waited its turn
 
 

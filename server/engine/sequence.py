@@ -22,7 +22,7 @@ class Sequence:
         self.cumulative_logprob = 0.0
         self.slot = NO_SLOT
         self.tables: list[array[int]] = []  # for each cache group, a block for each block of tokens
-        self.digests: list[bytes] = []  # for each full block of tokens, as far as they have been needed
+        self.digests: list[bytes] = [] if job.digests is None else job.digests  # of full blocks, as far as needed
         self.ended = False
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 from ...backends import Capability, Limits
 from ...sampling import InvalidParameterError, SamplingParams
 from ...sampling.params import check_token_ids
+from ..engine.beams import MAX_BEAM_TOKENS
 from ..text.defaults import GenerationDefaults
 from ..text.tokenizer import Prompt
 from .request import Request
@@ -18,6 +19,10 @@ def checked_params(request: Request, prompt: Prompt, defaults: GenerationDefault
     if not length:
         raise InvalidParameterError(name, f"{name} must hold at least one token")
     check_token_ids(name, prompt.tokens, limits.vocab_size)
+    if request.length_penalty is not None and request.n * len(request.inputs) * length > MAX_BEAM_TOKENS:
+        raise InvalidParameterError(
+            "n", f"a beam search takes up to {MAX_BEAM_TOKENS} prompt tokens over all its beams"
+        )
     values: dict[str, Any] = {**({} if request.embed else defaults.sampling), **request.sampling}
     values["max_tokens"] = _max_tokens(request, length, defaults, limits)
     params = SamplingParams(**values)

@@ -6,12 +6,13 @@ from collections import Counter
 import pytest
 import torch
 
-from slotserve.backends import LoadConfig
+from slotserve.backends import LoadConfig, Speculation
 from slotserve.backends.ascend import AscendBackend, AscendOptions
 from slotserve.backends.ascend.ops import AscendOps
 from slotserve.backends.ascend.vendor import open_npu
 from slotserve.backends.checkpoint import read_architecture
 from slotserve.server.contract import verify_backend
+from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_matches_transformers
 from tests.support.attention import VARIANTS, assert_attention_matches
 from tests.support.checkpoints import FAMILIES, save_tiny
@@ -162,3 +163,13 @@ async def test_fused_operators_can_be_switched_off(npu, fusable, fallbacks):
     await assert_matches_transformers(AscendBackend(AscendOptions(fused=False)), *fusable, tolerance=0.1)
     assert not npu.calls
     assert fallbacks() == []
+
+
+@both_chips
+async def test_the_shared_features_run_on_the_fused_operators(npu, fusable, tmp_path):
+    folder, _ = fusable
+    save_adapter(tmp_path, folder, 0)
+    config = LoadConfig(model=folder, adapters={"a": tmp_path}, speculation=Speculation("draft", folder))
+    report = await verify_backend(AscendBackend(), config, only=["adapters", "speculation"])
+    pooled = await verify_backend(AscendBackend(), LoadConfig(model=folder, task="embed"))
+    assert [check.outcome for check in report.checks + pooled.checks] == ["pass"] * 3

@@ -71,6 +71,14 @@ async def test_beams_share_blocks_and_batch_beside_other_requests(tmp_path):
     ]
 
 
+async def test_beams_share_their_last_block_even_in_a_tight_cache(tmp_path):
+    save_tiny(tmp_path, "llama")
+    async with running_engine(counting := Counting(), tmp_path, kv_cache_tokens=512) as engine:
+        with search_beams(engine, [Job([7] * 300, SamplingParams(max_tokens=10))], 3, 1.0) as stream:
+            await anext(stream)
+    assert sum(counting.sizes) == 300 + 3 * 9
+
+
 async def test_choices_compute_their_prompt_once(tiny_model):
     async with serving(tiny_model, counting := Counting(), speculative="off") as api:
         reply = await api.post(COMPLETIONS, prompt=PROMPT, n=5, max_tokens=1, seed=3)

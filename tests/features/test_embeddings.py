@@ -8,6 +8,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from slotserve.server.hub import resolve_model
+from tests.support.checkpoints import add_text_files, save_tiny
 from tests.support.http import COMPLETIONS, serving
 from tests.support.strict import validated
 
@@ -91,3 +92,12 @@ async def test_a_plain_decoder_embeds_only_when_told_to(tiny_model):
         np.testing.assert_allclose((await vectors(api, tokens.tolist()))[0], state / state.norm(), atol=1e-5)
     async with serving(tiny_model) as api:
         assert "gives no embeddings" in (await api.error(EMBEDDINGS, input="hi"))["message"]
+
+
+async def test_a_windowed_model_that_pools_whole_prompts_shrinks_its_context_and_not_its_chunks(tmp_path, tiny_model):
+    save_tiny(tmp_path / "base", "mistral", vocab_size=49152, sliding_window=40)
+    add_text_files(tmp_path / "base", tiny_model)
+    save_sentence_model(tmp_path / "model", tmp_path / "base", modules.Pooling(72, "mean"))
+    async with serving(tmp_path / "model", kv_cache_tokens=128) as api:
+        assert len(await vectors(api, [[5] * 128, [5]])) == 2
+        await api.error(EMBEDDINGS, input=[5] * 129)

@@ -128,6 +128,17 @@ async def test_loading_is_confined_and_a_bad_adapter_changes_nothing(tiny_model,
         assert await ask(api, "a", cache_salt="2") == before
 
 
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [({"init_lora_weights": "pissa_niter_4"}, "base weights"), ({"lora_alpha": 1e40}, "too large")],
+)
+async def test_an_adapter_that_would_give_wrong_results_is_refused(tmp_path, tiny_model, store, change, problem):
+    edit_json(shutil.copytree(store / "a", tmp_path / "a") / "adapter_config.json", **change)
+    with pytest.raises(StartupError, match=problem):
+        async with running_engine(cpu(), tiny_model, adapters={"x": tmp_path / "a"}):
+            pass
+
+
 async def test_an_adapter_for_another_model_or_for_the_head_stops_start_up(tmp_path, store):
     save_tiny(tmp_path / "wide", "llama", hidden_size=96)
     save_adapter(tmp_path / "head", tmp_path / "wide", 0, target_modules=["lm_head"])

@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#define IDLE_SPIN_NS 100000     // longer than the gap between two kernels, shorter than the gap between two steps
+#define IDLE_SPIN_NS 1000000    // longer than the gap between two steps, since waking from sleep is slow
 #define FINISH_SPIN_NS 400000   // a task that takes longer has probably lost its core, and could use ours
 
 typedef struct {

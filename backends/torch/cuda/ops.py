@@ -41,6 +41,8 @@ class TritonOps(TorchOps):
         return self.check.rotary("Triton rotary", fused, portable, self._rotary_widths, len(table))
 
     def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        if activation not in self._gates:  # such as a Medusa head's
+            return super().gate(gate_up, activation)
         gated: Tensor = self._gates[activation](gate_up)
         return gated
 
