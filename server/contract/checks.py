@@ -129,7 +129,8 @@ async def speed(rig: Rig) -> str:
         return sum(len(output.tokens) for output in outputs) / (time.perf_counter() - start)
 
     streams = min(rig.limits.max_num_seqs, 16)
-    return f"{await rate(1):.0f} tokens/s on one stream, {await rate(streams):.0f} on {streams}"
+    caveat = ", speculating on text that repeats" if rig.config.speculation else ""
+    return f"{await rate(1):.0f} tokens/s on one stream, {await rate(streams):.0f} on {streams}{caveat}"
 
 
 def _was_swayed(trial: Trial) -> bool:
