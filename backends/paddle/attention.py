@@ -47,13 +47,14 @@ class PagedAttention:
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: PaddleStep) -> Tensor:
         shape, heads = self.shape, [queries.shape[0], -1, self.shape.head_size]
-        entries = step.shared(
+        entries = step.once(
             ("entries", shape.group),
-            lambda batch: upload(batch.cache_entries(shape.group, self.block_size).astype(np.int64)),
+            lambda: upload(step.batch.cache_entries(shape.group, self.block_size).astype(np.int64)),
         )
         for cache, fresh in zip(self._caches, (keys, values), strict=True):
             cache.scatter_(entries, fresh.reshape(heads))
-        return step.shared(("plan", shape), self.plan)(queries.reshape(heads), *self._caches).flatten(1)
+        plan = step.once(("plan", shape), lambda: self.plan(step.batch))
+        return plan(queries.reshape(heads), *self._caches).flatten(1)
 
     def plan(self, batch: Batch) -> Plan:
         return PaddedAttention(batch, self.shape, self.block_size)

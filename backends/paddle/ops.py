@@ -65,7 +65,7 @@ class PaddleOps(Ops):
             return upload((batch.positions if by == "positions" else batch.token_adapters).astype(np.int64))
 
         rows = self.weight(table)
-        return lambda step: paddle.gather(rows, step.shared(by, keys))
+        return lambda step: paddle.gather(rows, step.once(by, lambda: keys(step.batch)))
 
     def weight_mover(self) -> WeightMover:
         return _Mover(self)
@@ -104,7 +104,7 @@ class PaddleOps(Ops):
             return turned.astype(self.precision).flatten(1)
 
         def rotate(queries: Tensor, keys: Tensor, step: PaddleStep) -> tuple[Tensor, Tensor]:
-            cos, sin = step.shared(look_up, look_up)
+            cos, sin = step.once(look_up, lambda: look_up(step.batch))
             return turn(queries, cos, sin), turn(keys, cos, sin)
 
         return rotate

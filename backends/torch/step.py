@@ -1,6 +1,5 @@
-from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,17 +7,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batch import Batch
+from ..memo import StepMemo
 from .arrays import upload
 
-T = TypeVar("T")
 
-
-class TorchStep:
+class TorchStep(StepMemo):
     """A batch, and whatever the layers derive from it. Each derived thing is made once, by the first to ask."""
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
+        super().__init__()
         self.batch, self.device = batch, device
-        self._derived: dict[Hashable, Any] = {}
 
     @cached_property
     def tokens(self) -> Tensor:
@@ -34,9 +32,3 @@ class TorchStep:
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return upload(array, self.device)
-
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._derived:
-            self._derived[key] = make()
-        derived: T = self._derived[key]
-        return derived

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...batch import Batch
+from ...memo import StepMemo
 from ..arrays import upload
 from ..step import TorchStep
 
@@ -75,7 +76,8 @@ class StaticStep(KernelStep):
     """It has no batch and refuses uploads, so an op that a graph would freeze with stale values fails at capture."""
 
     def __init__(self, buffers: DecodeBuffers, rows: int) -> None:
-        self.device, self._derived = buffers.device, {}
+        StepMemo.__init__(self)
+        self.device = buffers.device
         self.tokens, self.positions = buffers.tokens[:rows], buffers.positions[:rows]
         self.entries, self.tables = buffers.entries[:, :rows], buffers.tables
         self._tiles = Tiles(buffers.tiles[:rows], buffers.tiles[:0])
