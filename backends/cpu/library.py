@@ -29,7 +29,7 @@ class Library:
         self.block_size: int = module.BLOCK
         self.chunk: int = module.CHUNK
         self.max_head_size: int = module.MAX_HEAD_SIZE
-        self.panel_group: int = module.PANEL * module.PANEL_GROUP
+        self.panel: int = module.PANEL
 
     def run(self, code: bytes) -> None:
         self._module.run(self._pool, code)

@@ -25,6 +25,7 @@ from ..model import (
     Rotary,
     Weight,
 )
+from .cache import CacheMemory
 from .library import Library
 from .panels import Format, Packer, Panels, padded
 from .program import Matrix, Program
@@ -66,7 +67,7 @@ class KernelOps(Ops):
     def __init__(self, library: Library, packer: Packer, cache_format: Format, precision: str) -> None:
         self.library, self._packer, self.cache_format, self.precision = library, packer, cache_format, precision
         self.block_size = library.block_size
-        self.step = KernelStep()
+        self.step, self.cache = KernelStep(), CacheMemory()
 
     def free_memory(self) -> int:
         return host.free_memory()
@@ -83,7 +84,7 @@ class KernelOps(Ops):
 
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         panels = self._packer.pack(weight)
-        offsets = None if bias is None else np.pad(bias.astype(np.float32), (0, self.library.panel_group))
+        offsets = None if bias is None else np.pad(bias.astype(np.float32), (0, self.library.panel))
         return lambda tensor: self.project(tensor, panels, offsets)
 
     def exact_linear(self, weight: Weight) -> Function:
@@ -182,16 +183,24 @@ class _Attention:
         self._ops, self._shape = ops, shape
         features = shape.kv_heads * padded(shape.head_size, ops.library.chunk)
         self.block_bytes = 2 * ops.block_size * features * (2 if ops.cache_format is Format.FLOAT16 else 4)
+        self._columns = ops.cache.reserve(self.block_bytes)
 
     def allocate(self, blocks: int) -> None:
-        self._pages = host.untouched((blocks, self.block_bytes), np.uint8)
+        self._pages = self._ops.cache.pages(blocks)[:, self._columns]
 
     def copy_blocks(self, sources: Ints, targets: Ints) -> None:
         self._pages[targets] = self._pages[sources]
 
     def __call__(self, queries: Matrix, keys: Matrix, values: Matrix, step: KernelStep) -> Matrix:
         shape, program = self._shape, self._ops.program
-        cache = (self._pages, shape.kv_heads, shape.head_size, self._ops.cache_format, shape.group)
+        cache = (
+            self._pages,
+            self._pages.strides[0],
+            shape.kv_heads,
+            shape.head_size,
+            self._ops.cache_format,
+            shape.group,
+        )
         span = (shape.window or 2**31, shape.sinks, shape.causal)
         out = program.matrix(queries.rows, queries.width)
         program.record("remember", step.struct, keys, values, cache)

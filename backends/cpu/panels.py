@@ -47,9 +47,7 @@ class Packer:
         if self._converted is None:
             return self._as_floats(weight, self._reserve(self._size(weight, weight.itemsize)))
         size = self._size(weight, 1) if self._converted is Format.INT8 else self._size(weight, 2, 2)
-        scales = (
-            np.zeros(len(weight) + self._library.panel_group, np.float32) if self._converted is Format.INT8 else None
-        )
+        scales = np.zeros(len(weight) + self._library.panel, np.float32) if self._converted is Format.INT8 else None
         panels = Panels(self._reserve(size), len(weight), weight.shape[1], self._converted, scales)
         self._library.call("quantize", self.pack_exactly(weight), panels)
         return panels
@@ -67,7 +65,7 @@ class Packer:
 
     def _size(self, weight: Weight, itemsize: int, inputs_per_word: int = 1) -> int:
         inputs = padded(weight.shape[1], self._library.chunk * inputs_per_word)
-        return padded(len(weight), self._library.panel_group) * inputs * itemsize
+        return padded(len(weight), self._library.panel) * inputs * itemsize
 
     def _reserve(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._free):

@@ -43,8 +43,8 @@ class Program:
         return self._counts[-1]
 
     def matrix(self, rows: NDArray[np.int64], width: int) -> Matrix:
-        """Space for a result, padded to whole panel groups and chunks. It is reused once nothing refers to it."""
-        stride = padded(width, max(self._library.panel_group, self._library.chunk))
+        """Space for a result, padded to whole panels and chunks. It is reused once nothing refers to it."""
+        stride = padded(width, max(self._library.panel, self._library.chunk))
         spare = self._spare[stride]
         buffer = spare.pop() if spare else host.untouched((self._max_rows, stride), np.float32)
         lease = np.asarray(buffer.data)  # every view of it keeps this array alive, and not merely `buffer`

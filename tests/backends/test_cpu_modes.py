@@ -25,8 +25,8 @@ MODES = {
 every_level = pytest.mark.parametrize("level", built_levels())
 
 
-def project(level, paired, weight, rows):
-    library = Library(level, 2)
+def project(level, paired, weight, rows, threads=2):
+    library = Library(level, threads)
     ops = KernelOps(library, Packer(library, None, paired), Format.FLOAT32, "float32")
     linear, ops.program = ops.linear(weight), Program(library, len(rows))
     given = ops.program.matrix(np.array([len(rows)]), rows.shape[1])
@@ -34,6 +34,20 @@ def project(level, paired, weight, rows):
     given.values()[:] = rows
     ops.program.run()
     return result.values().copy()
+
+
+@every_level
+@pytest.mark.parametrize("paired", [None, Format.INT8, Format.BFLOAT16_PAIRS])
+def test_no_count_of_rows_outputs_or_threads_changes_a_bit(level, paired):
+    """Each count of rows has its own tile, and a few rows take one to four panels at once."""
+    rng = np.random.default_rng(0)
+    weight, rows = rng.standard_normal((450, 300), np.float32), rng.standard_normal((26, 300), np.float32)
+    whole = project(level, paired, weight, rows, threads=1)
+    assert np.linalg.norm(whole - rows @ weight.T) / np.linalg.norm(whole) < 0.015
+    for count in [*range(1, 26), *[1, 2, 3, 4] * 8]:
+        outputs, threads = int(rng.integers(1, 450)), int(rng.integers(1, 6))
+        part = project(level, paired, weight[:outputs], rows[:count], threads)
+        np.testing.assert_array_equal(part, whole[:count, :outputs])
 
 
 def test_int8_is_near_the_exact_product_and_the_same_on_every_level():

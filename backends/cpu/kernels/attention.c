@@ -6,7 +6,8 @@
 
 #include "cache.h"
 
-#define SPAN 4             // blocks
+#define SPAN STREAMS       // blocks
+#define PIECE 8            // features or positions that are read from one block before turning to the next
 #define TILES_PER_TASK 4   // they share each span's keys and values while those are near the core
 #define UNSEEN (-3e38f)
 
@@ -38,23 +39,27 @@ typedef struct {
 
 typedef float Scores[TILE * CHUNK] __attribute__((aligned(64)));  // one block's, [row][position]
 
-INLINE const char *keys_in(const Pages *pages, int64_t block) {
-    return keys_of(pages->cache, pages->table[least(block, pages->blocks - 1)], pages->kv_head);
-}
+// The blocks of one span that a tile can see.
+typedef struct {
+    int64_t count, blocks[SPAN];
+    const char *keys[SPAN];
+    Scores scores[SPAN];
+} Span;
 
-INLINE void score_block(const Tile *tile, const Pages *pages, int64_t block, Scores scores, int rows, Format format) {
-    int64_t size = padded_head_size(pages->cache), input_bytes = PANEL * element_bytes(format);
-    const char *keys = keys_in(pages, block);
-    Ahead ahead = {keys + page_bytes(pages->cache), input_bytes};  // this block's values
-    for (int64_t first = 0; first < BLOCK; first += PANEL) {
-        Floats sums[TILE][2];
-        UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
-        if (block * BLOCK + first <= tile->last_seen[rows - 1])
-            for (int64_t feature = 0; feature < size; feature += CHUNK, keys += CHUNK * input_bytes)
-                accumulate(sums, tile->queries + feature * rows, CHUNK, keys, 0, &ahead, rows, 1, format);
-        UNROLLED for (int row = 0; row < rows; row++)
-            store(scores + row * CHUNK + first, sums[row][0]), store(scores + row * CHUNK + first + LANES, sums[row][1]);
-    }
+// A short tile waits on memory, so it moves between the blocks every few features, which makes a stream of each.
+INLINE void score_span(const Tile *tile, Span *span, int64_t size, int rows, Format format) {
+    int64_t input_bytes = PANEL * element_bytes(format), piece = rows < TILE ? PIECE : CHUNK;
+    for (int64_t first = 0; first < BLOCK; first += PANEL)
+        for (int64_t feature = 0; feature < size; feature += piece)
+            for (int64_t i = 0; i < span->count; i++) {
+                Floats sums[TILE][2];
+                float *scores = span->scores[i] + first;
+                UNROLLED for (int sum = 0; sum < 2 * rows; sum++)
+                    sums[sum / 2][sum % 2] = feature ? load(scores + sum / 2 * CHUNK + sum % 2 * LANES) : splat(0);
+                const float *queries = tile->queries + (uint64_t)feature / CHUNK * CHUNK * rows + (uint64_t)feature % CHUNK;
+                accumulate(sums, queries, piece, span->keys[i] + (first / PANEL * size + feature) * input_bytes, 0, NULL, rows, 1, format);
+                UNROLLED for (int sum = 0; sum < 2 * rows; sum++) store(scores + sum / 2 * CHUNK + sum % 2 * LANES, sums[sum / 2][sum % 2]);
+            }
 }
 
 static void hide_unseen(const Tile *tile, int64_t block, Scores scores) {
@@ -91,32 +96,38 @@ static void weigh_span(Tile *tile, Scores scores[], int64_t blocks, int64_t pane
     }
 }
 
-INLINE void mix_block(Tile *tile, const Pages *pages, int64_t block, const Scores weights, int rows, Format format) {
-    int64_t input_bytes = PANEL * element_bytes(format), panels = padded_head_size(pages->cache) / PANEL;
+// The values are added a piece of each block at a time, in every tile, since this order decides the rounding.
+INLINE void mix_span(Tile *tile, const Span *span, int64_t size, int rows, Format format) {
+    int64_t input_bytes = PANEL * element_bytes(format), last = span->count - 1;
     // Past the last token lie an earlier sequence's values, and a NaN among them would survive a weight of 0.
-    int64_t count = least(BLOCK, tile->last_seen[rows - 1] + 1 - block * BLOCK);
-    const char *values = keys_in(pages, block) + page_bytes(pages->cache);
-    Ahead ahead = {keys_in(pages, block + SPAN), input_bytes};
-    for (int64_t panel = 0; panel < panels; panel++, values += BLOCK * input_bytes) {
+    int64_t in_last = tile->last_seen[rows - 1] + 1 - span->blocks[last] * BLOCK;
+    for (int64_t panel = 0; panel < size / PANEL; panel++) {
         Floats sums[TILE][2], (*mixed)[2] = tile->mixed[panel];
         UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = mixed[row][0], sums[row][1] = mixed[row][1];
-        accumulate(sums, weights, count, values, 0, &ahead, rows, 1, format);
+        for (int64_t first = 0; first < BLOCK; first += PIECE) {
+            int64_t offset = size * BLOCK * element_bytes(format) + (panel * BLOCK + first) * input_bytes;
+            int64_t whole = last + (in_last >= first + PIECE);
+            for (int64_t i = 0; i < whole; i++)
+                accumulate(sums, span->scores[i] + first, PIECE, span->keys[i] + offset, 0, NULL, rows, 1, format);
+            if (whole == last)
+                accumulate(sums, span->scores[last] + first, in_last - first, span->keys[last] + offset, 0, NULL, rows, 1, format);
+        }
         UNROLLED for (int row = 0; row < rows; row++) mixed[row][0] = sums[row][0], mixed[row][1] = sums[row][1];
     }
 }
 
-INLINE void attend_span(Tile *tile, const Pages *pages, int64_t span, int rows, Format format) {
-    int64_t blocks[SPAN], count = 0;
-    for (int64_t block = span * SPAN; block < (span + 1) * SPAN && block * BLOCK <= tile->last_seen[rows - 1]; block++)
-        if (block >= tile->first_seen[0] / BLOCK || block * BLOCK < tile->sinks) blocks[count++] = block;
-    if (!count) return;
-    Scores scores[SPAN];
-    for (int64_t i = 0; i < count; i++) {
-        score_block(tile, pages, blocks[i], scores[i], rows, format);
-        hide_unseen(tile, blocks[i], scores[i]);
-    }
-    weigh_span(tile, scores, count, padded_head_size(pages->cache) / PANEL);
-    for (int64_t i = 0; i < count; i++) mix_block(tile, pages, blocks[i], scores[i], rows, format);
+INLINE void attend_span(Tile *tile, const Pages *pages, int64_t number, int rows, Format format) {
+    Span span;
+    span.count = 0;
+    for (int64_t block = number * SPAN; block < (number + 1) * SPAN && block * BLOCK <= tile->last_seen[rows - 1]; block++)
+        if (block >= tile->first_seen[0] / BLOCK || block * BLOCK < tile->sinks)
+            span.blocks[span.count] = block, span.keys[span.count++] = keys_of(pages->cache, pages->table[block], pages->kv_head);
+    if (!span.count) return;
+    int64_t size = padded_head_size(pages->cache);
+    score_span(tile, &span, size, rows, format);
+    for (int64_t i = 0; i < span.count; i++) hide_unseen(tile, span.blocks[i], span.scores[i]);
+    weigh_span(tile, span.scores, span.count, size / PANEL);
+    mix_span(tile, &span, size, rows, format);
 }
 
 INLINE int64_t heads_per_kv(const Attend *op) { return op->queries.width / op->cache.head_size / op->cache.kv_heads; }

@@ -64,18 +64,19 @@ INLINE void accumulate_group(Floats totals[][2], const Group *groups, const char
                              Ahead *ahead, int rows, int panels) {
     Words sums[TILE][2];
     UNROLLED for (int sum = 0; sum < rows * panels; sum++) sums[sum][0] = sums[sum][1] = groups[sum % rows].start + (Words){0};
-    UNROLLED for (int word = 0; word < GROUP_WORDS; word++) {
+    UNROLLED for (int word = 0; word < GROUP_WORDS; word++)
         UNROLLED for (int panel = 0; panel < panels; panel++) {
             const char *from = weights + panel * panel_bytes + word * 4 * PANEL;
             Words bytes[2] = {(Words)load(from), (Words)load(from + 4 * LANES)};
-            __builtin_prefetch(ahead->next + panel * panel_bytes, 0, 2);
+            fetch(ahead, from);
             UNROLLED for (int row = 0; row < rows; row++)
                 add_byte_products(sums[panel * rows + row], &groups[row].words[word], bytes);
         }
-        ahead->next += ahead->step;
-    }
-    UNROLLED for (int sum = 0; sum < rows * panels; sum++)
+    // Hiding where the totals lie keeps them in memory, which leaves the registers to the sums.
+    if (rows * panels > TILE / 2) __asm__ volatile("" : "+r"(totals));
+    UNROLLED for (int sum = 0; sum < rows * panels; sum++) {
+        Floats scale = splat(groups[sum % rows].scale);
         UNROLLED for (int half = 0; half < 2; half++)
-            totals[sum][half] = multiply_add(group_sum(sums[sum][half]), splat(groups[sum % rows].scale), totals[sum][half]);
-    __asm__("" : : "r"(totals) : "memory");  // keeps the totals in memory, which leaves the registers to the sums
+            totals[sum][half] = multiply_add(group_sum(sums[sum][half]), scale, totals[sum][half]);
+    }
 }

@@ -11,7 +11,7 @@
 // Features are padded with zeros to whole chunks.
 typedef struct {
     char *data;
-    int64_t kv_heads, head_size, format, group;
+    int64_t block_stride, kv_heads, head_size, format, group;
 } Cache;
 
 INLINE int64_t padded_head_size(const Cache *cache) { return ceiling(cache->head_size, CHUNK) * CHUNK; }
@@ -24,5 +24,5 @@ INLINE const int32_t *block_table(const Cache *cache, const Step *step, int64_t 
 }
 
 INLINE char *keys_of(const Cache *cache, int64_t block, int64_t kv_head) {
-    return cache->data + (block * cache->kv_heads + kv_head) * 2 * page_bytes(cache);
+    return cache->data + block * cache->block_stride + kv_head * 2 * page_bytes(cache);
 }

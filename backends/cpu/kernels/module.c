@@ -43,19 +43,15 @@ static PyObject *create_pool(PyObject *module, PyObject *arguments) {
     return pool ? PyCapsule_New(pool, "pool", drop_pool) : PyErr_SetFromErrno(PyExc_OSError);
 }
 
-// A program is a run of calls: a kernel's address, then its arguments.
 static PyObject *run(PyObject *module, PyObject *arguments) {
     PyObject *capsule, *program;
     if (!PyArg_ParseTuple(arguments, "OS", &capsule, &program)) return NULL;
     Pool *pool = PyCapsule_GetPointer(capsule, "pool");
     if (!pool) return NULL;
-    const char *call = PyBytes_AsString(program), *end = call + PyBytes_Size(program);
+    const char *calls = PyBytes_AsString(program);
+    size_t bytes = PyBytes_Size(program);
     Py_BEGIN_ALLOW_THREADS
-    while (call < end) {
-        const Kernel *kernel = *(const Kernel *const *)call;
-        pool_run(pool, kernel, call + sizeof kernel);
-        call += sizeof kernel + kernel->argument_bytes;
-    }
+    pool_run(pool, calls, bytes);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -76,8 +72,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "kernels", .m_
 PyMODINIT_FUNC INITIALISER(LEVEL)(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntMacro(module, BLOCK) || PyModule_AddIntMacro(module, CHUNK) ||
-                   PyModule_AddIntMacro(module, MAX_HEAD_SIZE) || PyModule_AddIntMacro(module, PANEL) ||
-                   PyModule_AddIntMacro(module, PANEL_GROUP)))
+                   PyModule_AddIntMacro(module, MAX_HEAD_SIZE) || PyModule_AddIntMacro(module, PANEL)))
         Py_CLEAR(module);
     return module;
 }

@@ -4,14 +4,12 @@
 #include "bytes.h"
 #include "kernel.h"
 
-// `[panel][input][PANEL]`, padded with zeros to whole chunks of inputs and whole groups of panels.
+// `[panel][input][PANEL]`, padded with zeros to whole chunks of inputs and whole panels.
 typedef struct {
     char *data;
     int64_t outputs, inputs, format;
     float *scales;  // of each output's integers, for INT8
 } Panels;
-
-#define PANEL_GROUP 2  // one row alone needs this many panels to keep the multipliers busy
 
 INLINE int64_t words_per_row(const Panels *panels) {
     if (panels->format == INT8) return ceiling(panels->inputs, GROUP) * GROUP_WORDS;

@@ -1,7 +1,9 @@
-// The thread pool. It shares its cores with the event loop, so it never waits for a thread that holds no task.
+// The thread pool. Its cores are shared with the event loop and other programs, so any thread may be absent at any time.
 //
-// Each thread works through its own run of tasks, which keeps its reads sequential, then takes from the far end of
-// the others' runs. Idle threads spin briefly, then sleep.
+// There is no leader: whoever finishes a kernel's last task starts the next kernel. Each thread works through its own
+// run of tasks, which keeps its reads sequential, then takes from the far end of the others' runs. So only a thread that
+// holds a task can delay the rest. Idle threads spin briefly, then sleep.
+#define _GNU_SOURCE
 #include "pool.h"
 
 #include <errno.h>
@@ -11,31 +13,28 @@
 #include <stdlib.h>
 #include <time.h>
 
-#define IDLE_SPIN_NS 1000000    // longer than the gap between two steps, since waking from sleep is slow
-#define FINISH_SPIN_NS 400000   // a task that takes longer has probably lost its core, and could use ours
+#include "placement.h"
+
+#define SPIN_NS 1000000  // longer than the gap between two steps, since waking from sleep is slow
 
 typedef struct {
     _Alignas(128) _Atomic uint64_t unclaimed;  // first task in the low half, end in the high half
+    _Alignas(128) _Atomic int processor;       // where it was last seen
     Pool *pool;
     pthread_t thread;
 } Member;
 
-// A condition that threads spin on for a while before they sleep on it.
-typedef struct {
-    _Alignas(128) _Atomic int64_t value;
-    _Atomic int sleepers;
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-} Counter;
-
 struct Pool {
-    Counter started, finished;  // kernels
-    _Alignas(128) _Atomic int64_t unfinished;  // tasks
+    _Alignas(128) _Atomic int64_t stage;  // rises when a kernel starts, a program ends or the pool closes
+    _Atomic int sleepers;
+    _Atomic bool finished, closing;
     const Kernel *kernel;
-    const void *arguments;
+    const char *arguments, *next_call, *end;
     int64_t tasks;
+    _Alignas(128) _Atomic int64_t unfinished;
     _Alignas(128) int threads;
-    _Atomic bool closing;
+    pthread_mutex_t lock;
+    pthread_cond_t advanced;
     Member members[];
 };
 
@@ -53,73 +52,104 @@ static void relax(void) {
 #endif
 }
 
-static void advance(Counter *counter) {
-    counter->value++;
-    if (!counter->sleepers) return;
-    pthread_mutex_lock(&counter->lock);
-    pthread_mutex_unlock(&counter->lock);
-    pthread_cond_broadcast(&counter->changed);
+// The caller's thread is not ours to move.
+static void keep_apart(Member *self) {
+    Pool *pool = self->pool;
+    int here = current_processor(), taken[pool->threads], sharing = 0;
+    if (self->processor != here) self->processor = here;
+    if (self == pool->members || here < 0) return;
+    for (int member = 0; member < pool->threads; member++) {
+        taken[member] = pool->members[member].processor;
+        sharing += taken[member] == here;
+    }
+    if (sharing > 1 && move_away_from(taken, pool->threads)) self->processor = current_processor();
 }
 
-static void await_change(Counter *counter, int64_t seen, int64_t spin_ns) {
-    for (int64_t deadline = 0; !deadline || now_ns() < deadline; deadline = deadline ?: now_ns() + spin_ns)
+static void advance(Pool *pool) {
+    pool->stage++;
+    if (!pool->sleepers) return;
+    pthread_mutex_lock(&pool->lock);
+    pthread_mutex_unlock(&pool->lock);
+    pthread_cond_broadcast(&pool->advanced);
+}
+
+static void await_stage_after(Pool *pool, int64_t seen) {
+    for (int64_t deadline = 0; !deadline || now_ns() < deadline; deadline = deadline ?: now_ns() + SPIN_NS)
         for (int spin = 0; spin < 64; spin++, relax())
-            if (counter->value != seen) return;
-    pthread_mutex_lock(&counter->lock);
-    counter->sleepers++;
-    while (counter->value == seen) pthread_cond_wait(&counter->changed, &counter->lock);
-    counter->sleepers--;
-    pthread_mutex_unlock(&counter->lock);
+            if (pool->stage != seen) return;
+    pthread_mutex_lock(&pool->lock);
+    pool->sleepers++;
+    while (pool->stage == seen) pthread_cond_wait(&pool->advanced, &pool->lock);
+    pool->sleepers--;
+    pthread_mutex_unlock(&pool->lock);
 }
 
-static int64_t claim(Member *owner, bool from_front) {
+// Runs calls up to one that is worth sharing out, and shares it out.
+static void start_next_kernel(Pool *pool) {
+    for (const char *call = pool->next_call; call < pool->end;) {
+        const Kernel *kernel = *(const Kernel *const *)call;
+        const char *arguments = call + sizeof kernel;
+        call = arguments + kernel->argument_bytes;
+        int threads = pool->threads;
+        int64_t tasks = kernel->count_tasks(arguments, threads);
+        if (tasks <= 1 || threads == 1) {
+            for (int64_t task = 0; task < tasks; task++) kernel->run_task(arguments, task, tasks);
+            continue;
+        }
+        pool->kernel = kernel, pool->arguments = arguments, pool->tasks = tasks, pool->next_call = call;
+        pool->unfinished = tasks;
+        for (int member = 0; member < threads; member++) {  // the last run is never empty, so the kernel outlasts this loop
+            Range run = share(tasks, member, threads);
+            pool->members[member].unclaimed = (uint64_t)run.end << 32 | run.start;
+        }
+        return advance(pool);
+    }
+    pool->finished = true;
+    advance(pool);
+}
+
+static int64_t claim_from(Member *owner, bool front) {
     uint64_t range = owner->unclaimed;
     while ((uint32_t)range < range >> 32)
-        if (atomic_compare_exchange_weak(&owner->unclaimed, &range, from_front ? range + 1 : range - (1ULL << 32)))
-            return from_front ? (uint32_t)range : (range >> 32) - 1;
+        if (atomic_compare_exchange_weak(&owner->unclaimed, &range, front ? range + 1 : range - (1ULL << 32)))
+            return front ? (uint32_t)range : (range >> 32) - 1;
     return -1;
 }
 
 // The kernel is read only after a claim, and cannot change until the claimed task is reported.
-static void work(Pool *pool, int self) {
-    int64_t done = 0;
-    for (int offset = 0; offset < pool->threads; offset++)
-        for (int64_t task; (task = claim(&pool->members[(self + offset) % pool->threads], offset == 0)) >= 0; done++)
-            pool->kernel->run_task(pool->arguments, task, pool->tasks);
-    if (done && atomic_fetch_sub(&pool->unfinished, done) == done) advance(&pool->finished);
-}
-
-static void *serve(void *argument) {
-    Member *self = argument;
+static void run_tasks(Member *self) {
     Pool *pool = self->pool;
-    for (;;) {
-        int64_t seen = pool->started.value;
-        if (pool->closing) return NULL;
-        work(pool, self - pool->members);
-        await_change(&pool->started, seen, IDLE_SPIN_NS);
+    int64_t done = 0;
+    for (int offset = 0; offset < pool->threads; offset++) {
+        Member *owner = &pool->members[(self - pool->members + offset) % pool->threads];
+        for (int64_t task; (task = claim_from(owner, owner == self)) >= 0; done++)
+            pool->kernel->run_task(pool->arguments, task, pool->tasks);
+    }
+    if (done && atomic_fetch_sub(&pool->unfinished, done) == done) start_next_kernel(pool);
+}
+
+static void take_part(Member *self, const _Atomic bool *until) {
+    for (int64_t seen; seen = self->pool->stage, !*until; await_stage_after(self->pool, seen)) {
+        keep_apart(self);
+        run_tasks(self);
     }
 }
 
-void pool_run(Pool *pool, const Kernel *kernel, const void *arguments) {
-    int64_t tasks = kernel->count_tasks(arguments, pool->threads);
-    if (tasks <= 1 || pool->threads == 1) {
-        for (int64_t task = 0; task < tasks; task++) kernel->run_task(arguments, task, tasks);
-        return;
-    }
-    int64_t finished = pool->finished.value;
-    pool->kernel = kernel, pool->arguments = arguments, pool->tasks = tasks, pool->unfinished = tasks;
-    for (int member = 0; member < pool->threads; member++) {
-        Range run = share(tasks, member, pool->threads);
-        pool->members[member].unclaimed = (uint64_t)run.end << 32 | run.start;
-    }
-    advance(&pool->started);
-    work(pool, 0);
-    await_change(&pool->finished, finished, FINISH_SPIN_NS);
+static void *serve(void *member) {
+    Member *self = member;
+    take_part(self, &self->pool->closing);
+    return NULL;
+}
+
+void pool_run(Pool *pool, const char *program, size_t bytes) {
+    pool->next_call = program, pool->end = program + bytes, pool->finished = false;
+    start_next_kernel(pool);
+    take_part(&pool->members[0], &pool->finished);
 }
 
 static void stop(Pool *pool, int running) {
     pool->closing = true;
-    advance(&pool->started);
+    advance(pool);
     for (int member = 1; member < running; member++) pthread_join(pool->members[member].thread, NULL);
     free(pool);
 }
@@ -129,8 +159,9 @@ Pool *pool_create(int threads) {
     Pool *pool = aligned_alloc(_Alignof(Pool), bytes);
     if (!pool) return NULL;
     memset(pool, 0, bytes);
-    pool->started = pool->finished = (Counter){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    pool->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER, pool->advanced = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     pool->threads = threads;
+    for (int member = 0; member < threads; member++) pool->members[member].pool = pool, pool->members[member].processor = -1;
 
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
@@ -140,7 +171,6 @@ Pool *pool_create(int threads) {
     pthread_sigmask(SIG_SETMASK, &all, &previous);  // signals belong to Python's threads
     int running = 1, error = 0;
     while (running < threads && !error) {
-        pool->members[running].pool = pool;
         error = pthread_create(&pool->members[running].thread, &attributes, serve, &pool->members[running]);
         running += !error;
     }

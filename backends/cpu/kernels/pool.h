@@ -8,5 +8,5 @@ typedef struct Pool Pool;
 Pool *pool_create(int threads);
 void pool_destroy(Pool *pool);
 
-// Returns when every task is done. One caller at a time.
-void pool_run(Pool *pool, const Kernel *kernel, const void *arguments);
+// A program is a run of calls: a kernel's address, then its arguments. One caller at a time.
+void pool_run(Pool *pool, const char *program, size_t bytes);

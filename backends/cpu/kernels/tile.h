@@ -46,28 +46,36 @@ INLINE Floats add_products(Floats sums, const float *input, Floats weights, Form
 #endif
 }
 
+#define STREAMS 4  // a core reads memory about 1.5 times as fast from this many places at once as from one
+#define NEAR 512   // bytes
+
 // Memory to fetch while computing, `step` bytes for each input.
 typedef struct {
     const char *next;
     int64_t step;
 } Ahead;
 
+// With no `ahead`, the weights are one of several streams, which the processor follows best with only a short lead.
+INLINE void fetch(Ahead *ahead, const char *weights) {
+    if (ahead) __builtin_prefetch(ahead->next, 0, 2), ahead->next += ahead->step;
+    else __builtin_prefetch(weights + NEAR, 0, 3);
+}
+
 // Adds `count` inputs of one chunk to `sums[panel * rows + row]`. `rows`, `panels` and `format` must be constants.
 INLINE void accumulate(Floats sums[][2], const float *chunk, int64_t count, const char *weights, int64_t panel_bytes,
                        Ahead *ahead, int rows, int panels, Format format) {
-    _Pragma("GCC unroll 2") for (int64_t input = 0; input < count; input++) {
+    _Pragma("GCC unroll 2") for (int64_t input = 0; input < count; input++)
         UNROLLED for (int panel = 0; panel < panels; panel++) {
+            const char *from = weights + panel * panel_bytes + input * PANEL * element_bytes(format);
             Floats wide[2];
-            widen(weights + panel * panel_bytes + input * PANEL * element_bytes(format), format, wide);
-            __builtin_prefetch(ahead->next + panel * panel_bytes, 0, 2);
+            widen(from, format, wide);
+            fetch(ahead, from);
             UNROLLED for (int row = 0; row < rows; row++) {
                 Floats *sum = sums[panel * rows + row];
                 UNROLLED for (int half = 0; half < 2; half++)
                     sum[half] = add_products(sum[half], chunk + row * CHUNK + input, wide[half], format);
             }
         }
-        ahead->next += ahead->step;
-    }
 }
 
 // Runs `CALL(n)` with `rows` as the constant n.
