@@ -62,7 +62,7 @@ class Sampler:
             parts.append(logprobs.pack(distribution, tokens[asking_rows], asking_draws))
         flat = arrays.download(arrays.concat([part.reshape((1, -1)) for part in parts]))[0]
 
-        ids, chosen_logits, packed = np.split(flat, [len(slots), 2 * len(slots)])
+        (ids, chosen_logits), packed = flat[: 2 * len(slots)].reshape(2, -1), flat[2 * len(slots) :]
         reported = logprobs.unpack(packed.reshape(len(asking), -1), asking_draws) if len(asking) else []
         unusable = np.flatnonzero(~(np.abs(chosen_logits) < -MASKED))
         return Drawn(

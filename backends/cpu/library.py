@@ -40,10 +40,13 @@ class Library:
 
     def encode(self, kernel: str, *arguments: Any) -> bytes:
         """A call, with `arguments` in the order of the kernel's C struct. Its arrays must outlive it."""
-        address, size = self.kernels[kernel]
-        code = b"".join(_words((address, *arguments)))
-        assert len(code) == 8 + size, f"the arguments do not match the struct of {kernel}"
-        return code
+        code = b"".join(_words(arguments))
+        assert len(code) == self.kernels[kernel][1], f"the arguments do not match the struct of {kernel}"
+        return self.address_of(kernel) + code
+
+    def address_of(self, kernel: str) -> bytes:
+        """What each call to it begins with."""
+        return struct.pack("Q", self.kernels[kernel][0])
 
 
 def _words(values: tuple[Any, ...]) -> Iterator[bytes]:

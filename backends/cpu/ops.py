@@ -34,6 +34,7 @@ _SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {  # `linear` and `cubic
     "silu": (1.0, 0.0),
     "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
 }
+_PARTIAL_BYTES = 128 * 2**20  # for `Partial` of attention.c; little of it is ever touched
 
 
 class KernelStep:
@@ -68,6 +69,7 @@ class KernelOps(Ops):
         self.library, self._packer, self.cache_format, self.precision = library, packer, cache_format, precision
         self.block_size = library.block_size
         self.step, self.cache = KernelStep(), CacheMemory()
+        self.partials = host.untouched((_PARTIAL_BYTES,), np.uint8)
 
     def free_memory(self) -> int:
         return host.free_memory()
@@ -202,7 +204,7 @@ class _Attention:
             shape.group,
         )
         span = (shape.window or 2**31, shape.sinks, shape.causal)
-        out = program.matrix(queries.rows, queries.width)
+        partials, out = (self._ops.partials, _PARTIAL_BYTES), program.matrix(queries.rows, queries.width)
         program.record("remember", step.struct, keys, values, cache)
-        program.record("attend", step.struct, queries, cache, float(shape.scale), span, out)
+        program.record("attend", step.struct, queries, cache, float(shape.scale), span, partials, out)
         return out

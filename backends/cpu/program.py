@@ -3,6 +3,7 @@
 A pass makes hundreds of kernel calls. Made from Python, each would have to win the GIL back from the event loop.
 """
 
+import copy
 import weakref
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -53,6 +54,14 @@ class Program:
 
     def record(self, kernel: str, *arguments: Any) -> None:
         self._calls.append(self._library.encode(kernel, *arguments))
+
+    def split_before_last(self, kernel: str) -> tuple["Program", "Program"]:
+        """Two programs that together do what this one does. Call it before `run`."""
+        address = self._library.address_of(kernel)
+        cut = max(index for index, call in enumerate(self._calls) if call.startswith(address))
+        first, second = copy.copy(self), copy.copy(self)
+        first._calls, second._calls = self._calls[:cut], self._calls[cut:]
+        return first, second
 
     def run(self) -> None:
         if len(self._calls) != 1:

@@ -63,7 +63,8 @@ INLINE Floats group_sum(Words sums) {
 INLINE void accumulate_group(Floats totals[][2], const Group *groups, const char *weights, int64_t panel_bytes,
                              Ahead *ahead, int rows, int panels) {
     Words sums[TILE][2];
-    UNROLLED for (int sum = 0; sum < rows * panels; sum++) sums[sum][0] = sums[sum][1] = groups[sum % rows].start + (Words){0};
+    UNROLLED for (int sum = 0; sum < rows * panels; sum++)
+        sums[sum][0] = sums[sum][1] = groups[sum % rows].start + (Words){0};
     UNROLLED for (int word = 0; word < GROUP_WORDS; word++)
         UNROLLED for (int panel = 0; panel < panels; panel++) {
             const char *from = weights + panel * panel_bytes + word * 4 * PANEL;

@@ -18,7 +18,9 @@ static inline bool move_away_from(const int *taken, int count) {
     vacant = allowed;
     for (int i = 0; i < count; i++)
         if (taken[i] >= 0) CPU_CLR(taken[i], &vacant);
-    return CPU_COUNT(&vacant) && !sched_setaffinity(0, sizeof vacant, &vacant) && !sched_setaffinity(0, sizeof allowed, &allowed);
+    if (!CPU_COUNT(&vacant) || sched_setaffinity(0, sizeof vacant, &vacant)) return false;
+    sched_setaffinity(0, sizeof allowed, &allowed);
+    return true;
 }
 
 #else

@@ -76,7 +76,8 @@ static void round_row(const float *row, int64_t width, Group *groups, int64_t sp
     for (int64_t count; (count = least(ABREAST, width / GROUP)); row += count * GROUP, width -= count * GROUP) {
         float scales[ABREAST];
         for (int64_t i = 0; i < count; i++) scales[i] = scale_of((const Part *)(row + i * GROUP));
-        for (int64_t i = 0; i < count; i++, groups += spacing) round_group((const Part *)(row + i * GROUP), scales[i], groups);
+        for (int64_t i = 0; i < count; i++, groups += spacing)
+            round_group((const Part *)(row + i * GROUP), scales[i], groups);
     }
     if (!width) return;
     float padded[GROUP] = {0};
