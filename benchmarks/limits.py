@@ -1,5 +1,6 @@
 """The best rate that this machine's memory and multipliers allow on a workload."""
 
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -19,17 +20,18 @@ def measure_hardware() -> Hardware:
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "limits"), Path(__file__).with_name("limits.c")
         subprocess.run(["cc", "-O2", "-march=native", "-fopenmp", source, "-o", program], check=True)
-        return Hardware(*map(float, subprocess.check_output([program, str(host.usable_cores())]).split()))
+        apart = {**os.environ, "OMP_PROC_BIND": "spread", "OMP_PLACES": "cores"}  # or two threads may share a core
+        return Hardware(*map(float, subprocess.check_output([program, str(host.usable_cores())], env=apart).split()))
 
 
 def best_rate(workload: Workload, model: Architecture, hardware: Hardware, weight_bytes: int) -> float:
-    """Each phase takes the longer of its reading and its arithmetic. 8-bit weights multiply twice as fast."""
+    """Each phase takes the longer of its reading and its arithmetic. Bytes multiply four times as fast."""
     heads = model.head_size * len(model.layers)
     body = model.hidden_size * (
         2 * (model.heads + model.kv_heads) * heads + 3 * model.intermediate_size * len(model.layers)
     )
     weights = body + model.hidden_size * model.vocab_size
-    multiplies = hardware.flops / weight_bytes
+    multiplies = hardware.flops / 2 * (4 if weight_bytes == 1 else 1)
 
     def attention(context: float) -> float:
         return 4 * model.heads * heads * context / hardware.flops
