@@ -15,7 +15,7 @@ from ..text.tokenizer import Tokenizer
 from ..text.tools.formats import Tool
 from .bodies import read_body
 from .common import GenerationBody, envelope, respond, token_label
-from .messages import MAX_MESSAGES, MAX_TOOLS, FunctionCall, Message, ToolSpec
+from .messages import MAX_MESSAGES, MAX_TOOLS, FunctionCall, FunctionSpec, Message, ToolSpec
 from .state import service_for
 
 
@@ -57,12 +57,7 @@ class ChatBody(GenerationBody, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise InvalidParameterError("top_logprobs", "top_logprobs needs logprobs to be true")
         named = self.tool_choice.function.name if isinstance(self.tool_choice, NamedChoice) else None
-        use = ToolUse(
-            tools=[] if self.tool_choice == "none" else [tool.to_tool() for tool in self.tools or ()],
-            required=self.tool_choice == "required" or named is not None,
-            only=named,
-            parallel=self.parallel_tool_calls is not False,
-        )
+        use = tool_use(self.tools, self.tool_choice, named, self.parallel_tool_calls)
         sampling = {
             "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
@@ -88,6 +83,17 @@ def conversation(
         add_generation_prompt=body.add_generation_prompt is not False and not body.continue_final_message,
         continue_final_message=bool(body.continue_final_message),
         variables={**(variables or {}), **(body.chat_template_kwargs or {})},
+    )
+
+
+def tool_use(
+    tools: Sequence[ToolSpec | FunctionSpec] | None, choice: object, named: str | None, parallel: bool | None
+) -> ToolUse:
+    return ToolUse(
+        tools=[] if choice == "none" else [tool.to_tool() for tool in tools or ()],
+        required=choice == "required" or named is not None,
+        only=named,
+        parallel=parallel is not False,
     )
 
 

@@ -8,10 +8,9 @@ from aiohttp import web
 
 from ..service import Request, Service
 from ..text.chat import Conversation
-from ..text.grammars import ToolUse
 from . import sse
 from .bodies import json_response, read_body
-from .chat import effort_variables
+from .chat import effort_variables, tool_use
 from .formats import ResponseFormat
 from .messages import MAX_MESSAGES, MAX_TOOLS, FunctionSpec, Part, call_for_template, text_of
 from .response_events import ResponseBuilder
@@ -88,12 +87,7 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
 
     def to_request(self) -> Request:
         named = self.tool_choice.name if isinstance(self.tool_choice, FunctionChoice) else None
-        use = ToolUse(
-            tools=[] if self.tool_choice == "none" else [tool.to_tool() for tool in self.tools or ()],
-            required=self.tool_choice == "required" or named is not None,
-            only=named,
-            parallel=self.parallel_tool_calls is not False,
-        )
+        use = tool_use(self.tools, self.tool_choice, named, self.parallel_tool_calls)
         variables = effort_variables(self.reasoning.effort if self.reasoning else None)
         sampling = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed")}
         sampling["max_tokens"] = self.max_output_tokens

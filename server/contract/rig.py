@@ -90,17 +90,7 @@ class Rig:
         return self.job(prompt, **{"temperature": 1.0, **seed, **values})
 
     async def complete(self, job: Job) -> Output:
-        whole = Output(0)
-        with self.engine.submit([job]) as stream:
-            async for outputs in stream:
-                for output in outputs:
-                    whole = replace(
-                        output,
-                        tokens=whole.tokens + output.tokens,
-                        logprobs=whole.logprobs + output.logprobs,
-                        prompt_logprobs=whole.prompt_logprobs or output.prompt_logprobs,
-                    )
-        return whole
+        return await complete(self.engine, job)
 
     async def run(self, *jobs: Job) -> list[Trial]:
         """Runs the jobs together, and holds every token and logprob to the reference."""
@@ -157,3 +147,17 @@ class Rig:
             ids = np.array([[token for token, _ in entry.top] for entry in entries])
             self.compare(reported, np.take_along_axis(expected, ids, axis=1).ravel(), scale)
             self.compare(reported, NumpyArrays().top(expected, params.logprobs)[0].ravel(), scale)
+
+
+async def complete(engine: Engine, job: Job) -> Output:
+    whole = Output(0)
+    with engine.submit([job]) as stream:
+        async for outputs in stream:
+            for output in outputs:
+                whole = replace(
+                    output,
+                    tokens=whole.tokens + output.tokens,
+                    logprobs=whole.logprobs + output.logprobs,
+                    prompt_logprobs=whole.prompt_logprobs or output.prompt_logprobs,
+                )
+    return whole

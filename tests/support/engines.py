@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 from slotserve.backends import LoadConfig
 from slotserve.backends.cpu.backend import CpuBackend, CpuOptions
 from slotserve.sampling import SamplingParams
-from slotserve.server.engine import Engine, Job, Output
+from slotserve.server.contract.rig import complete
+from slotserve.server.engine import Engine, Job
 
 
 def cpu(**options):
@@ -25,18 +26,6 @@ async def running_engine(backend, model=None, *, end_ids=frozenset(), **config):
             await asyncio.gather(task, return_exceptions=True)
     finally:
         await backend.close()
-
-
-async def complete(engine, job):
-    whole = Output(0)
-    with engine.submit([job]) as stream:
-        async for outputs in stream:
-            for output in outputs:
-                whole.tokens += output.tokens
-                whole.logprobs += output.logprobs
-                whole.prompt_logprobs = whole.prompt_logprobs or output.prompt_logprobs
-                whole.cached_tokens, whole.finish_reason = output.cached_tokens, output.finish_reason
-    return whole
 
 
 async def generate(engine, prompt, **params):
