@@ -1,5 +1,7 @@
 """int8, the fp16 cache and bf16 arithmetic, against exact products and transformers; and the C sampler."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from slotserve.backends.cpu.library import Library, built_levels
 from slotserve.backends.cpu.ops import KernelOps
 from slotserve.backends.cpu.panels import Format, Packer
 from slotserve.backends.cpu.program import Program
+from slotserve.backends.selfcheck import trial_batch
 from slotserve.sampling import NumpyArrays
 from slotserve.sampling.arrays import MASKED
 from tests.backends.test_determinism import assert_one_answer
@@ -75,6 +78,7 @@ def test_int8_sums_cannot_overflow_and_a_bad_row_harms_no_other(level):
     result = project(level, Format.INT8, weight, rows)
     np.testing.assert_allclose(result[:-2], rows[:-2] @ weight.T, rtol=0.03, atol=0.3)
     assert np.isnan(result[-2:]).all()
+    assert (project(level, Format.INT8, np.ones((1, 64), np.float32), np.full((1, 64), 1e-23, np.float32)) >= 0).all()
 
 
 @every_level
@@ -110,6 +114,15 @@ async def test_int8_keeps_the_real_models_likelihood(real_model, oracle):
     assert np.exp(exact.mean() - np.mean([entry.logprob for entry in output.prompt_logprobs])) == pytest.approx(
         1, abs=0.02
     )
+
+
+async def test_a_last_layer_that_was_put_off_runs_when_its_result_is_wanted(tmp_path):
+    save_tiny(tmp_path, "llama")
+    backend, rows = cpu(), np.arange(9, dtype=np.int32)
+    async with running_engine(backend, tmp_path):
+        runner, batch = backend._runner, replace(trial_batch([(0, 9)], 32), tokens=rows + 5)
+        put_off = runner.logits(runner.forward(batch), rows).copy()
+        np.testing.assert_array_equal(put_off, runner.logits(runner.forward(replace(batch, draw_at=rows)), rows))
 
 
 async def test_modes_that_exclude_each_other_are_refused(tmp_path):

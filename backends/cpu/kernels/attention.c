@@ -6,7 +6,7 @@
 
 #include "softmax.h"
 
-#define SEGMENT 4           // spans
+#define SEGMENT 512         // positions: a whole number of spans
 #define TILES_PER_UNIT 4    // they share each span's keys and values while those are near the core
 #define UNITS_PER_THREAD 4  // with this many, the threads are even enough
 
@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
     Pages pages;
     int64_t first_row, count, panels;
-    Range spans;
+    Range seen;  // the positions that its rows see, apart from the sinks
     Tile tiles[TILES_PER_UNIT];
 } Unit;
 
@@ -85,8 +85,7 @@ static void start_unit(const Attend *op, Unit *unit, int64_t number, int64_t uni
     do start_tile(op, &unit->tiles[unit->count], kv_head, rows.start, least(TILE, rows.end - rows.start));
     while (++unit->count < TILES_PER_UNIT && (rows.start += TILE) < rows.end);
     const Tile *last = &unit->tiles[unit->count - 1];
-    unit->spans.start = op->sinks ? 0 : unit->tiles[0].first_seen[0] / (SPAN * BLOCK);
-    unit->spans.end = last->last_seen[last->rows - 1] / (SPAN * BLOCK) + 1;
+    unit->seen = (Range){unit->tiles[0].first_seen[0], last->last_seen[last->rows - 1] + 1};
 }
 
 static void clear(const Unit *unit, Softmax softmax[]) {
@@ -99,8 +98,8 @@ static void merge(const Unit *unit, Softmax into[], const Softmax later[]) {
 
 static void attend_segment(const Unit *unit, int64_t segment, Softmax softmax[]) {
     clear(unit, softmax);
-    int64_t end = least(unit->spans.end, (segment + 1) * SEGMENT);
-    for (int64_t span = most(unit->spans.start, segment * SEGMENT); span < end; span++)
+    int64_t end = ceiling(least(unit->seen.end, (segment + 1) * SEGMENT), SPAN * BLOCK);
+    for (int64_t span = segment * SEGMENT / (SPAN * BLOCK); span < end; span++)
         for (int64_t i = 0; i < unit->count; i++) {
 #define CALL_IN(n, format) attend_span(&unit->tiles[i], &softmax[i], &unit->pages, span, n, format)
 #define CALL(n) unit->pages.cache->format == FLOAT16 ? CALL_IN(n, FLOAT16) : CALL_IN(n, FLOAT32)
@@ -124,7 +123,8 @@ static int64_t attend_tasks(const Attend *op, int threads) {
     int64_t units = count_units(op), longest = 1;
     if (threads == 1 || units >= UNITS_PER_THREAD * threads) return units;
     for (int64_t token = 0; token < *op->queries.rows; token++) longest = most(longest, op->step->positions[token] + 1);
-    int64_t tasks = units * ceiling(longest, SEGMENT * SPAN * BLOCK);
+    int64_t tasks = units * ceiling(longest, SEGMENT);
+    // Behind a window, most of the segments would be empty.
     return longest <= op->window && tasks * (int64_t)sizeof(Partial) <= op->partial_bytes ? tasks : units;
 }
 
@@ -135,8 +135,11 @@ static void attend(const Attend *op, int64_t task, int64_t tasks) {
     start_unit(op, &unit, task / split, units);
     clear(&unit, whole);
     if (split == 1) {
-        for (int64_t segment = unit.spans.start / SEGMENT; segment * SEGMENT < unit.spans.end; segment++)
-            attend_segment(&unit, segment, part), merge(&unit, whole, part);
+        for (int64_t segment = 0; segment * SEGMENT < unit.seen.end; segment++) {
+            if (segment * SEGMENT >= op->sinks) segment = most(segment, unit.seen.start / SEGMENT);
+            attend_segment(&unit, segment, part);
+            merge(&unit, whole, part);
+        }
     } else {
         Partial *partials = op->partials + task / split * split;
         attend_segment(&unit, task % split, partials[task % split].softmax);

@@ -60,14 +60,14 @@ INLINE Floats group_sum(Words sums) {
 }
 
 // As `accumulate`, for one group of each row.
-INLINE void accumulate_group(Floats totals[][2], const Group *groups, const char *weights, int64_t panel_bytes,
+INLINE void accumulate_group(Floats totals[][2], const Group *groups, const char *weights, int64_t panel_stride,
                              Ahead *ahead, int rows, int panels) {
     Words sums[TILE][2];
     UNROLLED for (int sum = 0; sum < rows * panels; sum++)
         sums[sum][0] = sums[sum][1] = groups[sum % rows].start + (Words){0};
     UNROLLED for (int word = 0; word < GROUP_WORDS; word++)
         UNROLLED for (int panel = 0; panel < panels; panel++) {
-            const char *from = weights + panel * panel_bytes + word * 4 * PANEL;
+            const char *from = weights + panel * panel_stride + word * 4 * PANEL;
             Words bytes[2] = {(Words)load(from), (Words)load(from + 4 * LANES)};
             fetch(ahead, from);
             UNROLLED for (int row = 0; row < rows; row++)

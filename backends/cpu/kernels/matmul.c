@@ -41,8 +41,10 @@ INLINE int most_streams(int64_t rows) { return most(least(STREAMS, TILE * 2 / 3 
 // One tile meets every `spacing`th panel from `first`, so that each stream of reads carries on into the next task.
 INLINE void multiply_streams(const Matmul *op, int64_t first, int64_t spacing, Format format) {
     int64_t streams = ceiling(count_panels(op) - first, spacing);
-#define CALL_WITH(n, panels) \
-    if (most_streams(n) >= most(panels, 2) && streams == panels) multiply(op, 0, first, spacing, NULL, n, panels, format);
+    _Static_assert(STREAMS == 4, "each count of streams has its call below");
+#define CALL_WITH(n, panels)                                     \
+    if (most_streams(n) >= most(panels, 2) && streams == panels) \
+        multiply(op, 0, first, spacing, NULL, n, panels, format);
 #define CALL(n) { CALL_WITH(n, 1) CALL_WITH(n, 2) CALL_WITH(n, 3) CALL_WITH(n, 4) }
     WITH_CONSTANT_ROWS(*op->out.rows, CALL)
 #undef CALL

@@ -1,8 +1,8 @@
-// The thread pool. Its cores are shared with the event loop and other programs, so any thread may be absent at any time.
+// The thread pool. It shares its cores with the event loop and other programs, so any thread may be absent.
 //
 // There is no leader: whoever finishes a kernel's last task starts the next kernel. Each thread works through its own
-// run of tasks, which keeps its reads sequential, then takes from the far end of the others' runs. So only a thread that
-// holds a task can delay the rest. Idle threads spin briefly, then sleep.
+// run of tasks, which keeps its reads sequential, then takes from the far end of the others' runs. So only a thread
+// that holds a task can delay the rest. Idle threads spin briefly, then sleep.
 #define _GNU_SOURCE
 #include "pool.h"
 
@@ -52,17 +52,20 @@ static void relax(void) {
 #endif
 }
 
-// The caller's thread is not ours to move.
-static void keep_apart(Member *self) {
+// Gives false if the thread has to share its processor with another of the pool. The caller's is not ours to move.
+static bool keep_apart(Member *self) {
     Pool *pool = self->pool;
     int here = current_processor(), taken[pool->threads], sharing = 0;
     if (self->processor != here) self->processor = here;
-    if (self == pool->members || here < 0) return;
+    if (self == pool->members || here < 0) return true;
     for (int member = 0; member < pool->threads; member++) {
         taken[member] = pool->members[member].processor;
         sharing += taken[member] == here;
     }
-    if (sharing > 1 && move_away_from(taken, pool->threads)) self->processor = current_processor();
+    if (sharing == 1) return true;
+    if (!move_away_from(taken, pool->threads)) return false;
+    self->processor = current_processor();
+    return true;
 }
 
 static void advance(Pool *pool) {
@@ -73,8 +76,8 @@ static void advance(Pool *pool) {
     pthread_cond_broadcast(&pool->advanced);
 }
 
-static void await_stage_after(Pool *pool, int64_t seen) {
-    for (int64_t deadline = 0; !deadline || now_ns() < deadline; deadline = deadline ?: now_ns() + SPIN_NS)
+static void await_stage_after(Pool *pool, int64_t seen, int64_t spin_ns) {
+    for (int64_t deadline = 0; !deadline || now_ns() < deadline; deadline = deadline ?: now_ns() + spin_ns)
         for (int spin = 0; spin < 64; spin++, relax())
             if (pool->stage != seen) return;
     pthread_mutex_lock(&pool->lock);
@@ -98,7 +101,8 @@ static void start_next_kernel(Pool *pool) {
         }
         pool->kernel = kernel, pool->arguments = arguments, pool->tasks = tasks, pool->next_call = call;
         pool->unfinished = tasks;
-        for (int member = 0; member < threads; member++) {  // the last run is never empty, so the kernel outlasts this loop
+        // The last run is never empty, so the kernel cannot finish before this loop does.
+        for (int member = 0; member < threads; member++) {
             Range run = share(tasks, member, threads);
             pool->members[member].unclaimed = (uint64_t)run.end << 32 | run.start;
         }
@@ -129,9 +133,10 @@ static void run_tasks(Member *self) {
 }
 
 static void take_part(Member *self, const _Atomic bool *until) {
-    for (int64_t seen; seen = self->pool->stage, !*until; await_stage_after(self->pool, seen)) {
-        keep_apart(self);
+    for (int64_t seen; seen = self->pool->stage, !*until;) {
+        bool apart = keep_apart(self);
         run_tasks(self);
+        await_stage_after(self->pool, seen, apart ? SPIN_NS : 0);
     }
 }
 
@@ -159,9 +164,11 @@ Pool *pool_create(int threads) {
     Pool *pool = aligned_alloc(_Alignof(Pool), bytes);
     if (!pool) return NULL;
     memset(pool, 0, bytes);
-    pool->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER, pool->advanced = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    pool->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    pool->advanced = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     pool->threads = threads;
-    for (int member = 0; member < threads; member++) pool->members[member].pool = pool, pool->members[member].processor = -1;
+    for (int member = 0; member < threads; member++)
+        pool->members[member].pool = pool, pool->members[member].processor = -1;
 
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);

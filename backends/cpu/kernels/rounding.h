@@ -5,7 +5,8 @@
 
 #include "bytes.h"
 
-#define ABREAST 8  // a scale is a long chain of dependent steps, so this many are found before any is used
+#define LEAST_SCALE 1e-20f  // inputs whose squares underflow must round to 0, since their norm is not known
+#define ABREAST 8           // a scale is a long chain of dependent steps, so this many are found before any is used
 
 // A group is four quarters, one for each byte of its words. A quarter is one vector, or two narrow ones.
 #define PART_LANES (LANES < GROUP_WORDS ? LANES : GROUP_WORDS)
@@ -49,7 +50,7 @@ INLINE float scale_of(const Part *inputs) {
     FOR_LANE_BITS(STEP);
 #undef STEP
     float by_norm = sqrtf(part_larger(first, second)[0]) * (1.0f / INPUT_NORM), by_size = largest[0] * (1 / 127.0f);
-    return isfinite(first[0] + second[0]) ? (by_norm > by_size ? by_norm : by_size) + 1e-30f : NAN;
+    return isfinite(first[0] + second[0]) ? (by_norm > by_size ? by_norm : by_size) + LEAST_SCALE : NAN;
 }
 
 INLINE void round_group(const Part *inputs, float scale, Group *group) {

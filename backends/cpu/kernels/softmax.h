@@ -6,8 +6,8 @@
 
 #include "cache.h"
 
-#define SPAN STREAMS  // blocks
-#define PIECE 8       // features or positions that are read from one block before turning to the next
+#define SPAN 4   // blocks, and so streams of reads
+#define PIECE 8  // features or positions that are read from one block before turning to the next
 #define UNSEEN (-3e38f)
 
 typedef struct {
@@ -93,7 +93,8 @@ static void weigh_span(const Tile *tile, Softmax *softmax, Scores scores[], int6
     for (int64_t row = 0; row < tile->rows; row++) {
         Floats highest = splat(softmax->best[row]);
         for (int64_t block = 0; block < blocks; block++)
-            UNROLLED for (int i = 0; i < BLOCK; i += LANES) highest = larger(load(scores[block] + row * CHUNK + i), highest);
+            UNROLLED for (int i = 0; i < BLOCK; i += LANES)
+                highest = larger(load(scores[block] + row * CHUNK + i), highest);
         best[row] = lane_max(highest);
     }
     for (int64_t row = 0; row < tile->rows; row++) {
@@ -130,10 +131,12 @@ INLINE void mix_span(const Tile *tile, Softmax *softmax, const Span *span, int64
     }
 }
 
-INLINE void attend_span(const Tile *tile, Softmax *softmax, const Pages *pages, int64_t number, int rows, Format format) {
+INLINE void attend_span(const Tile *tile, Softmax *softmax, const Pages *pages, int64_t number, int rows,
+                        Format format) {
     Span span;
     span.count = 0;
-    for (int64_t block = number * SPAN; block < (number + 1) * SPAN && block * BLOCK <= tile->last_seen[rows - 1]; block++)
+    int64_t end = least((number + 1) * SPAN, tile->last_seen[rows - 1] / BLOCK + 1);
+    for (int64_t block = number * SPAN; block < end; block++)
         if (block >= tile->first_seen[0] / BLOCK || block * BLOCK < tile->sinks) {
             span.blocks[span.count] = block;
             span.keys[span.count++] = keys_of(pages->cache, pages->table[block], pages->kv_head);

@@ -62,11 +62,11 @@ INLINE void fetch(Ahead *ahead, const char *weights) {
 }
 
 // Adds `count` inputs of one chunk to `sums[panel * rows + row]`. `rows`, `panels` and `format` must be constants.
-INLINE void accumulate(Floats sums[][2], const float *chunk, int64_t count, const char *weights, int64_t panel_bytes,
+INLINE void accumulate(Floats sums[][2], const float *chunk, int64_t count, const char *weights, int64_t panel_stride,
                        Ahead *ahead, int rows, int panels, Format format) {
     _Pragma("GCC unroll 2") for (int64_t input = 0; input < count; input++)
         UNROLLED for (int panel = 0; panel < panels; panel++) {
-            const char *from = weights + panel * panel_bytes + input * PANEL * element_bytes(format);
+            const char *from = weights + panel * panel_stride + input * PANEL * element_bytes(format);
             Floats wide[2];
             widen(from, format, wide);
             fetch(ahead, from);

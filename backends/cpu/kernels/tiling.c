@@ -31,7 +31,8 @@ static void tile_rows(const TileRows *op, int64_t task, int64_t tasks) {
         for (int64_t row = 0, count = rows.end - rows.start; row < count; row++) {
             const float *from = row_of(&op->in, rows.start + row);
             if (op->weights.format == INT8) round_row(from, width, (Group *)tile + row, count);
-            else if (op->weights.format == BFLOAT16_PAIRS) copy_row(from, width, tile + row * CHUNK, count, BFLOAT16_PAIRS);
+            else if (op->weights.format == BFLOAT16_PAIRS)
+                copy_row(from, width, tile + row * CHUNK, count, BFLOAT16_PAIRS);
             else copy_row(from, width, tile + row * CHUNK, count, FLOAT32);
         }
     }
