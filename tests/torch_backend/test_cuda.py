@@ -16,7 +16,6 @@ from slotserve.backends.torch.runner import ProfiledRunner
 from slotserve.sampling import SamplingParams, SlotBuffer
 from tests.support.agreement import assert_matches_transformers
 from tests.support.checkpoints import FAMILIES, save_tiny
-from tests.support.contract import assert_contract
 
 from .helpers import backend, download, load_decoder, triton_ops
 from .stand_in import HAS_GPU
@@ -173,21 +172,6 @@ async def test_cache_share(model, stand_in):
         await served.close()
         blocks.append(limits.cache_groups[0].blocks)
     assert blocks == pytest.approx([share * 2**20 / (2 * 16 * 12 * 4) for share in (0.9, 0.3)], abs=2)
-
-
-@needs_gpu
-@pytest.mark.parametrize("family", FAMILIES)
-async def test_family_on_a_gpu(tmp_path, family, warnings):
-    oracle = save_tiny(tmp_path, family, **FAMILIES[family])
-    await assert_matches_transformers(backend("cuda"), tmp_path, oracle, dtype="float32")
-    assert warnings() == []
-
-
-@needs_gpu
-@pytest.mark.parametrize("dtype", ["auto", "float16", "float32"])
-async def test_contract_on_a_gpu(real_model, dtype, warnings):
-    await assert_contract(backend("cuda"), real_model, dtype=dtype)
-    assert warnings() == []
 
 
 @needs_gpu

@@ -1,0 +1,88 @@
+"""Every family and feature on a real GPU. A warning fails a test, since it means that something fell back."""
+
+import asyncio
+
+import pytest
+import torch
+import transformers
+
+from slotserve.backends import LoadConfig, Speculation, registry
+from slotserve.server.contract import verify_backend
+from tests.support.adapters import save_adapter
+from tests.support.agreement import assert_matches_transformers
+from tests.support.checkpoints import FAMILIES, save_tiny
+from tests.support.contract import assert_contract
+from tests.support.engines import generate, running_engine
+from tests.support.http import COMPLETIONS, serving
+
+from .helpers import backend
+from .stand_in import HAS_GPU
+
+pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def nothing_falls_back(caplog):
+    yield
+    assert [record.getMessage() for record in caplog.get_records("call") if record.name.startswith("slotserve")] == []
+
+
+def test_auto_takes_the_gpu():
+    assert registry.choose("auto")[0] == "torch"
+
+
+@pytest.mark.parametrize("graphs", [None, False])
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_family(tmp_path, family, graphs):
+    oracle = save_tiny(tmp_path, family, **FAMILIES[family])
+    await assert_matches_transformers(backend("cuda", cuda_graphs=graphs), tmp_path, oracle, dtype="float32")
+
+
+@pytest.mark.parametrize(("dtype", "triton"), [("auto", None), ("float16", None), ("float32", None), ("auto", False)])
+async def test_contract(real_model, dtype, triton):
+    await assert_contract(backend("cuda", triton=triton), real_model, dtype=dtype, kv_cache_tokens=8192)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("feature", ["adapters", "speculation", "attention window", "weight streaming", "embeddings"])
+async def test_feature(tmp_path, feature, dtype):
+    save_tiny(model := tmp_path / "model", "llama", num_hidden_layers=4)
+    save_adapter(tmp_path / "adapter", model, 0)
+    settings = {
+        "adapters": {"adapters": {"a": tmp_path / "adapter"}},
+        "speculation": {"speculation": Speculation("draft", model)},
+        "attention window": {"attention_window": 40, "sink_tokens": 4},
+        "weight streaming": {"gpu_weights_percent": 0.25},
+        "embeddings": {"task": "embed"},
+    }
+    report = await verify_backend(backend("cuda"), LoadConfig(model=model, dtype=dtype, **settings[feature]))
+    assert report.failures == []
+    assert [check.outcome for check in report.checks if check.name == feature] == ["pass"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+async def test_an_encoder(tmp_path, dtype):
+    torch.manual_seed(0)
+    config = transformers.BertConfig(hidden_size=128, num_attention_heads=4, num_hidden_layers=2, intermediate_size=200)
+    transformers.BertModel(config).save_pretrained(tmp_path)
+    await assert_contract(backend("cuda"), tmp_path, dtype=dtype)
+
+
+async def test_streamed_layers_that_take_longer_to_copy_than_to_run(tmp_path):
+    """Each has 48 MB, so a product that did not wait for its copy would read another layer's weights."""
+    save_tiny(tmp_path, "llama", num_hidden_layers=5, hidden_size=1020, intermediate_size=4096)
+    outputs = []
+    for share in (1.0, 0.4, 0.0):
+        config = {"dtype": "float32", "gpu_weights_percent": share}
+        async with running_engine(backend("cuda", cuda_graphs=False), tmp_path, **config) as engine:
+            outputs.append(await generate(engine, range(200), max_tokens=20, seed=0, logprobs=5))
+    assert outputs[0] == outputs[1] == outputs[2]
+
+
+async def test_grammars_beside_free_text(tiny_model):
+    async with serving(tiny_model, backend("cuda"), speculative="ngram") as api:
+        rules = [{"structured_outputs": {"regex": "(ab){12}[0-9]{3}"}}, {"ignore_eos": True}]
+        held, free = await asyncio.gather(*(api.post(COMPLETIONS, prompt="Hi", max_tokens=40, **r) for r in rules))
+    text = held["choices"][0]["text"]
+    assert (text[:24], len(text), text[24:].isdigit()) == ("ab" * 12, 27, True)
+    assert free["usage"]["completion_tokens"] == 40
