@@ -15,7 +15,8 @@
 
 #include "placement.h"
 
-#define SPIN_NS 1000000  // longer than the gap between two steps, since waking from sleep is slow
+#define IDLE_SPIN_NS 1000000  // longer than the gap between two steps, since waking from sleep is slow
+#define TASK_SPIN_NS 60000    // a thread whose task takes longer has probably lost its core, and could use ours
 
 typedef struct {
     _Alignas(128) _Atomic uint64_t unclaimed;  // first task in the low half, end in the high half
@@ -136,7 +137,7 @@ static void take_part(Member *self, const _Atomic bool *until) {
     for (int64_t seen; seen = self->pool->stage, !*until;) {
         bool apart = keep_apart(self);
         run_tasks(self);
-        await_stage_after(self->pool, seen, apart ? SPIN_NS : 0);
+        await_stage_after(self->pool, seen, !apart ? 0 : self->pool->finished ? IDLE_SPIN_NS : TASK_SPIN_NS);
     }
 }
 
