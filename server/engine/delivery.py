@@ -3,6 +3,8 @@ import asyncio
 from .stream import Stream
 
 _SECONDS_PER_READER = 80e-6  # about twice what it takes one to detokenize and write
+_TIMER_SECONDS = 0.001  # timers are no finer than this
+_HEAD_START_SECONDS = 1.1 * _TIMER_SECONDS
 
 
 class Delivery:
@@ -13,13 +15,22 @@ class Delivery:
 
     def __init__(self) -> None:
         self.with_news: set[Stream] = set()
-        self._not_before = 0.0
+        self._not_before = self._launched = 0.0
         self._timer: asyncio.TimerHandle | None = None
+
+    def step_launched(self) -> None:
+        """A step begins in Python, where it would wait for the readers to give up the GIL. So it gets a head start,
+        unless steps are so short that it would be over by then.
+        """
+        last_launch, self._launched = self._launched, asyncio.get_running_loop().time()
+        if self._launched - last_launch > 2 * _TIMER_SECONDS:
+            self._not_before = max(self._not_before, self._launched + _HEAD_START_SECONDS)
+        self.wake_readers()
 
     def wake_readers(self) -> None:
         if self._timer is None and self.with_news:
             loop = asyncio.get_running_loop()
-            if self._not_before - loop.time() > 0.001:  # timers are no finer than this
+            if self._not_before - loop.time() > _TIMER_SECONDS:
                 self._timer = loop.call_at(self._not_before, self._wake, loop)
             else:
                 self._wake(loop)

@@ -75,7 +75,7 @@ class Engine:
         batch = build_batch(plan, self._changed_slots, self.scheduler.cache.take_copies(), self.limits)
         step = asyncio.create_task(self._backend.step(batch, self._slots))
         self._changed_slots.clear()
-        self._delivery.wake_readers()  # only now, so that they work while the device does
+        self._delivery.step_launched()  # wakes the readers, so that they work while the device does
         try:
             results = {result.slot: result for result in await step}
         except BackendError:

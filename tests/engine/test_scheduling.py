@@ -1,4 +1,5 @@
 import asyncio
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -120,3 +121,17 @@ async def test_readers_are_woken_less_often_when_there_are_many():
         delivery.wake_readers()
     assert len(woken) == 5000
     await until(lambda: len(woken) == 10_000)  # with no further step to prompt it
+
+
+@pytest.mark.parametrize(("step_seconds", "at_once"), [(0.01, False), (0.0015, True)])
+async def test_a_step_gets_a_head_start_on_the_readers_unless_it_is_short(monkeypatch, step_seconds, at_once):
+    delivery, reader, loop = Delivery(), Mock(), asyncio.get_running_loop()
+    start = loop.time()
+    with monkeypatch.context() as clock:
+        clock.setattr(loop, "time", lambda: start)
+        delivery.step_launched()
+        clock.setattr(loop, "time", lambda: start + step_seconds)
+        delivery.with_news.add(reader)
+        delivery.step_launched()
+    assert reader.wake.called == at_once
+    await until(lambda: reader.wake.called)
