@@ -8,13 +8,13 @@ import pytest
 
 from slotserve.backends import LoadConfig, Speculation
 from slotserve.backends.cpu import CpuBackend
-from slotserve.backends.torch import TorchBackend
 from slotserve.server.contract import verify_backend
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import FAMILIES, save_tiny
 from tests.support.contract import assert_contract
 from tests.support.engines import cpu
 from tests.support.processes import run_command
+from tests.torch_backend.helpers import backend as torch_on_cpu
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +119,7 @@ async def test_it_covers_each_feature_that_is_switched_on(tmp_path, model):
     features = {"adapters": {"a": tmp_path}, "speculation": Speculation("draft", model), "attention_window": 30}
     config = LoadConfig(model=model, sink_tokens=2, gpu_weights_percent=0.5, **features)
     names = ["beam search", "adapters", "speculation", "attention window", "weight streaming"]
-    report = await verify_backend(TorchBackend(), config, only=names)
+    report = await verify_backend(torch_on_cpu(), config, only=names)
     assert [check.outcome for check in report.checks] == ["pass"] * 5, report
     assert not report.checks[2].detail.startswith("0 ")
 

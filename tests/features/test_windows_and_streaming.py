@@ -6,10 +6,10 @@ import torch
 
 from slotserve.backends import StartupError
 from slotserve.backends.paddle import PaddleBackend
-from slotserve.backends.torch import TorchBackend
 from slotserve.backends.torch.moving import TorchMover
 from tests.support.checkpoints import FAMILIES, save_tiny
 from tests.support.engines import cpu, generate, running_engine
+from tests.torch_backend.helpers import backend as torch_on_cpu
 
 
 def dense_mask_logprobs(model, tokens, window, sinks):
@@ -67,7 +67,7 @@ async def test_what_cannot_hold_is_refused_at_start_up(tmp_path, config, problem
             pass
 
 
-@pytest.mark.parametrize("kind", [TorchBackend, PaddleBackend])
+@pytest.mark.parametrize("kind", [torch_on_cpu, PaddleBackend])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 async def test_streamed_weights_give_the_same_logits(tmp_path, kind, family):
     save_tiny(tmp_path, family, **{**FAMILIES[family], "num_hidden_layers": 4})
@@ -89,6 +89,6 @@ async def test_only_the_running_layer_and_the_next_are_on_the_device(tmp_path, m
         return lambda: copies
 
     monkeypatch.setattr(TorchMover, "fetch", watched)
-    async with running_engine(TorchBackend(), tmp_path, gpu_weights_percent=0.25) as engine:
+    async with running_engine(torch_on_cpu(), tmp_path, gpu_weights_percent=0.25) as engine:
         await generate(engine, [1], max_tokens=3)
     assert (len(fetched), max(most)) == (3 * 6 + 1, 2)
