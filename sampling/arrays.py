@@ -118,9 +118,12 @@ class Arrays(ABC):
         return self.argmax(self.where(logits >= floor, logits + noise, MASKED))
 
     def gumbel(self, keys: Array, vocab_size: int) -> Array:
-        hashes = token_hashes(keys, self.arange(vocab_size)[None, :])
+        hashes = self.hashes(keys, self.arange(vocab_size)[None, :])
         # Small hashes win. log1p keeps their resolution, which very unlikely tokens depend on.
         return -self.log(-self.log1p((self.to_float(hashes) + 0.5) * -HASH_TO_UNIT))
+
+    def hashes(self, keys: Array, tokens: Array) -> Array:
+        return token_hashes(keys, tokens)
 
 
 class NumpyArrays(Arrays):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...sampling import NumpyArrays
+from ...sampling import Arrays, NumpyArrays
 from ...sampling.arrays import Array
 from .library import Library
 from .program import Matrix
@@ -41,7 +41,7 @@ class KernelArrays(NumpyArrays):
     def kth_largest(self, array: Array, counts: NDArray[np.int64]) -> Array:
         if counts.max() > _INSERTION_LIMIT:
             return super().kth_largest(array, counts)
-        return self.take(self.top(array, int(counts.max()))[0], np.maximum(counts - 1, 0)[:, None])
+        return Arrays.kth_largest(self, array, counts)  # by way of `top`
 
 
 def _floats(array: NDArray[Any]) -> NDArray[np.float32]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from ...sampling import Arrays
-from ...sampling.noise import HASH_TO_UNIT, token_hashes
+from ...sampling.noise import token_hashes
 
 
 def upload(array: NDArray[Any]) -> Tensor:
@@ -79,9 +79,8 @@ class PaddleArrays(Arrays):
     def divide(self, array: Tensor, divisor: Tensor) -> None:
         array.divide_(divisor)  # `/=` would make a new tensor
 
-    def gumbel(self, keys: Tensor, vocab_size: int) -> Tensor:
-        hashes = token_hashes(_Integers(keys), _Integers(self.arange(vocab_size)[None, :])).tensor
-        return -self.log(-self.log1p((self.to_float(hashes) + 0.5) * -HASH_TO_UNIT))
+    def hashes(self, keys: Tensor, tokens: Tensor) -> Tensor:
+        return token_hashes(_Integers(keys), _Integers(tokens)).tensor
 
 
 def _operator(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[["_Integers", "_Integers | int"], "_Integers"]:

@@ -1,23 +1,14 @@
 import logging
 
 import pytest
-import torch
 
 from tests.support.checkpoints import save_tiny
+from tests.support.threads import one_thread  # noqa: F401
 
 from .standin import install
 
 # The smallest sizes at which both chips use every fused operator.
 FUSABLE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 64}
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """These tensors are tiny, and on a busy machine torch's threads spend far longer waiting for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture

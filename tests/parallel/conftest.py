@@ -1,17 +1,9 @@
 import functools
 
 import pytest
-import torch
 
 from tests.support.checkpoints import FAMILIES, save_tiny
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+from tests.support.threads import one_thread  # noqa: F401
 
 
 @pytest.fixture(scope="session")

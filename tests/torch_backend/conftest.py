@@ -6,6 +6,8 @@ import os
 import pytest
 import torch
 
+from tests.support.threads import one_thread  # noqa: F401
+
 from .stand_in import HAS_GPU, StandInCuda
 
 
@@ -39,15 +41,6 @@ def cuda(kernel_device, monkeypatch):
     """Makes `device=cuda` work, one way or the other."""
     if not HAS_GPU:
         StandInCuda(monkeypatch)
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """These models are too small to gain from more, and torch's threads spin for a core that another holds."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture
