@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager
 
+from ...backends.worker import Worker
 from ..engine import Engine, Job, Stream
 from ..engine.beams import search_beams
 from ..engine.job import Adapter
@@ -13,7 +14,6 @@ from ..text.tokenizer import Prompt
 from .adapters import Adapters
 from .admission import Admission
 from .choice import Choice
-from .lane import Lane
 from .preparation import Preparer
 from .reply import Reply
 from .request import Request
@@ -40,8 +40,8 @@ class Service:
         self._metrics, self._admission = metrics, Admission(max_queue)
         self._preparer = Preparer(text, engine.limits, backend_name)
         # Three lanes, so that ordinary requests never wait behind a huge prompt or a slow grammar.
-        self._quick, self._slow = Lane("slotserve-text", 1), Lane("slotserve-long-text", 2)
-        self._grammars = Lane("slotserve-grammar", 2, stack_bytes=_GRAMMAR_STACK_BYTES)
+        self._quick, self._slow = Worker("slotserve-text"), Worker("slotserve-long-text", threads=2)
+        self._grammars = Worker("slotserve-grammar", threads=2, stack_bytes=_GRAMMAR_STACK_BYTES)
 
     @asynccontextmanager
     async def generate(self, request: Request, *, heavy: bool = False) -> AsyncIterator[Reply]:
@@ -73,7 +73,7 @@ class Service:
 
     def close(self) -> None:
         for lane in (self._quick, self._slow, self._grammars):
-            lane.close()
+            lane.stop()
 
     def _submit(self, request: Request, jobs: list[Job]) -> AbstractContextManager[Stream]:
         if request.length_penalty is None:
