@@ -75,14 +75,13 @@ def _verify(flags: argparse.Namespace) -> None:
 def _follow_under_torchrun(settings: ModelSettings) -> None:
     """Returns only on rank 0, or without torchrun."""
     from ..backends.seats import torchrun_seat
-    from .hub import resolve_model
-    from .loading import create_backend, load_config
+    from .loading import create_backend, follower_config
 
     seat = torchrun_seat()
     if seat is None or seat.rank == 0:
         return
     _, backend = create_backend(settings)
-    backend.follow(asyncio.run(load_config(settings, resolve_model(settings.model), backend)), seat)
+    backend.follow(follower_config(settings, backend), seat)
 
 
 def _backends(flags: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
 """From settings to a backend and what it is to load."""
 
+import asyncio
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from ..backends.options import parse_options
 from ..backends.worker import Worker
 from ..sampling import LogitsProcessor
 from .hub import resolve_model
-from .settings import ModelSettings
+from .settings import ModelSettings, ServeSettings
 
 
 def create_backend(settings: ModelSettings) -> tuple[str, Backend]:
@@ -24,6 +25,23 @@ async def find_model(model: str, *, text_only: bool = False) -> Path:
         return await worker.run(lambda: resolve_model(model, text_only=text_only))
     finally:
         worker.stop()
+
+
+async def locate(
+    settings: ServeSettings, backend: Backend, processors: Sequence[LogitsProcessor] = ()
+) -> tuple[LoadConfig, Path]:
+    """What the backend is to load, and the folder that holds the tokenizer and the template."""
+    folder = await find_model(settings.model)
+    text_folder = await find_model(settings.tokenizer, text_only=True) if settings.tokenizer else folder
+    config = await load_config(settings, folder, backend, processors)
+    if (settings.served_model_name or settings.model) in config.adapters:
+        raise StartupError("--lora-modules gives an adapter the base model's name")
+    return config, text_folder
+
+
+def follower_config(settings: ModelSettings, backend: Backend) -> LoadConfig:
+    """What a rank other than 0 is to load."""
+    return asyncio.run(load_config(settings, resolve_model(settings.model), backend))
 
 
 async def load_config(

@@ -12,7 +12,7 @@ from ..sampling import LogitsProcessor
 from .api.app import create_app
 from .api.state import State
 from .engine import Engine
-from .loading import create_backend, find_model, load_config
+from .loading import create_backend, locate
 from .service import Service
 from .service.adapters import Adapters
 from .settings import ServeSettings
@@ -94,11 +94,7 @@ class Server:
 
     async def _load(self, backend_name: str, backend: WatchedBackend) -> Service:
         settings = self._settings
-        folder = await find_model(settings.model)
-        text_folder = await find_model(settings.tokenizer, text_only=True) if settings.tokenizer else folder
-        config = await load_config(settings, folder, backend.inner, self._processors)
-        if (settings.served_model_name or settings.model) in config.adapters:
-            raise StartupError("--lora-modules gives an adapter the base model's name")
+        config, text_folder = await locate(settings, backend.inner, self._processors)
         limits, text = await asyncio.gather(
             backend.load(config),
             asyncio.to_thread(

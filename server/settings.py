@@ -3,9 +3,10 @@
 import argparse
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields
+from numbers import Real
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 S = TypeVar("S", bound="ModelSettings")
@@ -65,9 +66,26 @@ def _setting(default: Any, parse: Callable[[str], Any], description: str) -> Any
     return field(default=default, metadata={"parse": parse, "help": description})
 
 
+def _checked(setting: Field[Any], value: object) -> object:
+    parse = setting.metadata["parse"]
+    if value is None:
+        return setting.default
+    if setting.default == ():
+        values = value if isinstance(value, Collection) and not isinstance(value, str | bytes) else [value]
+        return tuple(parse(_as_flag(one)) for one in values)
+    return parse(_as_flag(value))
+
+
+def _as_flag(value: object) -> str:
+    if not isinstance(value, str | Real | PurePath):
+        raise argparse.ArgumentTypeError(f"cannot be of type {type(value).__name__}")
+    return str(value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     model: str = _setting("", str, "a Hugging Face name, or a folder")
+    revision: str | None = _setting(None, _word, "the branch, tag or commit of MODEL on the hub (default: main)")
     backend: str = _setting("auto", str, "a name that `slotserve backends` lists, or auto for the best one here")
     backend_option: Sequence[str] = _setting((), str, "NAME=VALUE, for the chosen backend")
     dtype: str = _setting("auto", _one_of("auto", "float32", "float16", "bfloat16"), "the precision to run in")
@@ -95,6 +113,14 @@ class ModelSettings:
     pipeline_parallel_size: int = _setting(1, _count, "runs of layers, each on devices of its own")
     enable_expert_parallel: bool = _setting(False, _switch, "give each tensor-parallel device whole experts")
 
+    def __post_init__(self) -> None:
+        """A program's values are checked as flags are. Raises `ValueError`."""
+        for setting in fields(self):
+            try:
+                object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
+            except argparse.ArgumentTypeError as error:
+                raise ValueError(f"{setting.name}: {error}") from None
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServeSettings(ModelSettings):
@@ -103,6 +129,7 @@ class ServeSettings(ModelSettings):
     served_model_name: str | None = _setting(None, str, "the model's name in the API (default: MODEL)")
     api_key: Sequence[str] = _setting((), _word, "require one of these keys; each counts as its own caller")
     allowed_origins: Sequence[str] = _setting((), _word, "origins that browsers may call from, or * for any")
+    allowed_hosts: Sequence[str] = _setting((), _word, "answer only requests whose Host has one of these names")
     max_queue: int = _setting(1024, _count, "sequences that may wait for a slot; beyond that, 429")
     max_body_bytes: int = _setting(8 * 2**20, _count, "the largest request body")
     client_timeout: float = _setting(

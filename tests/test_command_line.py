@@ -74,3 +74,31 @@ def test_bench_counts_what_the_server_did(tiny_model):
     assert report["cached_tokens"] >= 15 * 768
     assert report["output_tok_s"] == pytest.approx(16 * 32 / report["wall_s"], rel=0.05)
     assert (refused.returncode, "HTTP 400" in refused.stderr) == (1, True)
+
+
+def test_a_programs_settings_are_read_as_flags_are(tmp_path):
+    given = ServeSettings(model=tmp_path, api_key="secret", allowed_origins=["*"], dtype="FLOAT16", lora_dir="a")
+    assert given == settings(
+        str(tmp_path), "--api-key=secret", "--allowed-origins=*", "--dtype=float16", "--lora-dir=a"
+    )
+    assert given.api_key == ("secret",)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("quantization", "fp8"),
+        ("api_key", ""),
+        ("api_key", ["a b"]),
+        ("api_key", b"secret"),
+        ("api_key", [None]),
+        ("port", 70000),
+        ("threads", 1.5),
+        ("max_queue", True),
+        ("client_timeout", float("nan")),
+        ("host", ["a"]),
+    ],
+)
+def test_a_programs_bad_setting_is_named(name, value):
+    with pytest.raises(ValueError, match=f"^{name}: "):
+        ServeSettings(model="m", **{name: value})
