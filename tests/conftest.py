@@ -4,6 +4,7 @@ import pytest
 
 from slotserve.server.hub import resolve_model
 from tests.support.checkpoints import REAL_MODEL, add_text_files, save_tiny
+from tests.support.plain import save_plain
 from tests.support.processes import server_process
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -16,6 +17,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         shared = item.path.parent.name in ("clients", "deploy")
         item.add_marker(pytest.mark.xdist_group(item.path.parent.name + ("" if shared else f".{item.path.stem}")))
+
+
+@pytest.fixture(scope="session")
+def plain_model(tmp_path_factory):
+    """Needs no download and no framework, so prefer it."""
+    return save_plain(tmp_path_factory.mktemp("plain"))
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,9 @@ class Scripted(Backend):
         super().__init__()
         self.tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
         self.script, self.delay = self.tokenizer.encode(text).ids, delay
-        sizes = {"vocab_size": 49152, "max_model_len": 8192, "max_num_seqs": 8, "max_num_batched_tokens": 4096}
-        self.limits = Limits(**{**sizes, "block_size": 16, "cache_groups": (CacheGroup(4096),), **limits})
+        sizes = {"max_model_len": 8192, "max_num_seqs": 8, "max_num_batched_tokens": 4096, "block_size": 16}
+        sizes["vocab_size"] = self.tokenizer.get_vocab_size()
+        self.limits = Limits(**{**sizes, "cache_groups": (CacheGroup(4096),), **limits})
         self.rows = []  # a copy of each slot's row, as it was seated
 
     @property
