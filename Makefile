@@ -3,26 +3,36 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard backends/cpu/kernels/*)
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup
+# These are typed against torch, so `check` leaves them to `lint`, even where torch is installed.
+NEED_TORCH := backends/(ascend|parallel|torch|trtllm)/
 
-.PHONY: serve test test-deploy lint
+.PHONY: serve check test test-deploy lint style
 
 serve: $(VENV)/.installed
 	$(BIN)/slotserve serve $(MODEL) $(ARGS)
 
+# The quick loop: no model download, tensor framework or browser.
+check: style
+	$(BIN)/mypy --exclude '$(NEED_TORCH)'
+	$(PYTEST) --quick $(ARGS)
+
 test: lint
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # The slow checks of the images and the chart. They need root on Debian, and micromamba.
 test-deploy: $(VENV)/.installed $(VENV)/.test-tools
 	tests/deploy/install-tools.sh build/deploy
 	PATH="$(CURDIR)/build/deploy/tools/bin:$$PATH" $(BIN)/python -m pytest tests/deploy/slow_*.py $(ARGS)
 
-lint: $(VENV)/.installed $(VENV)/.test-tools
+lint: style $(VENV)/.test-tools
+	$(BIN)/mypy
+
+style: $(VENV)/.installed $(VENV)/.check-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typing/slotserve
 	for folder in server backends sampling; do ln -sfn ../../../$$folder build/typing/slotserve/$$folder; done
-	$(BIN)/mypy
 	PYTHONPATH=build/typing $(BIN)/lint-imports
 
 $(BIN)/python:
@@ -31,6 +41,10 @@ $(BIN)/python:
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.check-tools: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --group check
 	touch $@
 
 $(VENV)/.test-tools: pyproject.toml | $(BIN)/python

@@ -1,11 +1,11 @@
 import hypothesis
-import openai
 import pytest
 
-from slotserve.server.hub import resolve_model
 from tests.support.checkpoints import REAL_MODEL, add_text_files, save_tiny
 from tests.support.plain import save_plain
 from tests.support.processes import server_process
+
+pytest_plugins = ["tests.support.quick"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -27,6 +27,8 @@ def plain_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_model():
+    from slotserve.server.hub import resolve_model
+
     return resolve_model(REAL_MODEL)
 
 
@@ -57,5 +59,7 @@ def real_server(real_model):
 
 @pytest.fixture
 def client(real_server):
+    import openai
+
     with openai.OpenAI(base_url=f"{real_server.url}/v1", api_key="none", max_retries=0, timeout=60) as client:
         yield client

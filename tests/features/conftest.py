@@ -2,10 +2,13 @@ import pytest
 
 from slotserve.backends.cpu import CpuBackend
 from slotserve.backends.paddle import PaddleBackend
-from tests.torch_backend.helpers import backend as torch_on_cpu
 
 
-@pytest.fixture(params=[CpuBackend, torch_on_cpu, PaddleBackend], ids=["cpu", "torch", "paddle"])
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.slow) for name in ("torch", "paddle"))])
 def backend(request):
     """Makes a new one of each step backend that really runs here."""
-    return request.param
+    if request.param == "torch":
+        from tests.torch_backend.helpers import backend as torch_on_cpu
+
+        return torch_on_cpu
+    return {"cpu": CpuBackend, "paddle": PaddleBackend}[request.param]
