@@ -78,7 +78,7 @@ class StepBackend(Backend):
 
     async def close(self) -> None:
         self._worker.stop()
-        for name in ("_runners", "_runner", "_forward", "_advance"):
+        for name in ("_runners", "_runner", "_proposer", "_forward", "_advance"):
             vars(self).pop(name, None)
 
     def _load(self, config: LoadConfig) -> Limits:
@@ -102,7 +102,7 @@ class StepBackend(Backend):
         ops, arrays = runner.decoder.ops, self.create_arrays(runner.decoder.ops)
         self._forward = AdaptedPass(runner)
         self._advance: Callable[[Batch, HostSlots], Sequence[SlotResult]]
-        proposer = None if pooled else speculation.create_proposer(config, runner, load_runner)
+        self._proposer = proposer = None if pooled else speculation.create_proposer(config, runner, load_runner)
         self._runners = [runner, *(proposer.runners if proposer else ())]
         limits = self._allocate(config, length, max_sequences, max_tokens, whole_prompts)
         self._forward.load(dict(enumerate(config.adapters.values(), 1)))
@@ -150,6 +150,8 @@ class StepBackend(Backend):
         )
 
     def _step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
-        for runner in self._runners if len(batch.block_copies) else ():
-            runner.copy_blocks(batch.block_copies)
+        if len(batch.block_copies):
+            self._runner.copy_blocks(batch.block_copies)
+            if self._proposer:
+                self._proposer.copy_blocks(batch.block_copies)
         return self._advance(batch, slots)

@@ -1,4 +1,5 @@
 import logging
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -37,6 +38,10 @@ class CpuBackend(StepBackend):
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 96  # enough to fill the multipliers; more only lengthens the gaps in a stream
 
+    def __init__(self, options: BackendOptions | None = None) -> None:
+        super().__init__(options)
+        self._library = cache(Library)  # a draft model shares it: two pools' threads would spin on the same cores
+
     @classmethod
     def probe(cls) -> Probe:
         levels = built_levels()
@@ -69,7 +74,7 @@ class CpuBackend(StepBackend):
             converted, precision = Format.INT8, "int8"
         # Weights are widened as they are read, so holding them as float32 would cost memory and change nothing.
         dtype = None if config.dtype in ("auto", "float32") else np.dtype(config.dtype)
-        library = Library(level, config.threads or host.usable_cores())
+        library = self._library(level, config.threads or host.usable_cores())
         return KernelOps(library, Packer(library, dtype, converted), Format[self.options.kv_dtype.upper()], precision)
 
     def create_arrays(self, ops: Ops) -> Arrays:
@@ -79,3 +84,7 @@ class CpuBackend(StepBackend):
         if isinstance(decoder.ops, KernelOps):
             return ReplayRunner(decoder, decoder.ops, max_tokens, max_logit_rows)
         return super().create_runner(decoder, max_tokens, max_logit_rows)
+
+    async def close(self) -> None:
+        await super().close()
+        self._library.cache_clear()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...batch import Batch
+from ...batch import Batch, Ints
 from ...checkpoint import Architecture, read_architecture
 from ...errors import StartupError
 from ...interface import LoadConfig
@@ -40,6 +40,12 @@ class DraftModel(Proposer):
         self._groups = [spans.index(span) for span in self._runner.decoder.windows]
         self.runners = [self._runner]
         self.cost = min(_size(ours) / _size(theirs), 0.5)
+
+    def copy_blocks(self, copies: Ints) -> None:
+        for own, followed in enumerate(self._groups):
+            if len(renumbered := copies[copies[:, 0] == followed]):
+                renumbered[:, 0] = own
+                self._runner.copy_blocks(renumbered)
 
     def propose(self, batch: Batch, counts: dict[int, int], scratch: Scratch) -> dict[int, list[int]]:
         batch = replace(batch, block_tables=batch.block_tables[self._groups])

@@ -34,5 +34,8 @@ class Proposer(ABC):
     def propose(self, batch: Batch, counts: dict[int, int], scratch: Scratch) -> dict[int, list[int]]:
         """Called before every step. For each sequence in `counts`, up to that many tokens to follow it."""
 
+    def copy_blocks(self, copies: Ints) -> None:  # noqa: B027
+        """Repeat in its own caches the copies that the target makes in its."""
+
     def observe(self, hidden: Any, batch: Batch, kept: list[int], tokens: list[int], scratch: Scratch) -> None:  # noqa: B027
         """Called after it. `tokens` has one for each of `batch.draw_at`, and `kept` points at each sequence's last."""
