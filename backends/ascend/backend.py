@@ -12,10 +12,10 @@ from ..errors import BackendError, StartupError
 from ..interface import BackendOptions, Limits, LoadConfig, Probe
 from ..model import Decoder, Ops
 from ..parallel import ParallelBackend
+from ..precision import choose_precision
 from ..runner import Runner
 from ..seats import Seat
 from . import vendor
-from .chips import choose_precision
 
 if TYPE_CHECKING:
     from .ops import AscendOps
@@ -61,7 +61,7 @@ class AscendBackend(ParallelBackend):
 
     def create_device_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
         npu = self._npu
-        precision = choose_precision(npu.chip, config.dtype, architecture.dtype)
+        precision = choose_precision(config.dtype, architecture, f"an Ascend {npu.chip.value}", npu.chip.dtypes)
         logger.info("NPU %d: Ascend %s, %s", npu.device.index, npu.chip.value, precision)
 
         from .ops import AscendOps

@@ -1,17 +1,19 @@
 """The families of NPU that the backend serves, and the dtypes that each takes."""
 
 import enum
-import logging
 
 from ..errors import StartupError
-
-logger = logging.getLogger(__name__)
 
 
 class Chip(enum.Enum):
     A2 = "A2"
     A3 = "A3"
     P310 = "310P"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """What its fused attention can run in, best first."""
+        return ("float16",) if self is Chip.P310 else ("bfloat16", "float16")
 
 
 # By `torch_npu.npu.get_soc_version()`. Names would mislead: the version called Ascend910B is not an A2.
@@ -28,18 +30,3 @@ def identify(soc_version: int) -> Chip:
         f"this NPU is {name} (SoC version {soc_version}), and the ascend backend needs an A2, an A3 or a 310P; "
         "use --backend cpu"
     )
-
-
-def choose_precision(chip: Chip, asked: str, stored: str) -> str:
-    """`asked` is --dtype, and `stored` what the checkpoint was saved in."""
-    if chip is Chip.P310:
-        if asked not in ("auto", "float16"):
-            raise StartupError(f"a 310P computes in float16 only, not {asked}; leave --dtype out")
-        if asked == "auto" and stored != "float16":
-            logger.warning("a 310P runs this %s model in float16, which can overflow; `slotserve verify` tells", stored)
-        return "float16"
-    if asked == "auto":
-        return "float16" if stored == "float16" else "bfloat16"
-    if asked not in ("float16", "bfloat16"):
-        raise StartupError(f"fused attention on an {chip.value} cannot run in {asked}; use --dtype bfloat16 or float16")
-    return asked

@@ -65,6 +65,7 @@ class Architecture:
     attention_scale: float
     tied_embeddings: bool
     dtype: str  # what the checkpoint says it was saved in
+    overflows_float16: bool = False  # its activations are known to pass 65,504
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False

@@ -104,6 +104,7 @@ def _gemma3_text(config: Fields) -> Architecture:
             after_mlp="post_feedforward_layernorm",
         ),
         norm_offset=1.0,
+        overflows_float16=True,
         embedding_scale=base.hidden_size**0.5,
     )
 

@@ -11,6 +11,7 @@ from ..checkpoint import Architecture
 from ..errors import BackendError, StartupError
 from ..interface import BackendOptions, Limits, LoadConfig, Probe
 from ..model import Decoder, Ops
+from ..precision import choose_precision
 from ..stepping import Runner, StepBackend
 from ..worker import Worker
 from . import install
@@ -73,7 +74,7 @@ class PaddleBackend(StepBackend):
 
         self._device = open_device(self.options.device, config.threads or host.usable_cores())
         self._max_sequences = config.max_num_seqs or self.default_max_num_seqs
-        precision = self._device.precision(config.dtype, architecture.dtype)
+        precision = choose_precision(config.dtype, architecture, f"Paddle on {self._device.name}", self._device.dtypes)
         flash = self.options.flash_attention is not False and self._device.has_flash_attention(precision)
         if self.options.flash_attention and not flash:
             raise StartupError(

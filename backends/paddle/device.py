@@ -9,6 +9,7 @@ from paddle import Tensor
 
 from .. import host
 from ..errors import StartupError
+from ..precision import ALL_DTYPES, WITHOUT_BFLOAT16
 from .install import INSTALL_GPU, one_line
 
 logger = logging.getLogger(__name__)
@@ -17,10 +18,7 @@ logger = logging.getLogger(__name__)
 class Device(ABC):
     name: str
     cache_share: float
-
-    @abstractmethod
-    def precision(self, asked: str, stored: str) -> str:
-        """The dtype to run in, from `--dtype` and the checkpoint's own."""
+    dtypes: tuple[str, ...]  # what it can compute in, best first
 
     @abstractmethod
     def free_memory(self) -> int: ...
@@ -39,11 +37,7 @@ class Device(ABC):
 class Cpu(Device):
     name = "cpu"
     cache_share = 0.5
-
-    def precision(self, asked: str, stored: str) -> str:
-        if asked not in ("auto", "float32"):
-            raise StartupError(f"Paddle cannot multiply {asked} matrices on the CPU; use --dtype float32")
-        return "float32"
+    dtypes = ("float32",)  # Paddle has no 16-bit matrix product there
 
     def free_memory(self) -> int:
         return host.free_memory()
@@ -58,18 +52,7 @@ class Gpu(Device):
     def __init__(self, index: int) -> None:
         self.name, self._index = f"gpu:{index}", index
         self._is_ampere_or_later = paddle.device.cuda.get_device_capability(index) >= (8, 0)
-
-    def precision(self, asked: str, stored: str) -> str:
-        if asked == "bfloat16" and not self._is_ampere_or_later:
-            raise StartupError(f"bfloat16 needs compute capability 8.0, which {self.name} lacks; use --dtype float16")
-        if asked != "auto":
-            return asked
-        if stored == "float16":
-            return stored
-        if self._is_ampere_or_later:
-            return "bfloat16"
-        logger.warning("%s has no bfloat16, so float16 runs; if the model overflows, use --dtype float32", self.name)
-        return "float16"
+        self.dtypes = ALL_DTYPES if self._is_ampere_or_later else WITHOUT_BFLOAT16
 
     def free_memory(self) -> int:
         paddle.device.cuda.empty_cache()

@@ -1,18 +1,14 @@
 """What differs from one kind of device to the next. CUDA's part is in `cuda.device`."""
 
-import logging
-
 import torch
 
 from .. import host
 from ..checkpoint import Architecture
-from ..errors import StartupError
 from ..model import Decoder
+from ..precision import ALL_DTYPES, WITHOUT_BFLOAT16, choose_precision
 from ..stepping import Runner
 from .ops import TorchOps
 from .options import TorchOptions
-
-logger = logging.getLogger(__name__)
 
 
 class Device:
@@ -29,17 +25,12 @@ class Device:
     def has_bfloat16(self) -> bool:
         return True
 
-    def precision(self, asked: str, architecture: Architecture) -> str:
-        if asked == "bfloat16" and not self.has_bfloat16():
-            raise StartupError(f"device {self.place} has no bfloat16; use --dtype auto")
-        if asked == "float16" and _overflows_float16(architecture):
-            logger.warning("Gemma's activations can overflow float16, which fails the request; prefer --dtype auto")
-        return self.default_precision(architecture) if asked == "auto" else asked
+    def dtypes(self) -> tuple[str, ...]:
+        """What it can compute in, best first."""
+        return ALL_DTYPES if self.has_bfloat16() else WITHOUT_BFLOAT16
 
-    def default_precision(self, architecture: Architecture) -> str:
-        if _overflows_float16(architecture):
-            return "bfloat16" if self.has_bfloat16() else "float32"
-        return "bfloat16" if architecture.dtype != "float16" and self.has_bfloat16() else "float16"
+    def precision(self, asked: str, architecture: Architecture) -> str:
+        return choose_precision(asked, architecture, f"device {self.place}", self.dtypes())
 
     def create_ops(self, precision: str, architecture: Architecture) -> TorchOps:
         return TorchOps(self.place, precision)
@@ -52,8 +43,8 @@ class Device:
 
 
 class Cpu(Device):
-    def default_precision(self, architecture: Architecture) -> str:
-        return "float32"
+    def dtypes(self) -> tuple[str, ...]:
+        return ("float32", "bfloat16", "float16")
 
 
 class Mps(Device):
@@ -69,8 +60,3 @@ class _MpsRunner(Runner):
         """MPS records no peak, so a step's room comes out of the share that the cache leaves."""
         allowed = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
         return max(min(allowed, host.free_memory()), 0)
-
-
-def _overflows_float16(architecture: Architecture) -> bool:
-    """Gemma, the one family that scales up its embeddings, has activations beyond 65,504."""
-    return architecture.embedding_scale > 1

@@ -2,13 +2,17 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from slotserve.backends import StartupError, registry
 from slotserve.backends.ascend import AscendBackend, AscendOptions, vendor
-from slotserve.backends.ascend.chips import Chip, choose_precision, identify
+from slotserve.backends.ascend.chips import Chip, identify
+from slotserve.backends.checkpoint import read_architecture
 from slotserve.backends.options import parse_options
+from slotserve.backends.precision import choose_precision
+from tests.support.checkpoints import save_tiny
 from tests.support.engines import running_engine
 
 
@@ -89,16 +93,24 @@ def test_other_chips_are_refused(version, name):
         ("310P", "float16", "bfloat16", "float16", False),
     ],
 )
-def test_precision(chip, asked, stored, chosen, warns, caplog):
-    assert choose_precision(Chip(chip), asked, stored) == chosen
+def test_precision(fusable, chip, asked, stored, chosen, warns, caplog):
+    model = replace(read_architecture(fusable[0]), dtype=stored)
+    assert choose_precision(asked, model, chip, Chip(chip).dtypes) == chosen
     assert ("overflow" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("chip", "chosen"), [("A2", "bfloat16"), ("310P", "float16")])
+async def test_gemma_avoids_float16_even_if_it_is_stored_so(npu, tmp_path, caplog, chosen):
+    save_tiny(tmp_path, "gemma3_text", dtype="float16", head_dim=64)
+    assert (await limits_of(tmp_path)).precision == chosen
+    assert ("overflow float16" in caplog.text) == (chosen == "float16")
 
 
 @pytest.mark.parametrize(
     ("chip", "config", "problem"),
     [
-        ("310P", {"dtype": "bfloat16"}, "float16 only"),
-        ("310P", {"dtype": "float32"}, "float16 only"),
+        ("310P", {"dtype": "bfloat16"}, "310P cannot run the model in bfloat16; use --dtype float16$"),
+        ("310P", {"dtype": "float32"}, "310P cannot run the model in float32; use --dtype float16$"),
         ("A2", {"dtype": "float32"}, "use --dtype bfloat16 or float16"),
         ("A2", {"quantization": "int8"}, "--quantization"),
     ],

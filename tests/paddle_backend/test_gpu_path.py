@@ -108,6 +108,13 @@ async def test_dtype_and_operator_follow_the_gpu(gpu, tiny_llama, capability, as
     assert (gpu.place, gpu.tf32) == (options.get("device", "gpu:0"), False)
 
 
+@pytest.mark.parametrize(("capability", "precision"), [((7, 5), "float32"), ((8, 0), "bfloat16")])
+async def test_gemma_avoids_float16_even_if_it_is_stored_so(gpu, tmp_path, capability, precision):
+    gpu.capability = capability
+    save_tiny(tmp_path, "gemma3_text", dtype="float16", head_dim=16)
+    assert (await limits_of(tmp_path, max_num_seqs=2)).precision == precision
+
+
 async def test_refusals(gpu, tiny_llama):
     with pytest.raises(StartupError, match="no device 'gpu:2': Paddle sees 2"):
         await limits_of(tiny_llama, {"device": "gpu:2"})

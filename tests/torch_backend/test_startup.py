@@ -183,7 +183,7 @@ def test_device(monkeypatch, device, machine, place):
 @pytest.mark.parametrize("kind", [Cuda, Mps])
 def test_precision(folder, monkeypatch, warnings, kind):
     gemma, device = read_architecture(folder), kind(torch.device("cpu"), TorchOptions())
-    models = [replace(gemma, embedding_scale=1.0, dtype=saved) for saved in ("bfloat16", "float16", "float32")]
+    models = [replace(gemma, overflows_float16=False, dtype=saved) for saved in ("bfloat16", "float16", "float32")]
 
     def automatic(modern):
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=8 if modern else 7))
@@ -193,10 +193,13 @@ def test_precision(folder, monkeypatch, warnings, kind):
     assert automatic(modern=True) == ["bfloat16", "float16", "bfloat16", "bfloat16"]
     assert automatic(modern=False) == ["float16", "float16", "float16", "float32"]
     assert Cpu(device.place, device.options).precision("auto", models[0]) == "float32"
-    with pytest.raises(StartupError, match="no bfloat16"):
+    with pytest.raises(StartupError, match="in bfloat16; use --dtype float16 or float32"):
         device.precision("bfloat16", gemma)
     assert device.precision("float16", gemma) == "float16"
-    assert ["overflow" in text for text in warnings()] == [True]
+    narrowed_bfloat16, narrowed_float32, asked = warnings()
+    assert "this bfloat16 model in float16" in narrowed_bfloat16
+    assert "this float32 model in float16" in narrowed_float32
+    assert "can overflow float16, which fails the request; prefer --dtype auto" in asked
 
 
 async def test_out_of_memory_at_load(folder, monkeypatch):
