@@ -12,22 +12,24 @@ _SCHEMA = {
     "additionalProperties": False,
 }
 # Among so few tokens some repeat, so that the penalties matter.
-_FEW = {"logit_bias": {str(token): 8 for token in range(300, 306)}}
+_FEW = {"logit_bias": {str(token): 8 for token in range(300, 324)}}
+# Enough draws that a small change to a rule moves one of them.
+_MANY = {"n": 3, "max_tokens": 32}
 _COMPLETIONS = {
     "greedy": {"temperature": 0},
     "sampled": {},
     "a negative seed": {"seed": -(2**63)},
     "a large seed": {"seed": 2**64 - 1},
-    "temperature": {"temperature": 0.6},
-    "top_k": {"top_k": 12},
-    "top_p": {"top_p": 0.4},
-    "min_p": {"min_p": 0.3},
+    "temperature": {**_MANY, "temperature": 0.6},
+    "top_k": {**_MANY, "top_k": 12},
+    "top_p": {**_MANY, "top_p": 0.4},
+    "min_p": {**_MANY, "min_p": 0.3},
     "all truncations": {"temperature": 1.4, "top_k": 60, "top_p": 0.6, "min_p": 0.05},
-    "logit_bias": _FEW,
-    "repetition_penalty": {**_FEW, "repetition_penalty": 1.3},
-    "frequency_penalty": {**_FEW, "frequency_penalty": 0.7},
-    "presence_penalty": {**_FEW, "presence_penalty": 1.9},
-    "min_tokens": {**_FEW, "stop_token_ids": [300, 301], "min_tokens": 9},
+    "logit_bias": {**_MANY, **_FEW},
+    "repetition_penalty": {**_MANY, **_FEW, "repetition_penalty": 1.3},
+    "frequency_penalty": {**_MANY, **_FEW, "frequency_penalty": 0.7},
+    "presence_penalty": {**_MANY, **_FEW, "presence_penalty": 1.9},
+    "min_tokens": {**_FEW, "stop_token_ids": list(range(300, 308)), "min_tokens": 9},
     "stop": {"stop": [" m", " t", " k"]},
     "choices": {"n": 3},
     "a long prompt": {"prompt": _LONG},
