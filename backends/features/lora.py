@@ -5,7 +5,9 @@ others add exact zeros, so no request's result depends on what else is loaded.
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,10 +30,22 @@ class AdaptedPass:
         self._adapted: Pass | None = None
 
     def __call__(self, batch: Batch) -> Any:
-        return self._adapted(batch) if self._adapted and batch.adapters.any() else self._runner.forward(batch)
+        if not (self._adapted and batch.adapters.any()):
+            return self._runner.forward(batch)
+        # Numbers only ever rise, so the masks go by place. One that is gone belongs to a request that has just ended.
+        places = {number: place for place, number in enumerate(self._updates, 1)}
+        adapters = np.array([places.get(number, 0) for number in batch.adapters.tolist()], np.int32)
+        return self._adapted(replace(batch, adapters=adapters))
 
     def load(self, adapters: Mapping[int, Path]) -> None:
         """Make these the loaded adapters, by number. If one cannot be read, nothing changes."""
+        try:
+            self._load(adapters)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # they hold what was read, and an error can linger in a cycle
+            raise
+
+    def _load(self, adapters: Mapping[int, Path]) -> None:
         decoder = self._runner.decoder
         largest = float(np.finfo(np.float16).max if decoder.ops.precision == "float16" else 1e18)
         shapes = (
@@ -43,7 +57,7 @@ class AdaptedPass:
             number: self._updates.get(number) or read_adapter(folder, shapes, largest)
             for number, folder in adapters.items()
         }
-        self._adapted = self._runner.pass_of(_AdaptedDecoder(decoder, updates)) if updates else None
+        self._adapted = self._runner.pass_of(_AdaptedDecoder(decoder, list(updates.values()))) if updates else None
         self._updates = updates
 
 
@@ -78,31 +92,42 @@ def _fused(prefix: str, whole: str, widths: Mapping[str, int]) -> dict[str, rang
     return {**parts, f"{prefix}.{whole}": range(ends[-1])}
 
 
-class _AdaptedDecoder(Decoder):
-    """Shares the base decoder's weights and cache."""
+@dataclass
+class _Current:
+    step: Step = None
 
-    def __init__(self, base: Decoder, updates: Mapping[int, Mapping[str, LowRank]]) -> None:
+
+class _AdaptedDecoder(Decoder):
+    """Shares the base decoder's weights and cache.
+
+    Its layers must not refer back to it: in a cycle, the adapters' memory would wait for a full garbage collection.
+    """
+
+    def __init__(self, base: Decoder, adapters: Sequence[Mapping[str, LowRank]]) -> None:
         vars(self).update(vars(base))
+        self._current = _Current()
         self.layers = [copy.copy(layer) for layer in base.layers]
         for layer in self.layers:
             layer.attention, layer.mlp = copy.copy(layer.attention), copy.copy(layer.mlp)
         for site in _sites(self):
             found = [
-                (number, rows, adapter[name])
-                for number, adapter in updates.items()
+                (place, rows, adapter[name])
+                for place, adapter in enumerate(adapters, 1)
                 for name, rows in site.modules.items()
                 if name in adapter
             ]
             if found:
-                setattr(site.owner, site.attribute, self._adapted(site, found, max(updates)))
+                setattr(site.owner, site.attribute, self._adapted(site, found, len(adapters)))
 
     def forward(self, step: Step) -> Tensor:
-        self._step = step
+        self._current.step = step
         return super().forward(step)
 
-    def _adapted(self, site: _Site, found: list[tuple[int, range, LowRank]], last_number: int) -> Function:
-        ops, plain = self.ops, getattr(site.owner, site.attribute)
-        owners = np.concatenate([np.full(len(update.down), number) for number, _, update in found])
+    def _adapted(self, site: _Site, found: list[tuple[int, range, LowRank]], adapter_count: int) -> Function:
+        ops = self.ops
+        current = self._current
+        plain = getattr(site.owner, site.attribute)
+        owners = np.concatenate([np.full(len(update.down), place) for place, _, update in found])
         ups = [
             np.zeros((max(rows.stop for rows in site.modules.values()), len(one.down)), np.float32) for *_, one in found
         ]
@@ -110,5 +135,5 @@ class _AdaptedDecoder(Decoder):
             padded[rows.start : rows.stop] = update.up
         down = ops.exact_linear(np.concatenate([update.down for *_, update in found]))
         up = ops.exact_linear(np.concatenate(ups, axis=1)[site.order])
-        mask = ops.lookup((np.arange(last_number + 1)[:, None] == owners).astype(np.float32), "adapters")
-        return lambda tensor: ops.add(plain(tensor), up(ops.multiply(down(tensor), mask(self._step))))
+        mask = ops.lookup((np.arange(adapter_count + 1)[:, None] == owners).astype(np.float32), "adapters")
+        return lambda tensor: ops.add(plain(tensor), up(ops.multiply(down(tensor), mask(current.step))))

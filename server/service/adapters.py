@@ -2,15 +2,19 @@
 
 import asyncio
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from ...backends import Backend, StartupError
-from ...backends.features.lora_files import adapter_digest
+from ...backends.features.lora_files import adapter_digest, check_limits
 from ...sampling import InvalidParameterError
 from ..engine.job import BASE_MODEL, MAX_ADAPTERS, Adapter
+from .adapter_folder import AdapterFolder
+
+logger = logging.getLogger(__name__)
 
 
 class Adapters:
@@ -24,6 +28,7 @@ class Adapters:
         self._paths = dict(enumerate(loaded.values(), 1))
         self._users: Counter[int] = Counter()
         self._lock = asyncio.Lock()
+        self._freeing: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
     @property
     def in_use(self) -> list[str]:
@@ -37,9 +42,15 @@ class Adapters:
             yield adapter
         finally:
             self._users[adapter.number] -= 1
+            if not self._users[adapter.number]:
+                del self._users[adapter.number]
+                if adapter is not BASE_MODEL and adapter not in self.by_name.values():
+                    task = asyncio.create_task(self._free_later())
+                    self._freeing.add(task)
+                    task.add_done_callback(self._freeing.discard)
 
     async def load(self, name: str, path: str, *, replace: bool) -> None:
-        folder = self._confined(path)
+        assert self.folder is not None
         async with self._lock:
             if name in self.by_name and not replace:
                 raise InvalidParameterError(
@@ -47,30 +58,40 @@ class Adapters:
                 )
             if len(self.by_name) >= MAX_ADAPTERS and name not in self.by_name:
                 raise InvalidParameterError("lora_name", f"{MAX_ADAPTERS} adapters are loaded, which is the limit")
+            source = await asyncio.to_thread(AdapterFolder, self.folder, path)
             try:
-                adapter = Adapter(next(self._numbers), await asyncio.to_thread(adapter_digest, folder))
-                await self._sync({adapter.number: folder})
+                self.by_name[name] = await self._add(source)
             except StartupError as error:
-                raise InvalidParameterError("lora_path", str(error)) from None
-            self.by_name[name] = adapter
+                raise InvalidParameterError("lora_path", source.without_paths(str(error))) from None
+            finally:
+                await self._free_unused()
 
     async def unload(self, name: str) -> None:
         async with self._lock:
             self.by_name.pop(name, None)
-            await self._sync({})
+            await self._free_unused()
 
-    async def _sync(self, added: Mapping[int, Path]) -> None:
-        named = {adapter.number for adapter in self.by_name.values()}
-        paths = {number: path for number, path in self._paths.items() if number in named or self._users[number]}
-        await self._backend.set_adapters({**paths, **added})
-        self._paths = {**paths, **added}
+    async def _add(self, source: AdapterFolder) -> Adapter:
+        await asyncio.to_thread(check_limits, source.path)
+        number = next(self._numbers)
+        await self._set({**self._paths, number: source.path})
+        # Only now is every byte read, since the backend refuses weights of the wrong size by their header.
+        digest = await asyncio.to_thread(adapter_digest, source.path)
+        await asyncio.to_thread(source.check_unchanged)
+        return Adapter(number, digest)
 
-    def _confined(self, path: str) -> Path:
-        assert self.folder is not None
-        try:
-            root = self.folder.resolve()
-            if (folder := (root / path).resolve()).is_relative_to(root):
-                return folder
-        except (ValueError, OSError, RuntimeError):
-            pass
-        raise InvalidParameterError("lora_path", "lora_path must lie inside the server's --lora-dir")
+    async def _free_later(self) -> None:
+        async with self._lock:
+            await self._free_unused()
+
+    async def _free_unused(self) -> None:
+        wanted = {adapter.number for adapter in self.by_name.values()} | self._users.keys()
+        if self._paths.keys() - wanted:
+            try:
+                await self._set({number: path for number, path in self._paths.items() if number in wanted})
+            except Exception as error:  # no request depends on it, and the next change tries again
+                logger.warning("could not free an unloaded adapter: %s", error)
+
+    async def _set(self, paths: dict[int, Path]) -> None:
+        await self._backend.set_adapters(paths)
+        self._paths = paths

@@ -8,10 +8,10 @@ from slotserve.backends import StartupError
 from slotserve.sampling import SamplingParams
 from slotserve.server.engine import Job
 from slotserve.server.engine.job import Adapter
-from tests.support.adapters import save_adapter
 from tests.support.checkpoints import FAMILIES, edit_json, oracle_logprobs, save_tiny
 from tests.support.engines import complete, cpu, running_engine
 from tests.support.http import COMPLETIONS, serving
+from tests.support.plain import save_plain, save_plain_adapter
 
 PROMPT = list(range(20, 120))
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
@@ -24,6 +24,8 @@ def job(number):
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "glm4"])
 async def test_a_mixed_batch_equals_peft(tmp_path, backend, family):
+    from tests.support.adapters import save_adapter
+
     base = tmp_path / "base"
     oracles = [
         save_tiny(base, family, **FAMILIES[family]),
@@ -36,7 +38,7 @@ async def test_a_mixed_batch_equals_peft(tmp_path, backend, family):
             use_rslora=True,
             target_modules=["o_proj", "v_proj", "qkv_proj"],
             rank_pattern={"o_proj": 3},
-            alpha_pattern={"o_proj": 20},
+            alpha_pattern={r"^model\.layers\.0\..*(v|qkv)_proj": 3, "o_proj": 20, "(?!.*layers.0).*_proj": 11},
         ),
     ]
     async with running_engine(
@@ -51,10 +53,10 @@ async def test_a_mixed_batch_equals_peft(tmp_path, backend, family):
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory, tiny_model):
+def store(tmp_path_factory, plain_model):
     folder = tmp_path_factory.mktemp("adapters")
     for seed, name in enumerate("ab"):
-        save_adapter(folder / name, tiny_model, seed)
+        save_plain_adapter(folder / name, plain_model, seed=seed)
     return folder
 
 
@@ -71,14 +73,14 @@ async def change(api, path, **body):
         assert response.status == 200, await response.text()
 
 
-async def test_the_cache_is_keyed_by_an_adapters_content(tiny_model, store):
+async def test_the_cache_is_keyed_by_an_adapters_content(plain_model, store):
     cold = {}
     for name in "ab":
-        async with serving(tiny_model, served_model_name="base", lora_modules=[f"only={store / name}"]) as api:
+        async with serving(plain_model, served_model_name="base", lora_modules=[f"only={store / name}"]) as api:
             cold[name], cold["base"] = (await ask(api, "only"))[0], (await ask(api, "base"))[0]
             assert "--lora-dir" in (await api.error(LOAD, status=403, lora_name="x", lora_path="a"))["message"]
 
-    async with serving(tiny_model, served_model_name="base", lora_modules=[f"A={store / 'a'}"], lora_dir=store) as api:
+    async with serving(plain_model, served_model_name="base", lora_modules=[f"A={store / 'a'}"], lora_dir=store) as api:
         assert await ask(api, "A") == (cold["a"], 0)
         assert await ask(api, "base", cache_salt="A") == (cold["base"], 0)
         await change(api, LOAD, lora_name="A", lora_path="b", load_inplace=True)
@@ -92,9 +94,9 @@ async def test_the_cache_is_keyed_by_an_adapters_content(tiny_model, store):
         ]
 
 
-async def test_a_request_finishes_with_an_adapter_that_is_unloaded_under_it(tiny_model, store):
+async def test_a_request_finishes_with_an_adapter_that_is_unloaded_under_it(plain_model, store):
     body = {"model": "a", "prompt": "Hi", "temperature": 0, "max_tokens": 400, "ignore_eos": True, "logprobs": 0}
-    async with serving(tiny_model, lora_dir=store, speculative="off") as api:
+    async with serving(plain_model, lora_dir=store, speculative="off") as api:
         await change(api, LOAD, lora_name="a", lora_path="a")
         expected = (await api.post(COMPLETIONS, **body))["choices"]
         running = asyncio.create_task(api.post(COMPLETIONS, **body))
@@ -106,11 +108,11 @@ async def test_a_request_finishes_with_an_adapter_that_is_unloaded_under_it(tiny
         assert (await running)["choices"] == expected
 
 
-async def test_loading_is_confined_and_a_bad_adapter_changes_nothing(tiny_model, store, tmp_path):
+async def test_loading_is_confined_and_a_bad_adapter_changes_nothing(plain_model, store, tmp_path):
     shutil.copytree(store / "a", tmp_path / "inside/a")
     edit_json(shutil.copytree(store / "a", tmp_path / "inside/dora") / "adapter_config.json", use_dora=True)
     (tmp_path / "inside/link").symlink_to(store / "b")
-    async with serving(tiny_model, lora_dir=tmp_path / "inside") as api:
+    async with serving(plain_model, lora_dir=tmp_path / "inside") as api:
         await change(api, LOAD, lora_name="a", lora_path="a")
         before = await ask(api, "a", cache_salt="1")
         refusals = {
@@ -130,17 +132,23 @@ async def test_loading_is_confined_and_a_bad_adapter_changes_nothing(tiny_model,
 
 @pytest.mark.parametrize(
     ("change", "problem"),
-    [({"init_lora_weights": "pissa_niter_4"}, "base weights"), ({"lora_alpha": 1e40}, "too large")],
+    [
+        ({"init_lora_weights": "pissa_niter_4"}, "base weights"),
+        ({"init_lora_weights": "astra"}, "base weights"),
+        ({"lora_alpha": 1e40}, "too large"),
+    ],
 )
-async def test_an_adapter_that_would_give_wrong_results_is_refused(tmp_path, tiny_model, store, change, problem):
+async def test_an_adapter_that_would_give_wrong_results_is_refused(tmp_path, plain_model, store, change, problem):
     edit_json(shutil.copytree(store / "a", tmp_path / "a") / "adapter_config.json", **change)
     with pytest.raises(StartupError, match=problem):
-        async with running_engine(cpu(), tiny_model, adapters={"x": tmp_path / "a"}):
+        async with running_engine(cpu(), plain_model, adapters={"x": tmp_path / "a"}):
             pass
 
 
 async def test_an_adapter_for_another_model_or_for_the_head_stops_start_up(tmp_path, store):
-    save_tiny(tmp_path / "wide", "llama", hidden_size=96)
+    from tests.support.adapters import save_adapter
+
+    save_plain(tmp_path / "wide", hidden_size=96)
     save_adapter(tmp_path / "head", tmp_path / "wide", 0, target_modules=["lm_head"])
     for adapter, problem in (
         (store / "a", r"lora_B.weight is \[72, 4\]"),
