@@ -78,6 +78,7 @@ class LoadConfig:
     """What the operator asked for. None leaves the choice to the backend."""
 
     model: Path
+    commit: str | None = None  # of the model, if it came from the hub
     dtype: str = "auto"
     threads: int | None = None
     max_num_seqs: int | None = None
@@ -162,6 +163,12 @@ class Backend(ABC):
     @abstractmethod
     def probe(cls) -> Probe:
         """Look for the device and libraries, cheaply and without importing a framework."""
+
+    async def check_config(self, config: LoadConfig) -> None:  # noqa: B027
+        """Raise `StartupError` for what `load` would refuse, as far as the device and the JSON files tell.
+
+        Called before weights are downloaded, to spare the download. With none to come it is not called.
+        """
 
     @abstractmethod
     async def load(self, config: LoadConfig) -> Limits:

@@ -1,16 +1,17 @@
 """The base of every backend that runs the shared model and the shared sampler, a step at a time."""
 
 import logging
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from ..sampling import Arrays, HostSlots
 from .batch import Batch, SlotResult
 from .checkpoint import Architecture, open_weights, read_architecture
-from .errors import StartupError
+from .checkpoint.sentence import SentenceSettings
 from .features import pooling, speculation, streaming, windows
 from .features.lora import AdaptedPass
 from .generating import SCORED_AT_ONCE, Generator
@@ -23,6 +24,18 @@ from .worker import Worker
 __all__ = ["Runner", "StepBackend"]
 
 logger = logging.getLogger(__name__)
+
+
+class _Plan(NamedTuple):
+    """What the settings and the model's small files decide."""
+
+    architecture: Architecture
+    pooled: SentenceSettings | None
+    length: int
+
+    @property
+    def whole_prompts(self) -> bool:
+        return self.pooled is not None and self.pooled.needs_whole_prompts(self.architecture)
 
 
 class StepBackend(Backend):
@@ -44,20 +57,20 @@ class StepBackend(Backend):
 
     @abstractmethod
     def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
-        """Called on the device thread, like the methods below; again for a draft model. Import the framework here."""
+        """Called on the device thread, like the methods below. Import the framework here.
+
+        It is called again for a draft model, and on trial before weights are downloaded, so refuse here what you can.
+        """
 
     @abstractmethod
     def create_arrays(self, ops: Ops) -> Arrays: ...
 
     def create_decoder(self, config: LoadConfig, architecture: Architecture, ops: Ops, length: int) -> Decoder:
+        build = streaming.layer_builder(config, architecture, ops, self.name)
         with open_weights(config.model) as weights:
             if architecture.encoder:
-                if config.gpu_weights_percent != 1:
-                    raise StartupError("--gpu-weights-percent applies to decoders only, and this model is an encoder")
                 return Encoder(architecture, weights, ops, length)
-            return Decoder(
-                architecture, weights, ops, length, streaming.layer_builder(config, architecture, ops, self.name)
-            )
+            return Decoder(architecture, weights, ops, length, build)
 
     def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
         return Runner(decoder, max_tokens, max_logit_rows)
@@ -66,8 +79,14 @@ class StepBackend(Backend):
     def name(self) -> str:
         return type(self).__name__.removesuffix("Backend").lower()
 
-    async def load(self, config: LoadConfig) -> Limits:
+    def check_settings(self, config: LoadConfig) -> None:
+        """Refuse what needs no device to be seen. Both `check_config` and `load` begin with it."""
         config.refuse(self.name, *self.refuses)
+
+    async def check_config(self, config: LoadConfig) -> None:
+        await self._worker.run(lambda: self._rehearse(config, self._plan(config)))
+
+    async def load(self, config: LoadConfig) -> Limits:
         return await self._worker.run(lambda: self._load(config))
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
@@ -81,15 +100,38 @@ class StepBackend(Backend):
         for name in ("_runners", "_runner", "_proposer", "_forward", "_advance"):
             vars(self).pop(name, None)
 
-    def _load(self, config: LoadConfig) -> Limits:
+    def _plan(self, config: LoadConfig) -> _Plan:
+        self.check_settings(config)
         architecture = read_architecture(config.model)
         pooled = pooling.settings_for(config, architecture)
         architecture = windows.narrowed(pooling.headless(architecture, pooled), config)
-        length = context_length(config, architecture.max_length)
+        speculation.check(config, architecture)
+        return _Plan(architecture, pooled, context_length(config, architecture.max_length))
+
+    def _rehearse(self, config: LoadConfig, plan: _Plan) -> None:
+        """The steps of `_load` that need the device and no weights."""
+        ops = self.create_ops(config, plan.architecture)
+        streaming.mover_for(config, plan.architecture, ops, self.name)
+        if config.kv_cache_tokens and (config.max_model_len or config.attention_window):  # they may contradict
+            spans = [(layer.window, layer.sinks) for layer in plan.architecture.layers]
+            plan_cache(
+                config,
+                spans=[(None, 0)] if plan.whole_prompts else spans,
+                length=plan.length,
+                sequences=1,
+                chunk=1,
+                block_size=ops.block_size,
+                block_bytes=1,
+                free=sys.maxsize,
+                share=1,
+            )
+
+    def _load(self, config: LoadConfig) -> Limits:
+        plan = self._plan(config)
+        architecture, pooled, length = plan
         max_sequences = config.max_num_seqs or self.default_max_num_seqs
         max_tokens = config.max_num_batched_tokens or self.default_max_num_batched_tokens
-        whole_prompts = pooled is not None and pooled.needs_whole_prompts(architecture)
-        if whole_prompts and max_tokens < length:
+        if plan.whole_prompts and max_tokens < length:
             logger.info("this model takes each prompt in one step, so a step has up to %d tokens", length)
             max_tokens = length
         rows = min(max(max_sequences, SCORED_AT_ONCE), max_tokens)
@@ -104,11 +146,12 @@ class StepBackend(Backend):
         self._advance: Callable[[Batch, HostSlots], Sequence[SlotResult]]
         self._proposer = proposer = None if pooled else speculation.create_proposer(config, runner, load_runner)
         self._runners = [runner, *(proposer.runners if proposer else ())]
-        limits = self._allocate(config, length, max_sequences, max_tokens, whole_prompts)
+        limits = self._allocate(config, length, max_sequences, max_tokens, plan.whole_prompts)
         self._forward.load(dict(enumerate(config.adapters.values(), 1)))
 
         shared = {Capability.CACHE_SALT, Capability.ADAPTERS}
         if pooled:
+            pooling.warn_of_own_code(config)
             self._advance = pooling.Pooler(pooled, runner, self._forward, arrays)
             return replace(limits, capabilities=frozenset({Capability.POOLING, *shared}))
         self._advance = generator = Generator(runner, self._forward, arrays, config.logits_processors)

@@ -1,5 +1,6 @@
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -59,6 +60,9 @@ class AscendBackend(ParallelBackend):
         if config.threads is not None:
             torch.set_num_threads(config.threads)
 
+    def require_device(self, seat: Seat) -> None:
+        vendor.require_npu(self._npu.api, self.options.device + seat.local_rank)
+
     def create_device_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
         npu = self._npu
         precision = choose_precision(config.dtype, architecture, f"an Ascend {npu.chip.value}", npu.chip.dtypes)
@@ -77,16 +81,13 @@ class AscendBackend(ParallelBackend):
 
         return AscendRunner(decoder, max_tokens, max_logit_rows, self._ascend_ops.arrays, self._npu)
 
+    async def check_config(self, config: LoadConfig) -> None:
+        with _as_startup_error():
+            await super().check_config(config)
+
     async def load(self, config: LoadConfig) -> Limits:
-        try:
+        with _as_startup_error():
             return await super().load(config)
-        except RuntimeError as error:  # torch-npu's one kind of error, even for a lack of memory
-            if "out of memory" in str(error):
-                raise StartupError(
-                    "the NPU is out of memory; lower --max-num-batched-tokens, --max-num-seqs or --kv-cache-tokens, "
-                    "or use a smaller model"
-                ) from error
-            raise StartupError(f"the NPU failed while loading: {vendor.one_line(error)}") from error
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         try:
@@ -100,3 +101,16 @@ class AscendBackend(ParallelBackend):
     async def close(self) -> None:
         await super().close()
         vars(self).pop("_ascend_ops", None)
+
+
+@contextmanager
+def _as_startup_error() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # torch-npu's one kind of error, even for a lack of memory
+        if "out of memory" in str(error):
+            raise StartupError(
+                "the NPU is out of memory; lower --max-num-batched-tokens, --max-num-seqs or --kv-cache-tokens, "
+                "or use a smaller model"
+            ) from error
+        raise StartupError(f"the NPU failed while loading: {vendor.one_line(error)}") from error

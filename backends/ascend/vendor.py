@@ -51,11 +51,7 @@ def open_npu(index: int) -> Npu:
     api = _import_torch_npu()
     import torch
 
-    count = api.npu.device_count()
-    if count == 0:
-        raise StartupError("torch-npu sees no NPU; check `npu-smi info`, and that ASCEND_RT_VISIBLE_DEVICES ascends")
-    if index >= count:
-        raise StartupError(f"there is no NPU {index}; set the ascend option `device` to an index below {count}")
+    require_npu(api, index)
     device = torch.device(DEVICE_TYPE, index)
     try:
         api.npu.set_device(device)
@@ -66,6 +62,14 @@ def open_npu(index: int) -> Npu:
     except RuntimeError as error:
         raise StartupError(f"NPU {index} does not start; check `npu-smi info`: {one_line(error)}") from error
     return Npu(api, device, chip)
+
+
+def require_npu(api: Any, index: int) -> None:
+    count = api.npu.device_count()
+    if count == 0:
+        raise StartupError("torch-npu sees no NPU; check `npu-smi info`, and that ASCEND_RT_VISIBLE_DEVICES ascends")
+    if index >= count:
+        raise StartupError(f"there is no NPU {index}; set the ascend option `device` to an index below {count}")
 
 
 def one_line(error: BaseException) -> str:

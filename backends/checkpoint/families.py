@@ -158,6 +158,8 @@ def _common(config: Fields, rope_section: Fields | None = None, activation_field
     kv_heads, head_size = config.count("num_key_value_heads", heads), config.count("head_dim", hidden_size // heads)
     if heads % kv_heads:
         raise config.error("num_key_value_heads", f"is {kv_heads}, which does not divide the {heads} attention heads")
+    if not config.flag("is_causal", True):
+        raise config.error("is_causal", "is false, and a decoder that attends both ways is not supported")
     activation = config.get(activation_field, str, "silu")
     if activation not in _ACTIVATIONS:
         raise config.error(activation_field, f"is {activation!r}; supported: {', '.join(_ACTIVATIONS)}")

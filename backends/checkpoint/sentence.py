@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,9 +13,11 @@ from numpy.typing import NDArray
 from ..errors import CheckpointError
 from .architecture import Architecture
 from .fields import Fields
-from .weights import open_weights
+from .weights import open_weights, stays_inside
 
 Floats = NDArray[Any]
+
+SENTENCE_CONFIG = "config_sentence_transformers.json"
 
 # In the order in which they are joined, each with its flag in the older layout.
 _MODES: dict[str, tuple[str, Callable[[Floats], Floats]]] = {
@@ -28,10 +31,21 @@ _MODES: dict[str, tuple[str, Callable[[Floats], Floats]]] = {
 _ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {"Tanh": np.tanh, "Identity": np.asarray}
 
 
-class Dense(NamedTuple):
-    weight: Floats
-    bias: Floats
+@dataclass(frozen=True)
+class Dense:
+    folder: Path
+    inputs: int
+    outputs: int
+    has_bias: bool
     activation: Callable[[Floats], Floats]
+
+    @cached_property
+    def parameters(self) -> tuple[Floats, Floats]:
+        """The weight and the bias. They are read late, so that settings can be checked before they are fetched."""
+        with open_weights(self.folder) as weights:
+            weight = weights.read("linear.weight", self.outputs, self.inputs)
+            bias = weights.read("linear.bias", self.outputs) if self.has_bias else np.zeros(self.outputs)
+        return weight.astype(np.float32), bias.astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -47,23 +61,45 @@ class SentenceSettings:
     def pool(self, states: Floats) -> NDArray[np.float32]:
         vector = np.concatenate([_MODES[mode][1](states) for mode in self.modes])
         for layer in self.dense:
-            vector = layer.activation(layer.weight @ vector + layer.bias)
+            weight, bias = layer.parameters
+            vector = layer.activation(weight @ vector + bias)
         return np.asarray(vector / max(np.linalg.norm(vector), 1e-12) if self.normalise else vector, np.float32)
 
 
-class _Module(msgspec.Struct):
+class Module(msgspec.Struct):
     path: str
     type: str
 
+    @property
+    def kind(self) -> str:
+        return self.type.rpartition(".")[2]
 
-def read_sentence_settings(folder: Path, hidden_size: int) -> SentenceSettings | None:
-    if not (file := folder / "modules.json").exists():
+
+def other_sentence_kind(folder: Path) -> str | None:
+    """What sentence-transformers saved here, if it is no dense embedding model: a CrossEncoder, say."""
+    kind: str = Fields.read(folder / SENTENCE_CONFIG, optional=True).get("model_type", str, "SentenceTransformer")
+    return None if kind == "SentenceTransformer" else kind
+
+
+def read_modules(folder: Path) -> list[Module] | None:
+    """The modules of a dense embedding model, or None for any other checkpoint."""
+    if not (file := folder / "modules.json").exists() or other_sentence_kind(folder):
         return None
     try:
-        modules = msgspec.json.decode(file.read_bytes(), type=list[_Module])
+        modules = msgspec.json.decode(file.read_bytes(), type=list[Module])
     except (OSError, msgspec.DecodeError) as error:
         raise CheckpointError(f"{file}: not a list of modules: {error}") from None
-    kinds = [module.type.rpartition(".")[2] for module in modules]
+    for module in modules:
+        if module.path not in ("", ".") and not stays_inside(module.path):
+            raise CheckpointError(f"{file}: the path {module.path!r} is not inside the model's folder")
+    return modules
+
+
+def read_sentence_settings(folder: Path, hidden_size: int) -> SentenceSettings | None:
+    if (modules := read_modules(folder)) is None:
+        return None
+    file = folder / "modules.json"
+    kinds = [module.kind for module in modules]
     normalise = kinds[-1:] == ["Normalize"]
     if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2 : len(kinds) - normalise]) - {"Dense"}:
         raise CheckpointError(f"{file}: has {', '.join(kinds)}; supported: Transformer, Pooling, any Dense, Normalize")
@@ -71,7 +107,7 @@ def read_sentence_settings(folder: Path, hidden_size: int) -> SentenceSettings |
     size = hidden_size * len(settings.modes)
     for module in modules[2 : len(kinds) - normalise]:
         settings = replace(settings, dense=(*settings.dense, _dense(folder / module.path, size)))
-        size = len(settings.dense[-1].weight)
+        size = settings.dense[-1].outputs
     limit = Fields.read(folder / "tokenizer_config.json", optional=True).get("model_max_length", float, None)
     limit = Fields.read(folder / "sentence_bert_config.json", optional=True).get("max_seq_length", float, limit)
     return replace(settings, max_length=int(min(limit, 2**31)) if limit and limit > 0 else None)
@@ -88,13 +124,7 @@ def _modes(config: Fields) -> tuple[str, ...]:
 
 def _dense(folder: Path, inputs: int) -> Dense:
     config = Fields.read(folder / "config.json")
-    activation, outputs = (
-        config.get("activation_function", str, "Tanh").rpartition(".")[2],
-        config.count("out_features"),
-    )
+    activation = config.get("activation_function", str, "Tanh").rpartition(".")[2]
     if activation not in _ACTIVATIONS:
         raise config.error("activation_function", f"is {activation}; supported: {', '.join(_ACTIVATIONS)}")
-    with open_weights(folder) as weights:
-        weight = weights.read("linear.weight", outputs, inputs).astype(np.float32)
-        bias = weights.read("linear.bias", outputs) if config.flag("bias", True) else np.zeros(outputs)
-    return Dense(weight, bias.astype(np.float32), _ACTIVATIONS[activation])
+    return Dense(folder, inputs, config.count("out_features"), config.flag("bias", True), _ACTIVATIONS[activation])

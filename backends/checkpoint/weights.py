@@ -12,6 +12,9 @@ from safetensors import SafetensorError, safe_open
 from ..errors import CheckpointError
 from .fields import Fields
 
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
 _DTYPES = ("BF16", "F16", "F32")
 # A model's tensors are nested differently when it is saved alone, under a head, or inside a multimodal one.
 _NESTINGS = {
@@ -64,13 +67,13 @@ class Weights:
 
 @contextmanager
 def open_weights(folder: Path) -> Iterator[Weights]:
-    source = folder / "model.safetensors"
+    source = folder / SINGLE_FILE
     paths = [source]
     if not source.exists():
-        source = folder / "model.safetensors.index.json"
+        source = folder / INDEX
         if not source.exists():
-            raise CheckpointError(f"{folder}: no model.safetensors or model.safetensors.index.json")
-        paths = [folder / name for name in sorted(set(Fields.read(source).get("weight_map", dict[str, str]).values()))]
+            raise CheckpointError(f"{folder}: no {SINGLE_FILE} or {INDEX}")
+        paths = [folder / name for name in shard_names(folder)]
     with ExitStack() as stack:
         yield Weights(source, {path: stack.enter_context(_open(path)) for path in paths})
 
@@ -79,6 +82,31 @@ def open_weights(folder: Path) -> Iterator[Weights]:
 def open_file(path: Path) -> Iterator[Weights]:
     with _open(path) as file:
         yield Weights(path, {path: file})
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that the folder's index names."""
+    index = Fields.read(folder / INDEX)
+    names = set(index.get("weight_map", dict[str, str]).values())
+    for name in names:
+        if not stays_inside(name):
+            raise index.error("weight_map", f"names {name!r}, which is no file inside the model's folder")
+    return sorted({Path(name).as_posix() for name in names})
+
+
+def tensor_names(folder: Path) -> list[str]:
+    """As far as the files at hand tell: an index does without its shards, and a file yet to be fetched cannot."""
+    if (folder / SINGLE_FILE).exists():
+        with open_file(folder / SINGLE_FILE) as weights:
+            return weights.names
+    index = Fields.read(folder / INDEX, optional=True)
+    return [_plain_name(name) for name in index.get("weight_map", dict[str, str], {})]
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a path that a model's own files give leads to something below the folder that it starts from."""
+    path = Path(name)
+    return bool(path.parts) and name.isprintable() and not path.is_absolute() and ".." not in path.parts
 
 
 def _open(path: Path) -> Any:

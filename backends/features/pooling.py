@@ -1,20 +1,26 @@
 """Embeddings: a step that pools each prompt's hidden states into one vector, and samples nothing."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
 
 from ...sampling import Arrays, HostSlots
 from ..batch import Batch, SlotResult
-from ..checkpoint import Architecture
+from ..checkpoint import Architecture, Fields
+from ..checkpoint.heads import other_head, task_head
 from ..checkpoint.sentence import SentenceSettings, read_sentence_settings
-from ..errors import StartupError
+from ..errors import CheckpointError, StartupError
 from ..interface import LoadConfig
 from ..runner import Pass, Runner
+
+logger = logging.getLogger(__name__)
 
 
 def settings_for(config: LoadConfig, architecture: Architecture) -> SentenceSettings | None:
     """None where the model is to generate."""
+    if config.task == "auto":
+        _refuse_unused_head(config, architecture)
     if config.task == "generate":
         if architecture.encoder:
             raise StartupError("this model is an encoder, and cannot generate; leave out --task generate")
@@ -31,6 +37,22 @@ def settings_for(config: LoadConfig, architecture: Architecture) -> SentenceSett
     return settings
 
 
+def _refuse_unused_head(config: LoadConfig, architecture: Architecture) -> None:
+    encoder = architecture.encoder is not None
+    if head := task_head(config.model) or other_head(config.model, encoder=encoder):
+        generate = "" if encoder else ", or --task generate if it has a language-model head too"
+        raise CheckpointError(
+            f"{config.model}: this checkpoint answers with {head}, which slotserve does not run; "
+            f"give --task embed for the hidden states beneath it{generate}"
+        )
+
+
+def warn_of_own_code(config: LoadConfig) -> None:
+    """Such code can make a decoder attend both ways with no sign in its config, and vectors would not show it."""
+    if "AutoModel" in Fields.read(config.model / "config.json").section("auto_map"):
+        logger.warning("this model brings its own code (auto_map), which is not run; its vectors may differ without it")
+
+
 def headless(architecture: Architecture, settings: SentenceSettings | None) -> Architecture:
     """An embedding model needs no output head, and its checkpoint often has none."""
     if settings is None:
@@ -44,6 +66,7 @@ class Pooler:
         self._settings, self._forward, self._arrays = settings, forward, arrays
         self._states, self._rows_at_once = runner.head_of(runner.decoder.norm), runner.max_logit_rows
         self._last_only = settings.modes == ("lasttoken",)
+        settings.pool(np.ones((1, runner.decoder.architecture.hidden_size), np.float32))  # reads any dense layers
 
     def __call__(self, batch: Batch, slots: HostSlots) -> list[SlotResult]:
         hidden = self._forward(batch)

@@ -14,11 +14,20 @@ from ..model.decoder import Layer, LayerBuilder
 logger = logging.getLogger(__name__)
 
 
-def layer_builder(config: LoadConfig, architecture: Architecture, ops: Ops, backend: str) -> LayerBuilder | None:
+def mover_for(config: LoadConfig, architecture: Architecture, ops: Ops, backend: str) -> WeightMover | None:
+    """None where every layer stays on the device. Raises `StartupError` where none can leave it."""
     if config.gpu_weights_percent == 1:
         return None
+    if architecture.encoder:
+        raise StartupError("--gpu-weights-percent applies to decoders only, and this model is an encoder")
     if (mover := ops.weight_mover()) is None:
         raise StartupError(f"the {backend} backend has no device memory for --gpu-weights-percent to save")
+    return mover
+
+
+def layer_builder(config: LoadConfig, architecture: Architecture, ops: Ops, backend: str) -> LayerBuilder | None:
+    if (mover := mover_for(config, architecture, ops, backend)) is None:
+        return None
     count = len(architecture.layers)
     resident = int(count * config.gpu_weights_percent)
     logger.info("%d of %d layers stay on the device, and the rest are streamed", resident, count)

@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Annotated
 
@@ -45,18 +46,18 @@ class PaddleBackend(StepBackend):
     def probe(cls) -> Probe:
         return install.probe()
 
-    async def load(self, config: LoadConfig) -> Limits:
+    def check_settings(self, config: LoadConfig) -> None:
         if self.options.cache_share is not None and config.kv_cache_tokens is not None:
             raise StartupError("--kv-cache-tokens and the cache_share option both size the KV cache; set only one")
-        try:
+        super().check_settings(config)
+
+    async def check_config(self, config: LoadConfig) -> None:
+        with _as_startup_error():
+            await super().check_config(config)
+
+    async def load(self, config: LoadConfig) -> Limits:
+        with _as_startup_error():
             return await super().load(config)
-        except MemoryError as error:
-            raise StartupError(
-                "out of memory at load; lower --max-model-len, --max-num-batched-tokens or --max-num-seqs, "
-                f"or use a smaller model: {install.one_line(error)}"
-            ) from None
-        except OSError as error:  # how Paddle reports a failure in CUDA or one of its libraries
-            raise StartupError(f"Paddle failed at load: {install.one_line(error)}") from None
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         try:
@@ -95,3 +96,16 @@ class PaddleBackend(StepBackend):
         if isinstance(self._device, Gpu):
             return ProfilingRunner(decoder, max_tokens, max_logit_rows, self._device, self._max_sequences)
         return super().create_runner(decoder, max_tokens, max_logit_rows)
+
+
+@contextmanager
+def _as_startup_error() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise StartupError(
+            "out of memory at load; lower --max-model-len, --max-num-batched-tokens or --max-num-seqs, "
+            f"or use a smaller model: {install.one_line(error)}"
+        ) from None
+    except OSError as error:  # how Paddle reports a failure in CUDA or one of its libraries
+        raise StartupError(f"Paddle failed at load: {install.one_line(error)}") from None

@@ -56,10 +56,20 @@ class ParallelBackend(StepBackend):
     def create_device_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
         """As `create_runner`, for this rank's part of the model."""
 
+    def require_device(self, seat: Seat) -> None:
+        """Raise `StartupError` if another rank of this host would find no device. Called after `open_device`."""
+
+    async def check_config(self, config: LoadConfig) -> None:
+        await self._worker.run(lambda: self._plan(config))  # before the framework, which is slow to import
+        ranks = Layout.of(config).ranks
+        seat = torchrun_seat() or Seat(0, ranks, 0, ranks)
+        await self._worker.run(lambda: self.take_seat(config, seat))
+        await self._worker.run(lambda: self.require_device(replace(seat, local_rank=seat.local_ranks - 1)))
+        await super().check_config(config)
+
     async def load(self, config: LoadConfig) -> Limits:
-        config.refuse(self.name, *self.refuses)
         layout = Layout.of(config)
-        await self._worker.run(lambda: self._check(config))
+        await self._worker.run(lambda: self._plan(config))  # before the framework is imported, or a rank started
         if layout.ranks == 1:
             await self._worker.run(lambda: self.take_seat(config, Seat()))
             return await super().load(config)
@@ -72,7 +82,7 @@ class ParallelBackend(StepBackend):
         return replace(limits, capabilities=limits.capabilities - {Capability.ADAPTERS})
 
     def follow(self, config: LoadConfig, seat: Seat) -> NoReturn:
-        self._check(config)
+        self.check_settings(config)
         self.take_seat(config, seat)
 
         from .collectives import torchrun_store
@@ -108,7 +118,7 @@ class ParallelBackend(StepBackend):
     def create_decoder(self, config: LoadConfig, architecture: Architecture, ops: Ops, length: int) -> Decoder:
         if self._team is None:
             return super().create_decoder(config, architecture, ops, length)
-        self._team.tell(Load(architecture, length))
+        self._team.tell(Load(architecture, length, config.commit))
         return self.load_shard(config, architecture, ops, length)
 
     def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
@@ -139,7 +149,8 @@ class ParallelBackend(StepBackend):
     def memory_sharers(self, shard: "Shard") -> int:
         return self._seat.local_ranks if shard.ops.device.type == "cpu" else 1
 
-    def _check(self, config: LoadConfig) -> None:
+    def check_settings(self, config: LoadConfig) -> None:
+        super().check_settings(config)
         layout, seat = Layout.of(config), torchrun_seat()
         if seat and seat.ranks != layout.ranks:
             raise StartupError(

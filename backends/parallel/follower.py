@@ -57,6 +57,11 @@ class Follower:
         from .collectives import reach_store
 
         load = self._expect(messages.Load)
+        if load.commit and config.commit and load.commit != config.commit:  # each host has its own cache
+            raise StartupError(
+                f"this host has the model at commit {config.commit}, and rank 0 at {load.commit}; "
+                "give every host the same commit as --revision"
+            )
         shard = backend.load_shard(config, load.model, backend.create_ops(config, load.model), load.length)
         self._say(messages.Loaded(backend.terms(shard), shard.block_bytes))
         join = self._expect(messages.Join)

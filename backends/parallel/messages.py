@@ -35,6 +35,7 @@ class Load(msgspec.Struct, tag=True):
 
     model: Architecture
     length: int
+    commit: str | None = None  # of rank 0's model
 
 
 class Loaded(msgspec.Struct, tag=True):

@@ -1,6 +1,7 @@
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from ...sampling import Arrays, HostSlots
 from ..batch import Batch, SlotResult
@@ -27,18 +28,18 @@ class TorchBackend(ParallelBackend):
     def probe(cls) -> Probe:
         return probe()
 
-    async def load(self, config: LoadConfig) -> Limits:
+    def check_settings(self, config: LoadConfig) -> None:
         if self.options.cache_share is not None and config.kv_cache_tokens is not None:
             raise StartupError("option cache_share and --kv-cache-tokens both size the KV cache; set only one")
-        try:
+        super().check_settings(config)
+
+    async def check_config(self, config: LoadConfig) -> None:
+        with self._explaining_lack_of_memory():
+            await super().check_config(config)
+
+    async def load(self, config: LoadConfig) -> Limits:
+        with self._explaining_lack_of_memory():
             return await super().load(config)
-        except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
-                raise
-            raise StartupError(
-                f"device {self._device.place} ran out of memory while loading; use a smaller model or --dtype, or "
-                "lower --max-num-batched-tokens, --max-num-seqs, --max-model-len or --kv-cache-tokens"
-            ) from None
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         try:
@@ -78,6 +79,23 @@ class TorchBackend(ParallelBackend):
             torch.set_num_threads(config.threads)
         self._device = choose_device(self.options, seat)
         self._device.select()
+
+    def require_device(self, seat: Seat) -> None:
+        from .choice import choose_device
+
+        choose_device(self.options, seat)
+
+    @contextmanager
+    def _explaining_lack_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            raise StartupError(
+                f"device {self._device.place} ran out of memory while loading; use a smaller model or --dtype, or "
+                "lower --max-num-batched-tokens, --max-num-seqs, --max-model-len or --kv-cache-tokens"
+            ) from None
 
 
 def _is_out_of_memory(error: Exception) -> bool:

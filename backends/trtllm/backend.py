@@ -9,7 +9,8 @@ from importlib.util import find_spec
 from ...sampling import HostSlots
 from ..batch import Batch, SlotResult
 from ..checkpoint import Fields
-from ..errors import BackendError, StartupError
+from ..checkpoint.heads import task_head
+from ..errors import BackendError, CheckpointError, StartupError
 from ..interface import Backend, BackendOptions, Limits, LoadConfig, Probe
 from ..nvidia import gpu_count
 from .checkpoint_route import CheckpointRoute
@@ -50,6 +51,9 @@ class TrtllmBackend(Backend):
             return Probe(False, f"tensorrt_llm is not installed; {_INSTALL}")
         return Probe(True, f"TensorRT-LLM on {gpus} NVIDIA GPU{'s' * (gpus > 1)}", rank=40)
 
+    async def check_config(self, config: LoadConfig) -> None:
+        await asyncio.to_thread(self._choose_route, config)
+
     async def load(self, config: LoadConfig) -> Limits:
         self._route = self._choose_route(config)
         self._thread = LoopThread()
@@ -67,6 +71,11 @@ class TrtllmBackend(Backend):
         return limits
 
     def _choose_route(self, config: LoadConfig) -> Route:
+        if config.task == "auto" and (head := task_head(config.model)):
+            raise CheckpointError(
+                f"{config.model}: this checkpoint answers with {head}, which slotserve does not run; "
+                "give --task generate if it has a language-model head too, or --backend torch with --task embed"
+            )
         if config.task == "embed" or (config.task == "auto" and (config.model / "modules.json").exists()):
             raise StartupError("the trtllm backend gives no embeddings; use --backend torch, or --task generate")
         config.refuse("trtllm", "threads", "quantization", "logits_processors", "dynamic_adapters")

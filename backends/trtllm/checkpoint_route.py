@@ -38,7 +38,6 @@ class CheckpointRoute(Route):
         options.refuse(ENGINE_ONLY, "an engine directory")
         _refuse_settings(config, options)
         self._config, self._options, self._adapters = config, options, Adapters.of(config, options)
-        self._lora_config = self._adapters.lora_config() if self._adapters.paths else None
         has_tokenizer = (config.model / "tokenizer.json").exists()
         if options.guided_decoding and not has_tokenizer:
             raise StartupError(f"the trtllm option guided_decoding needs tokenizer.json in {config.model}")
@@ -61,6 +60,8 @@ class CheckpointRoute(Route):
         )
 
     def open(self) -> None:
+        lora_config = self._adapters.lora_config() if self._adapters.paths else None
+
         from tensorrt_llm import __version__, llmapi
 
         config, options = self._config, self._options
@@ -82,7 +83,7 @@ class CheckpointRoute(Route):
             "max_num_tokens": config.max_num_batched_tokens,
             "enable_chunked_prefill": True,
             "kv_cache_config": llmapi.KvCacheConfig(**_without_none(cache)),
-            "lora_config": self._lora_config,
+            "lora_config": lora_config,
             **self._speculation(llmapi),
         }
         if self._wants_cpp_sampler(__version__):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from slotserve.backends import StartupError, registry
+from slotserve.backends import LoadConfig, StartupError, registry
 from slotserve.backends.ascend import AscendBackend, AscendOptions, vendor
 from slotserve.backends.ascend.chips import Chip, identify
 from slotserve.backends.checkpoint import read_architecture
@@ -14,6 +14,7 @@ from slotserve.backends.options import parse_options
 from slotserve.backends.precision import choose_precision
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import running_engine
+from tests.support.plain import save_plain
 
 
 @pytest.fixture
@@ -118,6 +119,20 @@ async def test_gemma_avoids_float16_even_if_it_is_stored_so(npu, tmp_path, caplo
 async def test_refusals(npu, fusable, config, problem):
     with pytest.raises(StartupError, match=problem):
         await limits_of(fusable[0], **config)
+
+
+async def test_the_chip_and_the_count_of_npus_are_checked_without_weights(npu, tmp_path):
+    (save_plain(tmp_path) / "model.safetensors").unlink()
+    last = AscendOptions(device=npu.npu.device_count() - 1)
+    cases = [
+        ({"dtype": "float32"}, "cannot run the model in float32"),
+        ({"tensor_parallel_size": 2}, "there is no NPU"),
+    ]
+    for config, problem in cases:
+        backend = AscendBackend(last)
+        with pytest.raises(StartupError, match=problem):
+            await backend.check_config(LoadConfig(model=tmp_path, threads=1, **config))
+        await backend.close()
 
 
 def test_options_are_typed():

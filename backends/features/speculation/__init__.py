@@ -2,16 +2,26 @@
 
 from collections.abc import Callable
 
-from ...checkpoint import Architecture
+from ...checkpoint import Architecture, Fields
 from ...interface import LoadConfig
 from ...runner import Runner
-from .draft_model import DraftModel
+from .draft_model import DraftModel, read_draft
 from .medusa import Medusa
 from .ngram import NgramLookup
 from .proposer import Proposer
 from .speculator import Speculator
 
-__all__ = ["Proposer", "Speculator", "create_proposer"]
+__all__ = ["Proposer", "Speculator", "check", "create_proposer"]
+
+
+def check(config: LoadConfig, target: Architecture) -> None:
+    """Refuse a draft model or Medusa heads by their config alone."""
+    if config.speculation is None or config.speculation.path is None:
+        return
+    if config.speculation.kind == "medusa":
+        Fields.read(config.speculation.path / "config.json").count("medusa_num_heads")
+    else:
+        read_draft(config, config.speculation.path, target)
 
 
 def create_proposer(

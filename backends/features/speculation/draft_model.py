@@ -13,6 +13,13 @@ from ..windows import narrowed
 from .proposer import Proposer, Scratch
 
 
+def read_draft(config: LoadConfig, folder: Path, target: Architecture) -> Architecture:
+    draft = narrowed(read_architecture(folder), config)
+    if draft.encoder or draft.vocab_size != target.vocab_size:
+        raise StartupError(f"{folder}: a draft model must be a decoder with the model's {target.vocab_size} token ids")
+    return draft
+
+
 class DraftModel(Proposer):
     """A smaller model with the same vocabulary. It reads every token that the target does, into a cache of its own."""
 
@@ -23,11 +30,8 @@ class DraftModel(Proposer):
         target: Runner,
         load_runner: Callable[[LoadConfig, Architecture], Runner],
     ) -> None:
-        ours, theirs = narrowed(read_architecture(folder), config), target.decoder.architecture
-        if ours.encoder or ours.vocab_size != theirs.vocab_size:
-            raise StartupError(
-                f"{folder}: a draft model must be a decoder with the model's {theirs.vocab_size} token ids"
-            )
+        theirs = target.decoder.architecture
+        ours = read_draft(config, folder, theirs)
         # It follows the target's block tables, so each layer must have the window of one of the target's groups.
         spans = target.decoder.windows
         widest = max(spans, key=lambda span: span[0] or float("inf"))
