@@ -4,20 +4,19 @@ import json
 from dataclasses import asdict
 
 from ...backends import StartupError
-from ..loading import create_backend, find_model, load_config
+from ..loading import create_backend, locate_to_verify
 from ..settings import VerifySettings
 from .suite import CheckResult, verify_backend
 
 
 async def run(settings: VerifySettings) -> bool:
     name, backend = create_backend(settings)
-    config = await load_config(settings, await find_model(settings.model), backend)
-    reference = await find_model(settings.reference_model) if settings.reference_model else None
+    config, reference = await locate_to_verify(settings, backend)
     report = await verify_backend(backend, config, reference_model=reference, on_result=_print_row)
     passed = not report.failures
     verdict = "passed" if passed else f"FAILED {len(report.failures)} of {len(report.checks)} checks"
     print(f"{name} {verdict}; the largest logprob error was {report.largest_logprob_error:.2g}")
-    content = {"backend": name, "model": settings.model, "passed": passed, **asdict(report)}
+    content = {"backend": name, "model": settings.model, "commit": config.commit, "passed": passed, **asdict(report)}
     try:
         settings.report.write_text(json.dumps(content, indent=2) + "\n")
     except OSError as error:

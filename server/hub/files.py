@@ -1,0 +1,123 @@
+"""Which of a repository's files are read, and which of them a copy lacks."""
+
+import enum
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from ...backends.checkpoint import Fields
+from ...backends.checkpoint.heads import SETFIT_CONFIG
+from ...backends.checkpoint.sentence import SENTENCE_CONFIG, read_modules
+from ...backends.checkpoint.weights import INDEX, SINGLE_FILE, shard_names, stays_inside
+
+
+class Part(enum.Flag):
+    """What a repository is wanted for."""
+
+    TEXT = enum.auto()  # the tokenizer, the template and the defaults
+    MODEL = enum.auto()
+    POOLING = enum.auto()  # sentence-transformers' modules
+    ADAPTER = enum.auto()
+    MEDUSA = enum.auto()
+
+
+_REQUIRED_SETTINGS = {
+    Part.MODEL: "config.json",
+    Part.TEXT: "tokenizer.json",
+    Part.ADAPTER: "adapter_config.json",
+    Part.MEDUSA: "config.json",
+}
+# A loader takes the absence of one of these as a fact about the model, so a copy that lacks one gives wrong answers.
+_OPTIONAL_SETTINGS = {
+    Part.TEXT: (
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "chat_template.jinja",
+        "additional_chat_templates/*.jinja",
+        "config.json",
+        "generation_config.json",
+        "sentence_bert_config.json",
+        SENTENCE_CONFIG,
+    ),
+    Part.MODEL: ("hf_quant_config.json",),
+    Part.POOLING: (
+        "modules.json",
+        "sentence_bert_config.json",
+        "tokenizer_config.json",
+        SENTENCE_CONFIG,
+        SETFIT_CONFIG,
+    ),
+}
+_OWN_WEIGHTS = {Part.ADAPTER: "adapter_model.safetensors", Part.MEDUSA: "medusa_lm_head.safetensors"}
+_OTHER_FORMATS = ("onnx/", "openvino/", "original/", "runs/")
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A folder that holds some of a repository's files. Those that it holds may name more that are needed."""
+
+    folder: Path
+    parts: Part
+    listing: frozenset[str] | None = None  # every file of the repository, where that is known
+
+    def settings(self) -> list[str]:
+        """The small files that are read."""
+        names = [name for part, name in _REQUIRED_SETTINGS.items() if part in self.parts]
+        patterns = [pattern for part, group in _OPTIONAL_SETTINGS.items() if part in self.parts for pattern in group]
+        names += [name for name in self._listed() if any(fnmatchcase(name, pattern) for pattern in patterns)]
+        if Part.TEXT in self.parts and self._offers("chat_template.json") and not self._has_usual_template():
+            names.append("chat_template.json")
+        if Part.MODEL in self.parts and self._is_sharded():
+            names.append(INDEX)
+        return [*names, *self._module_files("config.json", "Pooling", "Dense")]
+
+    def weights(self) -> list[str]:
+        names = [name for part, name in _OWN_WEIGHTS.items() if part in self.parts]
+        if Part.MODEL in self.parts and not self._is_sharded():
+            names.append(SINGLE_FILE)
+        elif Part.MODEL in self.parts and self.holds(INDEX):
+            names += shard_names(self.folder)
+        return [*names, *self._module_files(SINGLE_FILE, "Dense")]
+
+    def extras(self) -> list[str]:
+        """Small files that a plugin or a vendor's runtime may read. A copy is whole without them."""
+        if Part.MODEL not in self.parts:
+            return []
+        return [
+            name
+            for name in self._listed()
+            if name.endswith((".json", ".jinja")) and not name.startswith(_OTHER_FORMATS)
+        ]
+
+    def missing(self) -> list[str]:
+        """The needed files that are not here."""
+        return [name for name in dict.fromkeys([*self.settings(), *self.weights()]) if not self.holds(name)]
+
+    def is_partial(self) -> bool:
+        """Whether it is known to lack a needed file, other than one that the repository lacks too."""
+        return bool(self.missing() if self.listing is None else self.obtainable(self.missing()))
+
+    def obtainable(self, names: list[str]) -> list[str]:
+        """Those of `names` that are not here, and that the repository is known to have."""
+        return [name for name in dict.fromkeys(names) if self._offers(name) and not self.holds(name)]
+
+    def holds(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def _offers(self, name: str) -> bool:
+        return self.holds(name) or name in (self.listing or ())
+
+    def _listed(self) -> list[str]:
+        return sorted(filter(stays_inside, self.listing or ()))
+
+    def _is_sharded(self) -> bool:
+        return self._offers(INDEX) and not self._offers(SINGLE_FILE)
+
+    def _has_usual_template(self) -> bool:
+        """If so, the processor's template is not read, and transformers' tokenizers do not fetch it."""
+        config = Fields.read(self.folder / "tokenizer_config.json", optional=True)
+        return self._offers("chat_template.jinja") or bool(config.values.get("chat_template"))
+
+    def _module_files(self, file: str, *kinds: str) -> list[str]:
+        modules = read_modules(self.folder) if Part.POOLING in self.parts else None
+        return [Path(module.path, file).as_posix() for module in modules or () if module.kind in kinds]
