@@ -2,7 +2,7 @@ import importlib
 import os
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants, hf_hub_url
 
 from tests.support.hub import files_of, mock_hub
 from tests.support.plain import save_plain
@@ -19,6 +19,8 @@ def hub(tmp_path):
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.setenv("NO_PROXY", "127.0.0.1")
         importlib.reload(constants)  # it reads the variables once
+        for url in (HfApi().endpoint, hf_hub_url("some/model", "file")):
+            assert url.startswith(hub.url), "this release of the library would reach the real hub"
         yield hub
     importlib.reload(constants)
 
