@@ -77,7 +77,7 @@ async def test_family(npu, chip, family, tmp_path, fallbacks):
     if "num_experts" in settings:  # all of them, since float16 would flip a close choice between two
         settings["num_experts_per_tok"] = settings["num_experts"]
     oracle = save_tiny(tmp_path, family, dtype="float16", **settings)
-    await assert_matches_transformers(Watched(npu), tmp_path, oracle, tolerance=0.1)
+    await assert_matches_transformers(Watched(npu), tmp_path, oracle, tolerance=0.1, dtype="float16")
     if chip == "310P" and "sliding_window" in settings:
         assert fallbacks() == [
             "this NPU has no fused attention for a sliding window, so the portable operator runs instead"

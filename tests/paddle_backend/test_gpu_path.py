@@ -87,7 +87,9 @@ async def test_windows_and_experts_beside_flash(gpu, tmp_path, family):
     # Every expert is taken, because rounding may flip a close choice between two.
     config = {**FAMILIES[family], "head_dim": 16, "num_experts_per_tok": 6}
     oracle = save_tiny(tmp_path, family, dtype="float16", **config)
-    await assert_matches_transformers(PaddleBackend(), tmp_path, oracle, tolerance=0.05, threads=1, max_num_seqs=2)
+    await assert_matches_transformers(
+        PaddleBackend(), tmp_path, oracle, tolerance=0.05, dtype="float16", threads=1, max_num_seqs=2
+    )
     assert gpu.flash.calls.count("decode") > 20
 
 
