@@ -73,3 +73,4 @@ class SlotResult:
     finish_reason: FinishReason | None = None  # only for a runtime that ends sequences by itself
     error: str | None = None  # ends this sequence's request, and no other
     caller_at_fault: bool = False  # the error lies in what the request asked for, so a retry cannot help
+    deferred: bool = False  # no token could be drawn yet, so the next step is to bring the slot's last token again

@@ -1,16 +1,26 @@
 """Grammars, and the masks that hold a sequence to one."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from concurrent import futures
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import MASKED, Array
 from .draws import Draws
+from .following import Follower, Mask, SharedGrammar
+from .slots import HostSlots
+from .turns import TurnTaker
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+# How long after its start a step still waits for costly masks.
+_WAIT_SECONDS = 0.002
+_IDLE_WAIT_SECONDS = 0.02  # where no row can go on without one; a new request waits this long too
 
 
 class Grammar(NamedTuple):
@@ -23,56 +33,69 @@ class GrammarProblem(str):
     """Why a row failed, where the fault lies with the grammar that its request gave."""
 
 
-class _Follower:
-    """Keeps a matcher at the end of whatever output it is asked about, so preemption and drafts need no care."""
-
-    def __init__(self, start: "LLMatcher") -> None:
-        self.matcher = start.deep_copy()
-        self._consumed = np.zeros(0, np.int32)
-
-    def allowed_after(self, output: NDArray[np.int32]) -> bytes | None:
-        """A bit for each token. None where the output has left the grammar, or the grammar has proved too costly."""
-        shared = min(len(output), len(self._consumed))
-        differing = np.flatnonzero(output[:shared] != self._consumed[:shared])
-        shared = int(differing[0]) if len(differing) else shared
-        if shared < len(self._consumed):
-            self.matcher.rollback(len(self._consumed) - shared)
-        shared += self.matcher.try_consume_tokens(output[shared:].tolist())
-        self._consumed = output[:shared].copy()
-        mask = self.matcher.compute_bitmask()
-        return None if self.matcher.is_error() else mask
-
-
 class GrammarMasks:
-    def __init__(self) -> None:
-        self._followers: dict[int, _Follower] = {}
+    """Cheap masks are computed when they are needed. Costly ones are computed on another thread while the model runs,
+    and a row whose mask is not ready in time is deferred. So a costly grammar slows only the sequences that follow it.
+    """
+
+    def __init__(self, slots: HostSlots) -> None:
+        self._slots = slots
+        self._followers: dict[int, Follower] = {}
+        self._grammars: WeakValueDictionary[int, SharedGrammar] = WeakValueDictionary()  # by the compiled one's id
+        self._background = TurnTaker("slotserve-masks")
+        self._awaited: dict[int, futures.Future[Mask | None]] = {}  # in the current step, by slot
+        self._all_await = False
+        self._started = 0.0
 
     def seat(self, slots: Sequence[int], grammars: Mapping[int, Grammar]) -> None:
-        """`slots` hold new sequences, and those in `grammars` are constrained."""
-        for slot in slots:
-            self._followers.pop(slot, None)
-            if slot in grammars and (compiled := grammars[slot].compiled) is not None:
-                self._followers[slot] = _Follower(compiled)
+        """`slots` hold new sequences, and those in `grammars` are constrained. Forgets the sequences that have left."""
+        for slot in (*slots, *(slot for slot in self._followers if self._slots.finished.item(slot))):
+            if follower := self._followers.pop(slot, None):
+                follower.cancel()
+        for slot, grammar in grammars.items():
+            if (compiled := grammar.compiled) is not None:
+                shared = self._grammars.setdefault(id(compiled), SharedGrammar(compiled))
+                self._followers[slot] = Follower(shared, self._slots, slot, self._background)
 
-    def apply(self, logits: Array, draws: Draws) -> dict[int, str]:
-        """Mask `logits` in place. Gives what went wrong, by row."""
+    def costly_slots(self) -> set[int]:
+        return {slot for slot, follower in self._followers.items() if follower.grammar.is_costly}
+
+    def start_step(self, drawing: NDArray[Any], sequences: int) -> None:
+        """Begin the costly masks of the slots that will draw, in a step of so many `sequences`."""
+        costly = self.costly_slots()
+        self._awaited = {slot: self._followers[slot].request() for slot in drawing.tolist() if slot in costly}
+        self._all_await = len(self._awaited) == sequences
+        self._started = monotonic()
+
+    def wait(self) -> list[int]:
+        """Give the masks that `start_step` began a little time. Returns the slots that still have none."""
+        if not self._awaited:
+            return []
+        masks = self._awaited.values()
+        if self._all_await:
+            futures.wait(masks, self._started + _IDLE_WAIT_SECONDS - monotonic(), futures.FIRST_COMPLETED)
+        futures.wait(masks, self._started + _WAIT_SECONDS - monotonic())
+        return [slot for slot, mask in self._awaited.items() if not mask.done()]
+
+    def apply(self, logits: Array, draws: Draws) -> tuple[dict[int, str], frozenset[int]]:
+        """Mask `logits` in place. Gives what went wrong, by row, and the rows whose masks are not ready."""
         masks = {}
         problems: dict[int, str] = {}
+        deferred = []
         for row, slot in enumerate(draws.slots.tolist() if self._followers else ()):
-            if follower := self._followers.get(slot):
-                output = draws.host.token_ids[slot, draws.host.prompt_length[slot] : draws.lengths[row]]
-                if (mask := follower.allowed_after(output)) is None:
-                    cause = follower.matcher.get_error().splitlines()[0]
-                    problems[row] = GrammarProblem(f"the grammar could not be followed: {cause}")
-                else:
-                    masks[row] = np.unpackbits(np.frombuffer(mask, np.uint8), count=logits.shape[1], bitorder="little")
-                    if follower.matcher.is_accepting():  # llguidance knows of only one end token
-                        masks[row][draws.host.stop_ids[slot, : draws.host.stop_count[slot]]] = 1
+            if (follower := self._followers.get(slot)) is None:
+                continue
+            if (mask := follower.mask_at(draws.lengths.item(row))) is None:
+                deferred.append(row)
+            elif mask.error is not None:
+                problems[row] = GrammarProblem(f"the grammar could not be followed: {mask.error}")
+            else:
+                masks[row] = np.unpackbits(np.frombuffer(mask.bits, np.uint8), count=logits.shape[1], bitorder="little")
+                if mask.accepting:  # llguidance knows of only one end token
+                    masks[row][draws.host.stop_ids[slot, : draws.host.stop_count[slot]]] = 1
         if masks:
             arrays = draws.arrays
-            rows, allowed = (
-                arrays.upload(np.array(list(masks))),
-                arrays.upload(np.stack(list(masks.values())).view(bool)),
-            )
+            rows = arrays.upload(np.array(list(masks)))
+            allowed = arrays.upload(np.stack(list(masks.values())).view(bool))
             arrays.assign(logits, (rows,), arrays.where(allowed, logits[rows], MASKED))
-        return problems
+        return problems, frozenset(deferred)

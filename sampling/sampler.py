@@ -1,6 +1,7 @@
 """The one sampler. It runs on the device that holds the logits, and makes one transfer to the host."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ class Drawn(NamedTuple):
     tokens: list[int]
     logprobs: dict[int, TokenLogprobs]  # by row, for the rows that asked
     failed: dict[int, str]  # by row, why its token is not to be used
+    deferred: frozenset[int] = frozenset()  # rows whose grammar's mask was not ready, and whose tokens mean nothing
 
 
 class Sampler:
@@ -28,7 +30,8 @@ class Sampler:
         self._host = slots
         self._device: SlotBuffer[Array] = slots.map(arrays.upload)
         self._rules = (*rules.BEFORE_TEMPERATURE, *processors, rules.temperature)
-        self.grammars = GrammarMasks()
+        self._has_processors = bool(processors)
+        self.grammars = GrammarMasks(slots)
 
     def sync(self, changed: NDArray[Any], slots: NDArray[Any], positions: NDArray[Any], tokens: NDArray[Any]) -> None:
         """Update the device's copy: whole rows for `changed`, and `tokens[i]` at `(slots[i], positions[i])`."""
@@ -41,13 +44,21 @@ class Sampler:
                 arrays.assign(target, rows, arrays.upload(source[changed]))
         places = arrays.upload(np.stack([slots, positions]).astype(np.int64))
         arrays.assign(self._device.token_ids, (places[0], places[1]), arrays.upload(tokens))
+        if self._has_processors:  # the engine writes these between steps, and no built-in rule reads them
+            host = self._host
+            self._device = replace(
+                self._device,
+                length=arrays.upload(host.length),
+                cumulative_logprob=arrays.upload(host.cumulative_logprob),
+                finished=arrays.upload(host.finished),
+            )
 
     @np.errstate(all="ignore")  # masked logits overflow harmlessly, and rows of NaN are reported in `failed`
     def sample(self, logits: Array, slots: NDArray[Any], lengths: NDArray[Any]) -> Drawn:
         """Draw the token after the first `lengths[i]` tokens of `slots[i]`. Overwrites `logits`."""
         arrays = self._arrays
         draws = Draws(arrays, self._host, self._device, slots, lengths)
-        problems = self.grammars.apply(logits, draws)
+        problems, deferred = self.grammars.apply(logits, draws)
         asking = np.flatnonzero(self._host.logprob_count[slots] != NO_LOGPROBS)
         if len(asking):
             asking_draws, asking_rows = draws.subset(asking), arrays.upload(asking)
@@ -69,6 +80,7 @@ class Sampler:
             tokens=ids.astype(np.int64).tolist(),
             logprobs=dict(zip(asking.tolist(), reported, strict=True)),
             failed=dict.fromkeys(unusable.tolist(), "the model's logits are not finite numbers") | problems,
+            deferred=deferred,
         )
 
     @np.errstate(all="ignore")

@@ -1,5 +1,7 @@
 """The slot buffer: a struct of arrays with one row per running sequence."""
 
+import math
+import mmap
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
@@ -61,7 +63,7 @@ class SlotBuffer(Generic[A]):
         for column in fields(SlotBuffer):
             width = column.metadata["width"]
             shape = (slots,) if width is None else (slots, max_length if width == _CONTEXT else width)
-            array = np.zeros(shape, column.metadata["dtype"])
+            array = (_untouched_zeros if width == _CONTEXT else np.zeros)(shape, column.metadata["dtype"])
             if column.metadata["default"]:  # zeroed pages stay untouched
                 array[:] = column.metadata["default"]
             arrays.append(array)
@@ -74,8 +76,10 @@ class SlotBuffer(Generic[A]):
         return SlotBuffer(*map(convert, self.columns()))
 
     def reset(self: "HostSlots", slot: int) -> None:
+        self.token_ids[slot, : self.length.item(slot)] = 0  # not the whole context, whose pages may be untouched
         for column in fields(self):
-            getattr(self, column.name)[slot] = column.metadata["default"]
+            if column.metadata["width"] != _CONTEXT:
+                getattr(self, column.name)[slot] = column.metadata["default"]
 
     def fork(self: "HostSlots", source: int, target: int) -> None:
         for array in self.columns():
@@ -90,8 +94,12 @@ class SlotBuffer(Generic[A]):
         prompt_length: int | None = None,
         end_ids: frozenset[int] = frozenset(),
         choice: int = 0,
+        drawn_seed: int | None = None,
     ) -> None:
-        """Start a row. `tokens` may run past the prompt, for a sequence that resumes."""
+        """Start a row. `tokens` may run past the prompt, for a sequence that resumes.
+
+        Where `params` has no seed the row takes `drawn_seed`, or else a new random one.
+        """
         self.reset(slot)
         self.finished[slot] = False
         self.temperature[slot] = params.temperature if params.temperature >= GREEDY_BELOW else 0
@@ -107,7 +115,9 @@ class SlotBuffer(Generic[A]):
         self.stop_count[slot] = _fill(self.stop_ids[slot], sorted(params.stop_ids(end_ids)))
         self.bias_count[slot] = _fill(self.bias_ids[slot], list(params.logit_bias))
         _fill(self.bias_values[slot], list(params.logit_bias.values()))
-        seed = secrets.randbits(64) if params.seed is None else params.seed
+        seed = drawn_seed if params.seed is None else params.seed
+        if seed is None:
+            seed = secrets.randbits(64)
         self.seed[slot] = (seed + 2**63) % 2**64 - 2**63
         self.seeded[slot] = params.seed is not None
         self.choice[slot] = choice
@@ -124,6 +134,13 @@ class SlotBuffer(Generic[A]):
 
 
 HostSlots = SlotBuffer[NDArray[Any]]
+
+
+def _untouched_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """NumPy would ask for huge pages, and the first token written to a row would then cost the whole row's memory."""
+    count = math.prod(shape)
+    pages = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), access=mmap.ACCESS_COPY)
+    return np.frombuffer(pages, dtype, count).reshape(shape)
 
 
 def _fill(row: NDArray[Any], values: Sequence[float]) -> int:

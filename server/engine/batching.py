@@ -22,10 +22,10 @@ def build_batch(
         if unscored := sequence.unscored:
             offset = len(tokens) - start
             score_at += range(max(start, unscored.start) + offset, min(end, unscored.stop) + offset)
-        tokens += sequence.tokens[start:end]
+        tokens += sequence.tokens(start, end)
         positions.extend(range(start, end))
         starts.append(len(tokens))
-        if count and end == len(sequence.tokens):
+        if count and end == sequence.length:
             draw_at.append(len(tokens) - 1)
     seated = [sequence for sequence in plan if sequence.slot in changed_slots] if changed_slots else []
     return Batch(
@@ -46,7 +46,7 @@ def build_batch(
 
 
 def _lookahead(sequence: Sequence, limits: Limits) -> int:
-    return max(min(sequence.draft_room(limits), len(sequence.tables[0]) * limits.block_size - len(sequence.tokens)), 0)
+    return max(min(sequence.draft_room(limits), len(sequence.tables[0]) * limits.block_size - sequence.length), 0)
 
 
 def _block_tables(plan: Plan) -> Ints:

@@ -1,14 +1,25 @@
 """The KV blocks of one cache group: who holds them, and which free ones are still worth keeping."""
 
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.batch import Ints
+
+NO_BLOCK = -1  # stands in a table for a block that is not cached, or has fallen behind the attention window
 _IDLE_TAILS = 64  # each round of a beam search leaves some behind, and needs them only until the next
 
 
 class BlockPool:
+    """Holders are counted in an array, so that sharing or leaving a long prefix costs no Python for each block."""
+
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders: dict[int, int] = {}
+        self.free = size  # blocks that nobody holds
+        self._holders = np.zeros(size, np.int32)
         self._blank: list[int] = []
         self._untouched = 0  # blocks from here on have never been used, and so take no memory yet
         # Cached and unheld, least recently used first. A tail is a block that was published only in part.
@@ -18,15 +29,15 @@ class BlockPool:
         self._digests: dict[int, list[bytes]] = {}
         self._full: set[int] = set()
 
-    @property
-    def free(self) -> int:
-        return self.size - len(self._holders)
+    def find(self, digest: bytes) -> int:
+        return self._by_digest.get(digest, NO_BLOCK)
 
-    def is_held(self, block: int) -> bool:
-        return block in self._holders
+    def find_all(self, digests: Iterable[bytes]) -> Iterator[int]:
+        return map(self._by_digest.get, digests, repeat(NO_BLOCK))
 
-    def find(self, digest: bytes) -> int | None:
-        return self._by_digest.get(digest)
+    def are_held(self, table: Sequence[int]) -> NDArray[np.bool_]:
+        blocks = np.array(table, np.int32)
+        return np.asarray((blocks != NO_BLOCK) & (self._holders[blocks] > 0))
 
     def take(self) -> int:
         """A block to write to."""
@@ -35,20 +46,23 @@ class BlockPool:
         elif self._untouched < self.size and len(self._idle_tails) <= _IDLE_TAILS:
             block = self._untouched
             self._untouched += 1
-        else:
+        else:  # evict a cached block; idle tails go first once there are too many
             tail_first = len(self._idle_tails) > _IDLE_TAILS or not self._idle
             block, _ = (self._idle_tails if tail_first else self._idle).popitem(last=False)
             self._full.discard(block)
             for digest in self._digests.pop(block):
                 del self._by_digest[digest]
         self._holders[block] = 1
+        self.free -= 1
         return block
 
-    def hold(self, block: int) -> None:
-        """Share a block that `find` gave."""
-        self._idle.pop(block, None)
-        self._idle_tails.pop(block, None)
-        self._holders[block] = self._holders.get(block, 0) + 1
+    def hold(self, table: Sequence[int]) -> None:
+        """Share blocks that `find` gave."""
+        blocks = _present(table)
+        for block in blocks[self._holders[blocks] == 0].tolist():
+            del (self._idle if block in self._full else self._idle_tails)[block]
+            self.free -= 1
+        self._holders[blocks] += 1
 
     def publish(self, block: int, digest: bytes, *, full: bool = True) -> None:
         """Offer a block, or as much of it as `digest` covers, to later sequences that begin with the same tokens."""
@@ -58,12 +72,18 @@ class BlockPool:
             if full:
                 self._full.add(block)
 
-    def release(self, block: int) -> None:
-        self._holders[block] -= 1
-        if self._holders[block]:
-            return
-        del self._holders[block]
-        if block in self._digests:
-            (self._idle if block in self._full else self._idle_tails)[block] = None
-        else:
-            self._blank.append(block)
+    def release(self, table: Sequence[int]) -> None:
+        """Of the blocks that this frees, the first is evicted first."""
+        blocks = _present(table)
+        self._holders[blocks] -= 1
+        for block in blocks[self._holders[blocks] == 0].tolist():
+            self.free += 1
+            if block in self._digests:
+                (self._idle if block in self._full else self._idle_tails)[block] = None
+            else:
+                self._blank.append(block)
+
+
+def _present(table: Sequence[int]) -> Ints:
+    blocks = np.array(table, np.int32)
+    return np.asarray(blocks[blocks != NO_BLOCK])

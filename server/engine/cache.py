@@ -8,10 +8,8 @@ from collections.abc import Iterator
 from hashlib import blake2b
 
 from ...backends import CacheGroup, Limits
-from .blocks import BlockPool
-from .sequence import Sequence
-
-NO_BLOCK = -1  # stands in a table for a block that has fallen behind the attention window
+from .blocks import NO_BLOCK, BlockPool
+from .sequence import Sequence, Shortage
 
 
 class _Group:
@@ -28,13 +26,20 @@ class _Group:
     def resumable(self, digests: list[bytes]) -> Iterator[int]:
         """Each count of leading blocks that can be skipped, because all that is visible after them is cached."""
         run_start = 0
-        for count, digest in enumerate(digests, 1):
-            if self.pool.find(digest) is None:
+        for count, block in enumerate(self.pool.find_all(digests), 1):
+            if block == NO_BLOCK:
                 if count <= self._sink_blocks or not self._window:
                     return
                 run_start = count
-            elif run_start <= self.behind(count * self._block_size).stop:
+            elif not run_start or run_start <= self.behind(count * self._block_size).stop:
                 yield count
+
+    def found(self, digests: list[bytes], cached: int) -> "array[int]":
+        """The table of a sequence that skips `cached` tokens, whose full blocks have these digests."""
+        table = array("i", self.pool.find_all(digests))
+        behind = self.behind(cached)
+        table[behind.start : behind.stop] = array("i", [NO_BLOCK]) * len(behind)
+        return table
 
 
 class Cache:
@@ -61,8 +66,8 @@ class Cache:
             tail = self._tail_digest(sequence, sequence.skippable)
             # The copy needs a block beside its source, and a sequence that is short of room must manage without.
             if all(
-                group.pool.find(tail) is not None
-                and group.pool.free > self._wanted(group, sequence, sequence.skippable)
+                group.pool.find(tail) != NO_BLOCK
+                and group.pool.free > self._wanted(group, sequence, sequence.skippable, digests)
                 for group in self._groups
             ):
                 return sequence.skippable
@@ -76,18 +81,33 @@ class Cache:
             digests.append(self._tail_digest(sequence, shared))
         return digests
 
+    def still_lacks_room(self, sequence: Sequence) -> bool:
+        """Whether what made `attach` refuse the sequence still holds. It does not walk the sequence's blocks.
+
+        That ends once enough blocks are free, or once a running sequence holds more of its prefix.
+        """
+        if (shortage := sequence.shortage) is None:
+            return False
+        pool = self._groups[shortage.group].pool
+        shares_more = shortage.unshared is not None and pool.are_held([pool.find(shortage.unshared)]).item()
+        return pool.free < shortage.wanted and not shares_more
+
     def attach(self, sequence: Sequence, cached: int) -> bool:
         """Give a sequence its cached prefix, unless the rest of its tokens would not fit beside the others."""
         whole, rest = divmod(cached, self._block_size)
-        if any(self._wanted(group, sequence, cached) > group.pool.free for group in self._groups):
-            return False
-        sequence.tables, sequence.computed = [self._found(group, sequence, cached) for group in self._groups], cached
+        digests = self._digests(sequence, range(whole))
+        for number, group in enumerate(self._groups):
+            if (wanted := self._wanted(group, sequence, cached, digests)) > group.pool.free:
+                sequence.shortage = Shortage(number, wanted, self._first_unshared(group, sequence, cached))
+                return False
+        sequence.shortage = None
+        sequence.computed = cached
+        sequence.tables = [group.found(digests, cached) for group in self._groups]
         for number, (group, table) in enumerate(zip(self._groups, sequence.tables, strict=True)):
-            for block in table:
-                if block != NO_BLOCK:
-                    group.pool.hold(block)
-            if rest and (source := group.pool.find(self._tail_digest(sequence, cached))) is not None:
-                group.pool.hold(source)
+            group.pool.hold(table)
+            if rest:
+                source = group.pool.find(self._tail_digest(sequence, cached))
+                group.pool.hold([source])
                 table.append(group.pool.take())
                 self._copies.append((number, source, table[whole]))
         return True
@@ -96,7 +116,7 @@ class Cache:
         """Group, source and target of each copy that must precede the step now planned."""
         copies, self._copies = self._copies, []
         for number, source, _ in copies:
-            self._groups[number].pool.release(source)
+            self._groups[number].pool.release([source])
         return copies
 
     def grow(self, sequence: Sequence, count: int) -> bool:
@@ -117,34 +137,34 @@ class Cache:
         before, sequence.computed = sequence.computed, computed
         size = self._block_size
         if before // size == computed // size and before >= sequence.job.shared_tokens and not self._windowed:
-            return  # as for most tokens
+            return  # the usual case in decoding: there is nothing to publish or give back
         digests = self.completed_by(sequence, before, computed)
         for group, table in zip(self._groups, sequence.tables, strict=True):
             for index, digest in enumerate(digests, before // size):
                 full = index < computed // size
                 group.pool.publish(table[index if full else sequence.job.shared_tokens // size], digest, full=full)
             for index in range(group.behind(before).stop, group.behind(computed).stop):
-                group.pool.release(table[index])
+                group.pool.release([table[index]])
                 table[index] = NO_BLOCK
 
     def release(self, sequence: Sequence) -> None:
         for group, table in zip(self._groups, sequence.tables, strict=True):
-            for block in reversed(table):  # so that a prefix outlives its continuations
-                if block != NO_BLOCK:
-                    group.pool.release(block)
+            group.pool.release(table[::-1])  # so that a prefix outlives its continuations
         sequence.tables, sequence.computed = [], 0
 
-    def _found(self, group: _Group, sequence: Sequence, cached: int) -> "array[int]":
-        behind, digests = group.behind(cached), sequence.digests[: cached // self._block_size]
-        found = (None if index in behind else group.pool.find(digest) for index, digest in enumerate(digests))
-        return array("i", (NO_BLOCK if block is None else block for block in found))
-
-    def _wanted(self, group: _Group, sequence: Sequence, cached: int) -> int:
+    def _wanted(self, group: _Group, sequence: Sequence, cached: int, digests: list[bytes]) -> int:
         """The free blocks that reading the rest of the sequence takes. Under a window, some come back on the way."""
-        length = len(sequence.tokens)
-        given_back = len(group.behind(max(length - self._max_chunk - self._block_size, cached)))
-        at_once = min(self._blocks_for(length) - given_back, group.pool.size)
-        return at_once - sum(map(group.pool.is_held, self._found(group, sequence, cached)))
+        given_back = len(group.behind(max(sequence.length - self._max_chunk - self._block_size, cached)))
+        at_once = min(self._blocks_for(sequence.length) - given_back, group.pool.size)
+        return at_once - int(group.pool.are_held(group.found(digests, cached)).sum())
+
+    def _first_unshared(self, group: _Group, sequence: Sequence, cached: int) -> bytes | None:
+        """The digest of the first block that the sequence needs, could share, and finds held by nobody."""
+        digests = self._digests(sequence, range(sequence.skippable // self._block_size))
+        unshared = ~group.pool.are_held(group.found(digests, cached))
+        behind = group.behind(cached)
+        unshared[behind.start : behind.stop] = False
+        return digests[unshared.argmax()] if unshared.any() else None
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
@@ -153,23 +173,27 @@ class Cache:
         """A block's digest covers the salt, the adapter, and every token up to the block's end."""
         if not (blocks and self._shares):
             return []
-        for index in range(len(sequence.digests), blocks.stop):
-            sequence.digests.append(self._chained(sequence, index, (index + 1) * self._block_size))
-        return sequence.digests[blocks.start : blocks.stop]
+        size, shared, own = self._block_size, sequence.prompt.digests, sequence.digests
+        split = sequence.prompt_length // size
+        if (known := len(shared) + len(own)) < blocks.stop:
+            parent = (own or shared or [sequence.prompt.root])[-1]
+            digests = _chain(parent, sequence.tokens(known * size, blocks.stop * size), size)
+            in_prompt = max(split - known, 0)
+            shared += digests[:in_prompt]
+            own += digests[in_prompt:]
+        return shared[blocks.start : blocks.stop] + own[max(blocks.start - split, 0) : max(blocks.stop - split, 0)]
 
     def _tail_digest(self, sequence: Sequence, tokens: int) -> bytes:
-        self._digests(sequence, range(tokens // self._block_size))
-        return self._chained(sequence, tokens // self._block_size, tokens)
-
-    def _chained(self, sequence: Sequence, index: int, end: int) -> bytes:
-        job = sequence.job
-        parent = (
-            sequence.digests[index - 1]
-            if index
-            else _digest(_digest(job.adapter.digest) + job.cache_salt.encode(), b"root")
-        )
-        return _digest(parent + sequence.tokens[index * self._block_size : end].tobytes())
+        whole = tokens // self._block_size
+        parent = self._digests(sequence, range(whole - 1, whole))[0] if whole else sequence.prompt.root
+        return _chain(parent, sequence.tokens(whole * self._block_size, tokens), self._block_size)[0]
 
 
-def _digest(data: bytes, kind: bytes = b"") -> bytes:
-    return blake2b(data, digest_size=32, person=kind).digest()
+def _chain(digest: bytes, tokens: "array[int]", block_size: int) -> list[bytes]:
+    """The digest of each block of `tokens`, which follow the block that has `digest`."""
+    data, width = tokens.tobytes(), block_size * tokens.itemsize
+    digests = []
+    for start in range(0, len(data), width):
+        digest = blake2b(digest + data[start : start + width], digest_size=32).digest()
+        digests.append(digest)
+    return digests

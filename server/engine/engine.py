@@ -12,7 +12,7 @@ from .batching import build_batch
 from .delivery import Delivery
 from .job import Job, JobError, StoppedError
 from .scheduler import Plan, Scheduler
-from .sequence import Sequence
+from .sequence import Prompt, Sequence
 from .stream import Stream
 
 logger = logging.getLogger(__name__)
@@ -22,11 +22,12 @@ class Engine:
     def __init__(self, backend: Backend, limits: Limits, end_ids: frozenset[int]) -> None:
         self.limits = limits
         self.scheduler = Scheduler(limits, self._seat, self._unseat)
-        self._backend, self.end_ids = backend, end_ids
+        self.end_ids = end_ids
+        self._backend = backend
         self._slots = SlotBuffer.allocate(limits.max_num_seqs, limits.max_model_len)
         self._changed_slots: set[int] = set()
         self._ended: list[Sequence] = []  # they keep their slots and blocks until no step is in flight
-        self._streams: set[Stream] = set()
+        self._unfinished: dict[Stream, dict[int, Sequence]] = {}  # of each open stream, by index
         self._delivery = Delivery()
         self._work = asyncio.Event()
         self._stopped: str | None = None
@@ -36,18 +37,26 @@ class Engine:
         """Leaving the scope aborts whatever has not finished."""
         if self._stopped is not None:
             raise StoppedError(self._stopped)
-        stream = kind(len(jobs), lambda index: self._end(sequences[index]))
-        sequences = [Sequence(job, stream, index, self.end_ids) for index, job in enumerate(jobs)]
-        for sequence in sequences:
-            self.scheduler.waiting.push(sequence)
-        self._streams.add(stream)
+        sequences: dict[int, Sequence] = {}
+
+        def abort(index: int) -> None:
+            if index in sequences:
+                self._end(sequences[index])
+
+        stream = kind(len(jobs), abort)
+        prompts = {Prompt.key(job): Prompt(job) for job in jobs}
+        for index, job in enumerate(jobs):
+            sequences[index] = Sequence(job, prompts[Prompt.key(job)], stream, index, self.end_ids)
+            self.scheduler.waiting.push(sequences[index])
+        del prompts  # each is freed with its last sequence
+        self._unfinished[stream] = sequences
         self._work.set()
         try:
             yield stream
         finally:
-            self._streams.remove(stream)
-            while sequences:
-                self._end(sequences.pop())
+            for index in list(sequences):
+                abort(index)
+            del self._unfinished[stream]
 
     async def run(self) -> None:
         """Serve until cancelled, or until the backend fails for good. Either way, open streams get an error."""
@@ -67,7 +76,7 @@ class Engine:
             raise
         finally:
             self._stopped = reason
-            for stream in self._streams:
+            for stream in self._unfinished:
                 stream.fail(StoppedError(reason))
                 stream.wake()
 
@@ -96,18 +105,23 @@ class Engine:
             self._delivery.with_news.add(sequence.stream)
             self._end(sequence)
             return
-        sequence.prompt_logprobs += result.prompt_logprobs
+        if result.prompt_logprobs:
+            sequence.prompt_logprobs += result.prompt_logprobs
+            sequence.scored += len(result.prompt_logprobs)
         computed = sequence.computed + count
         if result.tokens or result.finish_reason:
             self._report(sequence, result)
-            computed = max(len(sequence.tokens) - 1, sequence.computed)
+            computed = max(sequence.length - 1, sequence.computed)
+        elif result.deferred:
+            computed -= 1  # so that the next step runs its last token again, and draws from it
         self.scheduler.cache.advance(sequence, computed)
 
     def _report(self, sequence: Sequence, result: SlotResult) -> None:
         output = sequence.stream.output(sequence.index)
         output.cached_tokens = sequence.cached_tokens or 0
-        if not sequence.output_length:
+        if not sequence.output:
             output.prompt_logprobs = sequence.prompt_logprobs
+            sequence.prompt_logprobs = []
         finish_reason: FinishReason | None = None if sequence.job.params.max_tokens else "length"
         taken = 0
         while finish_reason is None and taken < len(result.tokens):
@@ -125,16 +139,17 @@ class Engine:
             sequence.stream.finished()
 
     def _append(self, sequence: Sequence, token: int) -> FinishReason | None:
-        sequence.tokens.append(token)
+        sequence.output.append(token)
+        sequence.length += 1
         self._slots.append(sequence.slot, token)
-        params, length = sequence.job.params, sequence.output_length
         if token in sequence.stop_ids:
             return "stop"
-        return "length" if length == params.max_tokens else None
+        return "length" if len(sequence.output) == sequence.job.params.max_tokens else None
 
     def _end(self, sequence: Sequence) -> None:
         if not sequence.ended:
             sequence.ended = True
+            del self._unfinished[sequence.stream][sequence.index]
             self._ended.append(sequence)
             self._work.set()
 
@@ -143,10 +158,11 @@ class Engine:
         self._slots.assign(
             slot,
             job.params,
-            sequence.tokens,
+            sequence.tokens(0, sequence.length),
             prompt_length=sequence.prompt_length,
             end_ids=self.end_ids,
             choice=job.choice,
+            drawn_seed=sequence.drawn_seed,
         )
         self._slots.adapter[slot] = job.adapter.number
         self._slots.preempted[slot] = sequence.cached_tokens is not None

@@ -24,7 +24,7 @@ MAX_ADAPTERS = 64
 class Job:
     """One sequence to generate, already checked against the backend's limits."""
 
-    prompt: Sequence[int]
+    prompt: Sequence[int]  # never changed; jobs submitted together with the same object share its digests
     params: SamplingParams
     choice: int = 0  # tells apart the noise of jobs that share a seed
     priority: int = 0  # lowest first

@@ -9,6 +9,10 @@ from .waiting import WaitingQueue
 
 Plan = dict[Sequence, int]  # how many tokens of each sequence a step computes
 
+# Admitting a sequence takes time on the event loop for each of its tokens, cached or not. Past this many, the rest
+# wait for the next step.
+_ADMITTED_TOKENS = 2**16
+
 
 class Scheduler:
     """A sequence is admitted only while a step has tokens to spare. So every running sequence advances at every
@@ -28,19 +32,21 @@ class Scheduler:
     def schedule(self) -> Plan:
         plan: Plan = {}
         budget = self._limits.max_num_batched_tokens
+        preempted = False
         for sequence in list(self.running.values()):
-            count = min(len(sequence.tokens) - sequence.computed, budget)
+            count = min(sequence.length - sequence.computed, budget)
             while sequence.slot != NO_SLOT and not self.cache.grow(sequence, count):
                 budget += plan.pop(self._preempt(), 0)
+                preempted = True
             if sequence.slot != NO_SLOT:
                 plan[sequence] = count
                 budget -= count
-        if self.waiting and self._free_slots and budget:
+        # Budget that a preemption gave back is not spare: a half-read prompt may have had its share already.
+        if not (preempted and plan) and self._can_admit(budget):
             self._admit(plan, budget)
-        for sequence, count in plan.items() if self._limits.lookahead else ():
-            self.cache.grow(
-                sequence, count + sequence.draft_room(self._limits)
-            )  # if there is room; drafts can do without
+        if self._limits.lookahead:
+            for sequence, count in plan.items():  # where this finds no room, the backend drafts less
+                self.cache.grow(sequence, count + sequence.draft_room(self._limits))
         return plan
 
     def remove(self, sequence: Sequence) -> None:
@@ -49,15 +55,21 @@ class Scheduler:
         else:
             self._vacate(sequence)
 
+    def _can_admit(self, budget: int) -> bool:
+        return bool(budget and self.waiting and self._free_slots) and not self.cache.still_lacks_room(
+            self.waiting.peek()
+        )
+
     def _admit(self, plan: Plan, budget: int) -> None:
         filling = {digest for sequence, count in plan.items() for digest in self._filled_by(sequence, count)}
-        while budget and self.waiting and self._free_slots:
+        admitted_tokens = 0
+        while admitted_tokens < _ADMITTED_TOKENS and self._can_admit(budget):
             sequence = self.waiting.peek()
             cached = self.cache.cached_prefix(sequence)
             if filling.intersection(self.cache.completed_by(sequence, cached, sequence.skippable)):
                 return  # one step from now, more of its prompt will be cached
-            count = min(len(sequence.tokens) - cached, budget)
-            if (self._limits.whole_prompts and count < len(sequence.tokens)) or not self.cache.attach(sequence, cached):
+            count = min(sequence.length - cached, budget)
+            if (self._limits.whole_prompts and count < sequence.length) or not self.cache.attach(sequence, cached):
                 return
             if not self.cache.grow(sequence, count):
                 self.cache.release(sequence)
@@ -68,6 +80,7 @@ class Scheduler:
             self._seat(sequence)
             plan[sequence] = count
             budget -= count
+            admitted_tokens += sequence.length
             filling.update(self._filled_by(sequence, count))
 
     def _filled_by(self, sequence: Sequence, count: int) -> list[bytes]:

@@ -1,6 +1,10 @@
 """A job's progress through the engine."""
 
+import secrets
 from array import array
+from functools import cached_property
+from hashlib import blake2b
+from typing import NamedTuple
 
 from ...backends import Limits
 from ...sampling import TokenLogprobs
@@ -10,35 +14,82 @@ from .stream import Stream
 NO_SLOT = -1
 
 
+class Prompt:
+    """What a prompt's choices share, so that it is converted and hashed once, and only when it is first needed."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.digests: list[bytes] = [] if job.digests is None else job.digests  # of full blocks, as far as needed
+
+    @staticmethod
+    def key(job: Job) -> object:
+        """Equal for jobs that can share one."""
+        return id(job.prompt), id(job.digests), job.cache_salt, job.adapter.digest
+
+    @cached_property
+    def tokens(self) -> "array[int]":
+        given = self._job.prompt
+        return given if isinstance(given, array) and given.typecode == "i" else array("i", given)
+
+    @cached_property
+    def root(self) -> bytes:
+        """The digest that comes before the first block's."""
+        adapter = blake2b(self._job.adapter.digest, digest_size=32).digest()
+        return blake2b(adapter + self._job.cache_salt.encode(), digest_size=32, person=b"root").digest()
+
+
+class Shortage(NamedTuple):
+    """Why a sequence did not fit in the cache."""
+
+    group: int
+    wanted: int  # free blocks
+    unshared: bytes | None  # the digest of its first block that no running sequence held
+
+
 class Sequence:
-    def __init__(self, job: Job, stream: Stream, index: int, end_ids: frozenset[int]) -> None:
-        self.job, self.stream, self.index = job, stream, index
+    def __init__(self, job: Job, prompt: Prompt, stream: Stream, index: int, end_ids: frozenset[int]) -> None:
+        self.job = job
+        self.prompt = prompt
+        self.stream = stream
+        self.index = index
         self.stop_ids = job.params.stop_ids(end_ids)
-        self.tokens = array("i", job.prompt)  # the prompt, then the output
+        self.output = array("i")
         self.prompt_length = len(job.prompt)
+        self.length = self.prompt_length  # of the prompt and the output
         self.computed = 0  # leading tokens whose keys and values are cached
         self.cached_tokens: int | None = None  # what the prefix cache gave at the first admission
-        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.scored = 0  # prompt tokens that have their logprob
+        self.prompt_logprobs: list[TokenLogprobs] = []  # until the first output takes them
         self.cumulative_logprob = 0.0
         self.slot = NO_SLOT
         self.tables: list[array[int]] = []  # for each cache group, a block for each block of tokens
-        self.digests: list[bytes] = [] if job.digests is None else job.digests  # of full blocks, as far as needed
+        self.digests: list[bytes] = []  # of the full blocks after the prompt's, as far as needed
+        self.shortage: Shortage | None = None
         self.ended = False
 
-    @property
-    def output_length(self) -> int:
-        return len(self.tokens) - self.prompt_length
+    @cached_property
+    def drawn_seed(self) -> int:
+        """For a job without a seed. It is drawn once, so a preemption does not change the noise."""
+        return secrets.randbits(64)
+
+    def tokens(self, start: int, end: int) -> "array[int]":
+        """A slice of the prompt followed by the output."""
+        split = self.prompt_length
+        if start >= split:
+            return self.output[start - split : end - split]
+        tokens = self.prompt.tokens[start:end]
+        return tokens if end <= split else tokens + self.output[: end - split]
 
     def draft_room(self, limits: Limits) -> int:
         """How many draft tokens could follow the next one."""
-        return max(min(limits.lookahead, self.job.params.max_tokens - self.output_length - 1), 0)
+        return max(min(limits.lookahead, self.job.params.max_tokens - len(self.output) - 1), 0)
 
     @property
     def unscored(self) -> range:
         """The positions whose logits are still needed for the logprob of the prompt token after them."""
-        return range(len(self.prompt_logprobs), self.prompt_length - 1) if self.job.params.prompt_logprobs else range(0)
+        return range(self.scored, self.prompt_length - 1) if self.job.params.prompt_logprobs else range(0)
 
     @property
     def skippable(self) -> int:
         """How many leading tokens may come from the cache: those whose logits nobody needs."""
-        return self.unscored.start if self.unscored else len(self.tokens) - 1
+        return self.unscored.start if self.unscored else self.length - 1

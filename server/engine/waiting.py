@@ -1,13 +1,17 @@
 """The sequences that wait for a slot: lowest priority value first, and within it each caller in turn."""
 
-from collections import OrderedDict, deque
+from bisect import bisect_left, insort
+from collections import OrderedDict
 
 from .sequence import Sequence
+
+_Line = OrderedDict[Sequence, None]  # unlike a deque, it can be left from the middle without a search
 
 
 class WaitingQueue:
     def __init__(self) -> None:
-        self._priorities: dict[int, OrderedDict[str, deque[Sequence]]] = {}
+        self._callers: dict[int, OrderedDict[str, _Line]] = {}  # by priority
+        self._priorities: list[int] = []  # its keys, sorted
         self._count = 0
 
     def __len__(self) -> int:
@@ -16,35 +20,40 @@ class WaitingQueue:
     def push(self, sequence: Sequence) -> None:
         if sequence.job.resumes:
             self.push_front(sequence)
-            return
-        self._line_of(sequence).append(sequence)
-        self._count += 1
+        else:
+            self._join(sequence)
 
     def push_front(self, sequence: Sequence) -> None:
-        self._line_of(sequence).appendleft(sequence)
-        self._priorities[sequence.job.priority].move_to_end(sequence.job.caller, last=False)
-        self._count += 1
+        self._join(sequence).move_to_end(sequence, last=False)
+        self._callers[sequence.job.priority].move_to_end(sequence.job.caller, last=False)
 
     def peek(self) -> Sequence:
-        return next(iter(self._priorities[min(self._priorities)].values()))[0]
+        line = next(iter(self._callers[self._priorities[0]].values()))
+        return next(iter(line))
 
     def pop(self) -> None:
         """Take out the sequence that `peek` gives, and pass the turn on."""
         sequence = self.peek()
-        self._priorities[sequence.job.priority].move_to_end(sequence.job.caller)
+        self._callers[sequence.job.priority].move_to_end(sequence.job.caller)
         self.remove(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         job = sequence.job
-        callers = self._priorities[job.priority]
-        callers[job.caller].remove(sequence)
+        callers = self._callers[job.priority]
+        del callers[job.caller][sequence]
         self._count -= 1
         if not callers[job.caller]:
             del callers[job.caller]
         if not callers:
-            del self._priorities[job.priority]
+            del self._callers[job.priority]
+            del self._priorities[bisect_left(self._priorities, job.priority)]
 
-    def _line_of(self, sequence: Sequence) -> deque[Sequence]:
-        return self._priorities.setdefault(sequence.job.priority, OrderedDict()).setdefault(
-            sequence.job.caller, deque()
-        )
+    def _join(self, sequence: Sequence) -> _Line:
+        job = sequence.job
+        if job.priority not in self._callers:
+            self._callers[job.priority] = OrderedDict()
+            insort(self._priorities, job.priority)
+        line = self._callers[job.priority].setdefault(job.caller, OrderedDict())
+        line[sequence] = None
+        self._count += 1
+        return line

@@ -1,4 +1,4 @@
-"""Random arrivals, aborts and cache pressure, against a backend that audits every step."""
+"""Random arrivals, aborts, deferred draws and cache pressure, against a backend that audits every step."""
 
 import asyncio
 import random
@@ -45,6 +45,9 @@ async def run_scenario(seed):
         sequences=rng.choice([1, 3, 6, 6]),
         budget=rng.choice([1, 2, 5, 16, 64]),
     )
+    if seed % 3 == 0:
+        delays = random.Random(seed)
+        backend.defers = lambda slot: delays.random() < 0.3
     context = backend.limits.max_model_len
     stems = [rng.choices(range(VOCABULARY), k=context) for _ in range(2)]
 

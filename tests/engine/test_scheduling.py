@@ -11,7 +11,7 @@ from slotserve.server.engine.blocks import BlockPool
 from slotserve.server.engine.delivery import Delivery
 from tests.support.engines import complete, generate, running_engine
 from tests.support.http import until
-from tests.support.ledger import LedgerBackend
+from tests.support.ledger import LedgerBackend, expected_output
 
 
 def job(prompt=(1, 2, 3), max_tokens=2, **fields):
@@ -77,8 +77,7 @@ def test_a_freed_block_is_reused_before_a_new_page_is_touched():
     for _ in range(50):
         blocks = [pool.take(), pool.take()]
         assert sorted(blocks) == [0, 1]
-        for block in blocks:
-            pool.release(block)
+        pool.release(blocks)
 
 
 class FailsOnce(LedgerBackend):
@@ -135,3 +134,30 @@ async def test_a_step_gets_a_head_start_on_the_readers_unless_it_is_short(monkey
         delivery.step_launched()
     assert reader.wake.called == at_once
     await until(lambda: reader.wake.called)
+
+
+@pytest.mark.parametrize("blocks", range(38, 42))  # so that the cache runs out at each sequence in turn
+async def test_budget_that_a_preemption_gives_back_admits_nobody_behind_a_half_read_prompt(blocks):
+    backend = LedgerBackend(blocks=blocks, block_size=1, budget=4)
+    jobs = [job([1], 30, priority=2), job([2], 30), job([3] * 30, 1), job([4], 5, priority=1)]
+    async with running_engine(backend) as engine:
+        with engine.submit(jobs[:2]) as first:
+            await anext(first)
+            outputs = await asyncio.gather(*(complete(engine, later) for later in jobs[2:]))
+        assert engine.scheduler.preemptions > 0
+    assert [output.tokens for output in outputs] == [expected_output(one.prompt, one.params) for one in jobs[2:]]
+
+
+async def test_a_drawn_seed_outlasts_preemption():
+    class Recording(LedgerBackend):
+        async def step(self, batch, slots):
+            for slot in batch.changed_slots:
+                seats[slots.token_ids[slot, 0]].append((slots.seed[slot], slots.seeded[slot]))
+            return await super().step(batch, slots)
+
+    seats = {1: [], 2: []}
+    async with running_engine(Recording(blocks=10)) as engine:
+        await asyncio.gather(*(generate(engine, [token], max_tokens=35) for token in seats))
+    assert len(seats[2]) > 1
+    assert set(seats[2]) == {(seats[2][0][0], False)}
+    assert seats[1][0] != seats[2][0]

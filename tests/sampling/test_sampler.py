@@ -179,6 +179,21 @@ def test_a_program_can_add_a_processor():
     assert sample([random_row(random.Random(0), [])], processors=[only_four]).tokens == [4]
 
 
+@pytest.mark.parametrize("arrays", [NumpyArrays, Recording])
+def test_a_processor_reads_on_the_device_what_the_engine_last_wrote(arrays):
+    seen, slots, row = [], SlotBuffer.allocate(2, 8), np.array([1])
+    sampler = Sampler(arrays(), slots, [lambda logits, draws: seen.append(draws.device)])
+    for slot in range(2):
+        slots.assign(slot, SamplingParams(), [5])
+    sampler.sync(np.arange(2), row[:0], row[:0], row[:0])
+    slots.append(1, 6)
+    slots.cumulative_logprob[1] = -2.5
+    slots.finished[0] = True
+    sampler.sync(row[:0], row, np.array([1]), np.array([6]))
+    sampler.sample(np.zeros((1, VOCABULARY), np.float32), row, slots.length[row])
+    np.testing.assert_equal(seen[0].columns(), slots.columns())
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [

@@ -44,6 +44,7 @@ class LedgerBackend(Backend):
         self.cache = {}
         self.seated = set()
         self.batches = []
+        self.defers = lambda slot: False  # whether to put off this slot's draw
 
     @classmethod
     def probe(cls):
@@ -58,6 +59,8 @@ class LedgerBackend(Backend):
         assert self.seated.isdisjoint(batch.changed_slots), "a slot was reused before its release"
         self.seated.update(batch.changed_slots.tolist())
         assert self.seated == set(batch.slots.tolist()), "a running sequence was left out"
+        assert (batch.starts[1:] > batch.starts[:-1]).all(), "a running sequence did not advance"
+        assert set(batch.starts[1:-1] - 1) <= set(batch.draw_at), "a half-read prompt is not the newest sequence"
         rows = slots.token_ids.copy()
         await asyncio.sleep(0)
         assert (rows == slots.token_ids).all(), "a row changed while its step was in flight"
@@ -82,7 +85,9 @@ class LedgerBackend(Backend):
             self._check_visible(batch.block_tables[:, sequence], history)
             if index in batch.score_at:
                 results[slot].prompt_logprobs.append(TokenLogprobs(-position))
-            if index in batch.draw_at:
+            if index in batch.draw_at and self.defers(slot):
+                results[slot].deferred = True
+            elif index in batch.draw_at:
                 results[slot].tokens = [_next_token(history, slots.seed[slot], slots.top_k[slot])]
                 for _ in range(batch.lookahead[sequence] if len(batch.lookahead) else 0):  # drafts that are all right
                     history.append(results[slot].tokens[-1])

@@ -24,8 +24,8 @@ class Speculator:
         scratch = Scratch(slots, self._generator.seat(batch, slots))
         self._records.update(dict.fromkeys(batch.changed_slots.tolist(), _FIRST_GUESS))
         drawing = batch.token_sequences[batch.draw_at].tolist()
-        counts = self._worthwhile(batch, drawing)
-        # Where no draft is worth running, one token is still proposed, to learn for nothing whether it would have hit.
+        counts = self._worthwhile(batch, drawing, scratch.sampler.grammars.costly_slots())
+        # Where no draft is worth running, one token is still proposed. It is not run, but tells how often drafts hit.
         proposed = self._proposer.propose(batch, {sequence: count or 1 for sequence, count in counts.items()}, scratch)
         drafts = {
             sequence: usable
@@ -42,32 +42,36 @@ class Speculator:
         for sequence in drawing:
             slot, draft = batch.slots.item(sequence), drafts.get(sequence, [])
             accepted = next((i for i, token in enumerate(draft) if token != drawn.tokens[row + i]), len(draft))
-            take(results.setdefault(slot, SlotResult(slot)), drawn, range(row, row + accepted + 1))
-            if draft:
-                self._note(slot, accepted, min(accepted + 1, len(draft)))
-            elif proposed.get(sequence):
-                self._note(slot, proposed[sequence][0] == drawn.tokens[row], 1)
-            last_rows.append(row + accepted)
+            take(result := results.setdefault(slot, SlotResult(slot)), drawn, range(row, row + accepted + 1))
+            if result.tokens:
+                last_rows.append(row + len(result.tokens) - 1)
+                guesses = draft or proposed.get(sequence, [])[:1]
+                self._note(slot, [guess == token for guess, token in zip(guesses, result.tokens, strict=False)])
             row += len(draft) + 1
         self._proposer.observe(hidden, extended, last_rows, drawn.tokens, scratch)
         return list(results.values())
 
-    def _worthwhile(self, batch: Batch, drawing: list[int]) -> dict[int, int]:
-        """Draft lengths. The k-th token is kept with chance p**k, which must beat what its row of the batch costs."""
+    def _worthwhile(self, batch: Batch, drawing: list[int], costly: set[int]) -> dict[int, int]:
+        """Draft lengths. The k-th token is kept with chance p**k, which must beat what its row of the batch costs.
+
+        Slots whose grammar is `costly` get none, since they have a mask only for their next token.
+        """
         rows = len(batch.tokens)
         price = len(drawing) / (rows + self._rows_per_overhead) + self._proposer.cost
         counts, spare = {}, min(self._max_tokens - rows, self._generator.runner.max_logit_rows - len(drawing))
         for sequence in drawing:
-            if room := batch.lookahead.item(sequence):
-                hits, tries = self._records[batch.slots.item(sequence)]
+            slot, room = batch.slots.item(sequence), batch.lookahead.item(sequence)
+            if room and slot not in costly:
+                hits, tries = self._records[slot]
                 worth = math.log(min(price, 1)) / math.log(min(max(hits / tries, 0.01), 0.99))
                 counts[sequence] = min(int(worth), room, spare)
                 spare -= counts[sequence]
         return counts
 
-    def _note(self, slot: int, hits: int, tries: int) -> None:
-        old_hits, old_tries = self._records[slot]
-        self._records[slot] = (old_hits * _MEMORY + hits, old_tries * _MEMORY + tries)
+    def _note(self, slot: int, outcomes: list[bool]) -> None:
+        if outcomes:
+            hits, tries = self._records[slot]
+            self._records[slot] = (hits * _MEMORY + sum(outcomes), tries * _MEMORY + len(outcomes))
 
 
 def _before_any_stop(draft: list[int], slot: int, slots: HostSlots) -> list[int]:
@@ -76,6 +80,7 @@ def _before_any_stop(draft: list[int], slot: int, slots: HostSlots) -> list[int]
 
 
 def _with_drafts(batch: Batch, drafts: dict[int, list[int]]) -> Batch:
+    """The batch with each draft after its sequence's tokens, and a draw after each draft token."""
     extra = np.zeros(len(batch.slots), np.int32)
     extra[list(drafts)] = [len(draft) for draft in drafts.values()]
     starts = batch.starts + np.concatenate([[0], np.cumsum(extra)]).astype(np.int32)
