@@ -1,25 +1,43 @@
 """Beam search, as rounds of ordinary one-token jobs. The prefix cache is what lets beams share their blocks."""
 
-from collections.abc import Callable, Iterator
+import logging
+from array import array
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...sampling import SamplingParams, TokenLogprobs
+from ...sampling import InvalidParameterError, SamplingParams, TokenLogprobs
 from ...sampling.params import MAX_LOGPROBS
 from .engine import Engine
 from .job import Job, JobError
 from .stream import Stream
 
+logger = logging.getLogger(__name__)
+
 MAX_WIDTH = 16
-MAX_BEAM_TOKENS = 2**17  # beams times prompt tokens: each round walks all their blocks on the event loop
+MAX_BEAM_TOKENS = 2**17  # beams times prompt tokens: each round copies and walks them all on the event loop
+
+_Top = tuple[tuple[int, float], ...]  # as `TokenLogprobs.top`
+
+
+class _Step(NamedTuple):
+    """A token's logprobs, linked to those before it, so that extending a beam copies none."""
+
+    logprobs: TokenLogprobs
+    previous: "_Step | None"
 
 
 class _Beam(NamedTuple):
     logprob: float
-    tokens: tuple[int, ...]
-    steps: tuple[TokenLogprobs, ...]
+    tokens: "array[int]"  # the output so far
+    last_step: _Step | None
     digests: list[bytes]  # handed down, so that no round hashes the whole prompt again
+
+
+class _RoundParams(SamplingParams):
+    def __post_init__(self) -> None:
+        """Checks nothing: to see past the stop ids, a round may need more logprobs than a request can ask for."""
 
 
 @contextmanager
@@ -42,8 +60,15 @@ class _Round(Stream):
 
     def finished(self) -> None:
         self.unfinished -= 1
-        if not self.unfinished:
+        if self.unfinished:
+            return
+        try:
             self.search.end_round()
+        except InvalidParameterError as error:
+            self.fail(error)
+        except Exception as error:  # this runs inside the engine's loop, which must go on for the other requests
+            logger.exception("a round of a beam search failed")
+            self.fail(JobError(f"the beam search raised {type(error).__name__}; the server's log has the details"))
 
     def fail(self, error: Exception) -> None:
         self.search.stream.fail(error)
@@ -54,72 +79,115 @@ class _Search:
     """Follows transformers: a finished beam scores its logprob over length**penalty, and stopping is its heuristic."""
 
     def __init__(self, engine: Engine, job: Job, width: int, length_penalty: float, stream: Stream, first: int) -> None:
-        self._engine, self._job, self._width, self._length_penalty = engine, job, width, length_penalty
-        self.stream, self._first = stream, first
+        self.stream = stream
+        self._engine = engine
+        self._job = job
+        self._width = width
+        self._length_penalty = length_penalty
+        self._first = first  # the index of its best beam's output
+        self._prompt = array("i", job.prompt)
         self._stop_ids = job.params.stop_ids(engine.end_ids)
-        self._live, self._done = [_Beam(0.0, (), (), [])], list[_Beam]()
+        # This many of a beam's best tokens hold `width` that go on, whatever the model says. Fewer nearly always do.
+        self._ample = min(max(width + len(self._stop_ids), job.params.logprobs or 0), engine.limits.vocab_size)
+        self._asked = min(self._ample, MAX_LOGPROBS)
+        self._live = [_Beam(0.0, array("i"), None, [])]
+        self._done: list[_Beam] = []
         self._scope = ExitStack()
-        self._cached_tokens = 0
-        self.close: Callable[[], None] = self._scope.close
+        self._cached_tokens: int | None = None  # known once the first round has ended
+
+    def close(self) -> None:
+        self._scope.close()
 
     def start_round(self) -> None:
-        job, first = self._job, not self._live[0].tokens
-        candidates = min(max(self._width + len(self._stop_ids), job.params.logprobs or 0), MAX_LOGPROBS)
-        params = SamplingParams(max_tokens=1, temperature=0, logprobs=candidates)
-        prompts = [[*job.prompt, *beam.tokens] for beam in self._live]
-        jobs = [
-            replace(
-                job, prompt=prompt, params=params, shared_tokens=len(prompt), resumes=not first, digests=beam.digests
-            )
-            for prompt, beam in zip(prompts, self._live, strict=True)
-        ]
+        first = self._cached_tokens is None
+        job = replace(
+            self._job,
+            params=_RoundParams(max_tokens=1, temperature=0, logprobs=self._asked),
+            shared_tokens=len(self._prompt) + len(self._live[0].tokens),
+            resumes=not first,
+        )
+        jobs = [replace(job, prompt=self._prompt + beam.tokens, digests=beam.digests) for beam in self._live]
         started = self._scope.enter_context(self._engine.submit(jobs, _Round))
         assert isinstance(started, _Round)
         self._round = started
-        self._round.search, self._round.unfinished = self, len(jobs)
+        started.search = self
+        started.unfinished = len(jobs)
         if first:
-            self._round.on_seated = lambda: [self.stream.on_seated() for _ in range(self._width)]
+            started.on_seated = self._seat_all
 
     def end_round(self) -> None:
         outputs = [self._round.output(index) for index in range(len(self._live))]
         self._scope.close()
-        params, length = self._job.params, len(self._live[0].tokens) + 1
-        self._cached_tokens = outputs[0].cached_tokens if length == 1 else self._cached_tokens
-        candidates = [
-            (beam.logprob + logprob, token, TokenLogprobs(logprob, output.logprobs[0].top[: params.logprobs]), beam)
-            for beam, output in zip(self._live, outputs, strict=True)
-            for token, logprob in output.logprobs[0].top
-            if length > params.min_tokens or token not in self._stop_ids
-        ]
-        self._live = []
-        for rank, (logprob, token, step, parent) in enumerate(sorted(candidates, key=lambda one: -one[0])):
-            ends = token in self._stop_ids or length == params.max_tokens
-            if rank < self._width or (not ends and len(self._live) < self._width):
-                (self._done if ends else self._live).append(
-                    _Beam(logprob, (*parent.tokens, token), (*parent.steps, step), list(parent.digests))
-                )
-        self._done = sorted(self._done, key=self._score, reverse=True)[: self._width]
-        hopeless = (
-            len(self._done) == self._width and self._live and self._score(self._live[0]) <= self._score(self._done[-1])
-        )
-        if self._live and not hopeless:
+        if self._cached_tokens is None:
+            self._cached_tokens = outputs[0].cached_tokens
+        tops = [output.logprobs[0].top for output in outputs]
+        if all(map(self._suffices, tops)):
+            self._extend(tops)
+        elif self._asked < self._ample:
+            self._asked = self._ample  # and the round is run again
+        else:
+            raise InvalidParameterError(
+                "stop_token_ids", "this backend gives too few logprobs for a beam search with so many stop_token_ids"
+            )
+        if self._live and not self._is_hopeless():
             self.start_round()
         else:
             self._report()
+
+    def _seat_all(self) -> None:
+        for _ in range(self._width):
+            self.stream.on_seated()
+
+    def _suffices(self, top: _Top) -> bool:
+        """Whether no token beyond these could be among the beams that go on."""
+        return len(top) >= self._ample or sum(token not in self._stop_ids for token, _ in top) >= self._width
+
+    def _extend(self, tops: list[_Top]) -> None:
+        """The best `width` candidates end or go on, and further ones fill the places of those that end."""
+        params, length = self._job.params, len(self._live[0].tokens) + 1
+        candidates = [
+            (parent.logprob + logprob, token, TokenLogprobs(logprob, top[: params.logprobs or 0]), parent)
+            for parent, top in zip(self._live, tops, strict=True)
+            for token, logprob in self._contenders(top, may_stop=length > params.min_tokens)
+        ]
+        self._live = []
+        for rank, (logprob, token, logprobs, parent) in enumerate(sorted(candidates, key=lambda one: -one[0])):
+            ends = token in self._stop_ids or length == params.max_tokens
+            if rank < self._width or (not ends and len(self._live) < self._width):
+                step = None if params.logprobs is None else _Step(logprobs, parent.last_step)
+                beam = _Beam(logprob, parent.tokens + array("i", [token]), step, [] if ends else list(parent.digests))
+                (self._done if ends else self._live).append(beam)
+        self._done = sorted(self._done, key=self._score, reverse=True)[: self._width]
+
+    def _contenders(self, top: _Top, *, may_stop: bool) -> list[tuple[int, float]]:
+        """Those of one beam's tokens that could be kept, best first. A stop id must be among its `width` best."""
+        best = [entry for entry in top[: self._width] if may_stop or entry[0] not in self._stop_ids]
+        return best + [entry for entry in top[self._width :] if entry[0] not in self._stop_ids][: self._width]
+
+    def _is_hopeless(self) -> bool:
+        return len(self._done) == self._width and self._score(self._live[0]) <= self._score(self._done[-1])
 
     def _score(self, beam: _Beam) -> float:
         return float(beam.logprob / len(beam.tokens) ** self._length_penalty)
 
     def _report(self) -> None:
+        if len(self._done) < self._width:
+            raise InvalidParameterError(
+                "n", f"n is {self._width}, and stop_token_ids and the token limits allow only {len(self._done)} beams"
+            )
         for index, beam in enumerate(self._done, self._first):
             output = self.stream.output(index)
-            output.tokens, output.cumulative_logprob, output.cached_tokens = (
-                list(beam.tokens),
-                beam.logprob,
-                self._cached_tokens,
-            )
-            output.logprobs = [] if self._job.params.logprobs is None else list(beam.steps)
+            output.tokens = beam.tokens.tolist()
+            output.cumulative_logprob = beam.logprob
+            output.cached_tokens = self._cached_tokens or 0
+            output.logprobs = _unlinked(beam.last_step)
             output.finish_reason = "stop" if beam.tokens[-1] in self._stop_ids else "length"
-        if len(self._done) < self._width:
-            self.stream.fail(JobError("too few tokens are allowed for a beam search of this width"))
         self.stream.wake()
+
+
+def _unlinked(step: _Step | None) -> list[TokenLogprobs]:
+    logprobs = []
+    while step is not None:
+        logprobs.append(step.logprobs)
+        step = step.previous
+    return logprobs[::-1]

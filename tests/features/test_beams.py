@@ -1,10 +1,11 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 import torch
 
-from slotserve.sampling import SamplingParams
-from slotserve.server.engine import Job
+from slotserve.sampling import InvalidParameterError, SamplingParams
+from slotserve.server.engine import Job, JobError
 from slotserve.server.engine.beams import search_beams
 from tests.support.checkpoints import FAMILIES, oracle_logprobs, save_tiny
 from tests.support.engines import cpu, generate, running_engine
@@ -45,6 +46,54 @@ async def test_beams_equal_transformers(tmp_path, backend, width, penalty, least
     for output in outputs:
         rows = oracle_logprobs(oracle, PROMPT + output.tokens)[len(PROMPT) - 1 : -1]
         assert output.cumulative_logprob == pytest.approx(rows[range(len(rows)), output.tokens].sum(), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("width", "stops", "least", "most"),
+    [(16, 5, 1, 1), (16, 256, 1, 1), (16, 256, 2, 4), (4, 200, 0, 5), (16, 30, 0, 3)],
+)
+async def test_beams_see_past_any_number_of_likely_stop_ids(tmp_path, backend, width, stops, least, most):
+    oracle = save_tiny(tmp_path, "llama", vocab_size=300)
+    ends = (-oracle_logprobs(oracle, PROMPT)[-1]).argsort()[:stops].tolist()
+    async with running_engine(backend(), tmp_path) as engine:
+        outputs = await beams(
+            engine, width, 2.0, max_tokens=most, min_tokens=least, stop_token_ids=frozenset(ends), logprobs=2
+        )
+    expected = oracle_beams(oracle, PROMPT, width, ends, max_new_tokens=most, min_new_tokens=least, length_penalty=2.0)
+    assert [output.tokens for output in outputs] == expected
+    for output in outputs:
+        assert [len(entry.top) for entry in output.logprobs] == [2] * len(output.tokens)
+
+
+async def test_more_beams_than_there_are_outputs_is_the_callers_fault(tmp_path):
+    save_tiny(tmp_path, "llama")
+    async with running_engine(cpu(), tmp_path) as engine:
+        params = {"max_tokens": 1, "min_tokens": 1, "stop_token_ids": frozenset(range(200))}
+        assert sorted(beam.tokens for beam in await beams(engine, 3, **params)) == [[200], [201], [202]]
+        with pytest.raises(InvalidParameterError, match="only 3 beams") as caught:
+            await beams(engine, 4, **params)
+    assert caught.value.param == "n"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda entry: [], JobError, "IndexError"),
+        (lambda entry: [entry._replace(top=entry.top[:2])], InvalidParameterError, "too few logprobs"),
+    ],
+)
+async def test_a_round_that_fails_ends_only_its_own_request(tmp_path, spoil, error, message):
+    class Spoiling(type(cpu())):
+        async def step(self, batch, slots):
+            results = await super().step(batch, slots)
+            return [replace(one, logprobs=spoil(one.logprobs[0])) if one.logprobs else one for one in results]
+
+    save_tiny(tmp_path, "llama")
+    async with running_engine(Spoiling(), tmp_path) as engine:
+        neighbour = asyncio.create_task(generate(engine, [1], max_tokens=30))
+        with pytest.raises(error, match=message):
+            await beams(engine, 4)
+        assert len((await neighbour).tokens) == 30
 
 
 class Counting(type(cpu())):
