@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # How long after its start a step still waits for costly masks.
 _WAIT_SECONDS = 0.002
-_IDLE_WAIT_SECONDS = 0.02  # where no row can go on without one; a new request waits this long too
+_IDLE_WAIT_SECONDS = 0.02  # where every sequence needs one; a new request waits this long too
 
 
 class Grammar(NamedTuple):
@@ -44,8 +44,7 @@ class GrammarMasks:
         self._grammars: WeakValueDictionary[int, SharedGrammar] = WeakValueDictionary()  # by the compiled one's id
         self._background = TurnTaker("slotserve-masks")
         self._awaited: dict[int, futures.Future[Mask | None]] = {}  # in the current step, by slot
-        self._all_await = False
-        self._started = 0.0
+        self._deadline = 0.0
 
     def seat(self, slots: Sequence[int], grammars: Mapping[int, Grammar]) -> None:
         """`slots` hold new sequences, and those in `grammars` are constrained. Forgets the sequences that have left."""
@@ -64,17 +63,13 @@ class GrammarMasks:
         """Begin the costly masks of the slots that will draw, in a step of so many `sequences`."""
         costly = self.costly_slots()
         self._awaited = {slot: self._followers[slot].request() for slot in drawing.tolist() if slot in costly}
-        self._all_await = len(self._awaited) == sequences
-        self._started = monotonic()
+        self._deadline = monotonic() + (_IDLE_WAIT_SECONDS if len(self._awaited) == sequences else _WAIT_SECONDS)
 
     def wait(self) -> list[int]:
         """Give the masks that `start_step` began a little time. Returns the slots that still have none."""
         if not self._awaited:
             return []
-        masks = self._awaited.values()
-        if self._all_await:
-            futures.wait(masks, self._started + _IDLE_WAIT_SECONDS - monotonic(), futures.FIRST_COMPLETED)
-        futures.wait(masks, self._started + _WAIT_SECONDS - monotonic())
+        futures.wait(self._awaited.values(), self._deadline - monotonic())
         return [slot for slot, mask in self._awaited.items() if not mask.done()]
 
     def apply(self, logits: Array, draws: Draws) -> tuple[dict[int, str], frozenset[int]]:
