@@ -1,9 +1,11 @@
 """The memory and processors that this process may use, container limits included."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
+import resource
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,16 @@ def free_memory(root: Path = Path("/")) -> int:
             if limit := _numbers(folder / limit_file):
                 used = sum(_numbers(folder / usage_file)) - _field(folder / "memory.stat", droppable)
                 amounts.append(max(limit[0] - used, 0))
+    for limit_kind, usage in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
+        if (most := resource.getrlimit(limit_kind)[0]) != resource.RLIM_INFINITY:  # as `ulimit -v` and `-d` set
+            amounts.append(max(most - _field(root / "proc/self/status", usage) * 1024, 0))
     return min(amounts)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, so a long request would leave its peak behind."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -45,7 +56,11 @@ def usable_cores(root: Path = Path("/")) -> int:
 def untouched(shape: Sequence[int], dtype: DTypeLike, *, huge_pages: bool = False) -> NDArray[Any]:
     """Page-aligned zeros that take memory only where they are written."""
     count = math.prod(shape)
-    memory = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), flags=mmap.MAP_PRIVATE)
+    size = max(count * np.dtype(dtype).itemsize, 1)
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot map {size / 2**20:.0f} MiB") from error
     with contextlib.suppress(AttributeError, OSError):  # advice that only some kernels take
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, dtype, count).reshape(shape)

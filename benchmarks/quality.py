@@ -67,7 +67,7 @@ def main() -> None:
     flags = parser.parse_args()
     folder = resolve_model(flags.model)
     tokenizer, sources = Tokenizer(folder), [file.read_text() for file in flags.text] if flags.text else texts()
-    pieces = [tokenizer.encoding(text).ids[:PIECE] for text in sources]
+    pieces = [tokenizer.encode(text).ids[:PIECE] for text in sources]
     exact = asyncio.run(logprobs(folder, pieces, *MODES["float32"]))
 
     def perplexity(results: list[np.ndarray]) -> float:

@@ -2,13 +2,13 @@
 
 import argparse
 import asyncio
-import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from .bench import command as bench
+from .logs import start_logging
 from .settings import ModelSettings, ServeSettings, VerifySettings, add_flags, read_settings
 
 
@@ -17,8 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     flags = _parser().parse_args(arguments)
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("slotserve").setLevel(logging.INFO)
+    log = start_logging()
 
     from ..backends import BackendError, StartupError
 
@@ -27,9 +26,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except argparse.ArgumentTypeError as error:
         flags.parser.error(str(error))
     except (StartupError, BackendError) as error:
-        sys.exit(f"slotserve: {error}")
+        log.put(f"slotserve: {error}")
+        sys.exit(1)
+    except MemoryError as error:
+        log.put(
+            f"slotserve: out of memory ({str(error) or 'an allocation failed'}); check the limits, such as `ulimit -v`"
+        )
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        log.flush()
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -5,24 +5,22 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 
-from aiohttp import web
-
-from ..backends import Backend, BackendError, StartupError
+from ..backends import Backend, BackendError, Capability
 from ..sampling import LogitsProcessor
-from .api.app import create_app
+from .api.listener import listen
 from .api.state import State
 from .engine import Engine
 from .loading import create_backend, locate
 from .service import Service
 from .service.adapters import Adapters
 from .settings import ServeSettings
+from .text.grammar_compiler import GrammarCompiler
 from .text.model_text import ModelText
 from .watchdog import WatchedBackend
 
 logger = logging.getLogger(__name__)
 
 _FAILURE_NOTICE_SECONDS = 2  # lets open streams get their error, and probes their 503
-_KEEP_ALIVE_SECONDS = 120  # longer than routers commonly keep an idle connection
 
 
 class Server:
@@ -46,9 +44,11 @@ class Server:
             name, backend = (type(given).__name__, given) if given else create_backend(self._settings)
             watched = WatchedBackend(backend, self._settings.stall_timeout)
             stack.push_async_callback(watched.close)
-            await self._listen(stack)
+            stack.callback(self.state.lanes.stop)
+            self.url = await listen(self.state, stack)
+            logger.info("listening on %s, and loading %s", self.url, self._settings.model)
             service = await self._load(name, watched)
-            stack.callback(service.close)
+            stack.push_async_callback(service.close)
             self._tasks = [asyncio.create_task(self._watch(work)) for work in (service.engine.run, watched.failure)]
             stack.push_async_callback(self._stop_engine)
             self.state.service = service
@@ -74,24 +74,6 @@ class Server:
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self.state.until_idle(), self._settings.drain_timeout)
 
-    async def _listen(self, stack: AsyncExitStack) -> None:
-        host, port = self._settings.host, self._settings.port
-        runner = web.AppRunner(
-            create_app(self.state),
-            handler_cancellation=True,
-            access_log=None,
-            shutdown_timeout=1,
-            keepalive_timeout=max(self._settings.client_timeout, _KEEP_ALIVE_SECONDS),
-        )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        try:
-            await web.TCPSite(runner, host, port, backlog=4096).start()
-        except OSError as error:
-            raise StartupError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
-        logger.info("listening on %s, and loading %s", self.url, self._settings.model)
-
     async def _load(self, backend_name: str, backend: WatchedBackend) -> Service:
         settings = self._settings
         config, text_folder = await locate(settings, backend.inner, self._processors)
@@ -106,11 +88,15 @@ class Server:
         )
         model_name = settings.served_model_name or settings.model
         engine = Engine(backend, limits, text.end_ids(limits.vocab_size))
+        grammars = GrammarCompiler(text.tokenizer)
+        if Capability.GRAMMAR in limits.capabilities:
+            grammars.load_vocabulary(limits.vocab_size, engine.end_ids)
         adapters = await asyncio.to_thread(Adapters, backend, config.adapters, settings.lora_dir)
         return Service(
             model_name=model_name,
             backend_name=backend_name,
             text=text,
+            grammars=grammars,
             engine=engine,
             metrics=self.state.metrics.attach(model_name, backend_name, engine, backend, lambda: adapters.in_use),
             adapters=adapters,

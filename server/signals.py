@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 
+from ..backends import BackendError
 from .serve import Server
 
 
@@ -26,7 +27,7 @@ async def serve_until_signalled(server: Server) -> None:
             if server.state.failure is None:
                 await server.drain()
     if server.state.failure is not None:
-        sys.exit(f"slotserve: {server.state.failure}")
+        raise BackendError(server.state.failure)
 
 
 def _tune_process() -> None:

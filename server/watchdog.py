@@ -13,6 +13,39 @@ logger = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 10
 _FAILED_STEPS_IN_A_ROW = 10
+_TICKS = 20
+
+
+class _Alarm:
+    """Cancels a task after a time in which the event loop was running.
+
+    While the loop is held, or the process is paused, a step that has ended cannot say so. So time is counted in ticks,
+    and a late tick counts for no more than one on time.
+    """
+
+    def __init__(self, patience: float, tick: float, task: "asyncio.Task[object]") -> None:
+        self._patience = patience
+        self._tick = tick
+        self._task = task
+        self._waited = 0.0
+        self.has_rung = False
+        self._wind()
+
+    def stop(self) -> float:
+        """Gives the seconds that count."""
+        self._timer.cancel()
+        return self._waited + min(time.monotonic() - self._wound, self._tick)
+
+    def _wind(self) -> None:
+        self._wound = time.monotonic()
+        self._timer = self._task.get_loop().call_later(self._tick, self._count)
+
+    def _count(self) -> None:
+        self._waited += self._tick
+        if self._waited < self._patience:
+            self._wind()
+        else:
+            self.has_rung = self._task.cancel()
 
 
 class WatchedBackend(Backend):
@@ -36,13 +69,11 @@ class WatchedBackend(Backend):
         assert task is not None
         if len(batch.changed_slots) < len(batch.slots):  # some sequence was in the last step too
             self.gap_seconds += start - self._last_end
-        patience = self._stall_seconds - self._fruitless_seconds
-        stuck: list[bool] = []
-        alarm = asyncio.get_running_loop().call_later(patience, lambda: stuck.append(task.cancel()))
+        alarm = _Alarm(self._stall_seconds - self._fruitless_seconds, self._stall_seconds / _TICKS, task)
         try:
             results = await self.inner.step(batch, slots)
         except asyncio.CancelledError:
-            if stuck:
+            if alarm.has_rung:
                 raise BackendError(f"it has made no progress for {self._stall_seconds:g} s") from None
             raise
         except Exception as error:
@@ -51,7 +82,7 @@ class WatchedBackend(Backend):
                 raise BackendError(f"{self._failures} steps in a row have failed") from error
             raise
         finally:
-            alarm.cancel()
+            waited = alarm.stop()
             self._last_end = time.monotonic()
         self.steps, self._failures = self.steps + 1, 0
         self.step_seconds += self._last_end - start
@@ -59,7 +90,7 @@ class WatchedBackend(Backend):
             self.accepted_drafts += sum(max(len(result.tokens) - 1, 0) for result in results)
         # A runtime that batches for itself returns from every step, even when it has hung.
         progressed = results or len(batch.block_tables)
-        self._fruitless_seconds = 0.0 if progressed else self._fruitless_seconds + self._last_end - start
+        self._fruitless_seconds = 0.0 if progressed else self._fruitless_seconds + waited
         if self._fruitless_seconds >= self._stall_seconds:
             raise BackendError(f"it has made no progress for {self._stall_seconds:g} s")
         return results

@@ -10,19 +10,20 @@ from ...sampling import InvalidParameterError
 from ..service import Service
 from .bodies import read_body
 from .errors import ApiError
+from .field_types import Name
 from .state import service_for
 
-Name = Annotated[str, msgspec.Meta(pattern=r"^[\w.:/-]{1,128}\Z")]
+AdapterName = Annotated[str, msgspec.Meta(max_length=128, pattern=r"^[\w.:/-]+\Z")]
 
 
 class LoadAdapterBody(msgspec.Struct):
-    lora_name: Name
-    lora_path: str
+    lora_name: AdapterName
+    lora_path: Name
     load_inplace: bool | None = None
 
 
 class UnloadAdapterBody(msgspec.Struct):
-    lora_name: Name
+    lora_name: AdapterName
 
 
 async def load_adapter(http: web.Request) -> web.Response:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import AsyncGenerator, Iterator
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -11,13 +12,16 @@ from ...sampling import InvalidParameterError
 from ..service import Delta, Request, Service, Usage
 from ..text.chat import Conversation
 from ..text.grammars import ToolUse
+from ..text.json_reader import JsonError, JsonReader
 from ..text.reply_parser import Piece
 from ..text.tools.formats import Tool
 from . import sse
-from .bodies import json_response, read_body
+from .bodies import read_body, translate
 from .errors import ApiError
+from .field_types import ITEMS, MESSAGES, TOOLS, Name, Object, Stops, Text
 from .formats import ResponseFormat
-from .messages import MAX_MESSAGES, MAX_TOOLS, Part, call_for_template, parsed_arguments, text_of
+from .messages import Parts, call_for_template, text_of
+from .replies import json_response, long_json_response
 from .state import generate, prompts_of, service_for
 
 _ERROR_TYPES = {
@@ -33,19 +37,19 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 class Block(msgspec.Struct):
     type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
-    text: str | None = None
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: dict[str, Any] | None = None
-    tool_use_id: str | None = None
-    content: str | list[Part] | None = None
+    text: Text | None = None
+    thinking: Text | None = None
+    id: Text | None = None
+    name: Name | None = None
+    input: Object | None = None
+    tool_use_id: Text | None = None
+    content: Text | Parts | None = None
     is_error: bool | None = None
 
 
 class Turn(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: Text | Annotated[list[Block], ITEMS]
 
     def for_template(self) -> Iterator[dict[str, Any]]:
         blocks = [Block("text", self.content)] if isinstance(self.content, str) else self.content
@@ -68,15 +72,15 @@ class Turn(msgspec.Struct):
 
 
 class CustomTool(msgspec.Struct):
-    name: str
-    input_schema: dict[str, Any]
-    description: str | None = None
+    name: Name
+    input_schema: Object
+    description: Text | None = None
     strict: bool | None = None
 
 
 class ToolChoice(msgspec.Struct):
     type: Literal["auto", "any", "tool", "none"] | None = None
-    name: str | None = None
+    name: Name | None = None
     disable_parallel_tool_use: bool | None = None
 
 
@@ -86,33 +90,34 @@ class Thinking(msgspec.Struct):
 
 class OutputConfig(msgspec.Struct):
     format: ResponseFormat | None = None
-    effort: str | None = None
+    effort: Name | None = None
 
 
 class Metadata(msgspec.Struct):
-    user_id: str | None = None
+    user_id: Name | None = None
 
 
 class MessagesBody(msgspec.Struct, kw_only=True):
-    model: str | None = None
-    messages: Annotated[list[Turn], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
-    system: str | list[Part] | None = None
+    model: Name | None = None
+    messages: Annotated[list[Turn], MESSAGES]
+    system: Text | Parts | None = None
     max_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     seed: int | None = None
-    stop_sequences: list[str] | None = None
+    stop_sequences: Stops | None = None
     stream: bool | None = None
-    tools: Annotated[list[CustomTool], msgspec.Meta(max_length=MAX_TOOLS)] | None = None
+    tools: Annotated[list[CustomTool], TOOLS] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     metadata: Metadata | None = None
     priority: int | None = None
-    cache_salt: str | None = None
+    cache_salt: Name | None = None
 
     not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {"container": (), "mcp_servers": ()}
+    field_names: ClassVar[dict[str, str]] = {"stop": "stop_sequences"}
 
     def to_request(self) -> Request:
         choice, config = self.tool_choice or ToolChoice(), self.output_config or OutputConfig()
@@ -166,24 +171,27 @@ async def messages(http: web.Request) -> web.StreamResponse:
         "role": "assistant",
         "model": body.model or service.model_name,
     }
+    request = await translate(http, body.to_request)
     if body.stream:
-        events = _events(service, body.to_request(), head)
-        return await sse.respond(http, events, lambda error: sse.named_event(error_body(error)))
-    async with generate(service, body.to_request()) as reply:
+        events = _events(service, request, head)
+        return await sse.respond(http, events, lambda error: [sse.named_event(error_body(error))])
+    async with generate(service, request) as reply:
         (choice,) = await reply.whole()
     content: list[dict[str, Any]] = []
+    arguments = JsonReader()
     for piece in choice.pieces:
         if piece.kind != "arguments":
             content.append(_block(piece, piece.text))
-        elif isinstance(arguments := parsed_arguments(piece.text), dict):
-            content[-1]["input"] = arguments
-    return json_response({**head, "content": content, **_ending(choice), "usage": _usage(reply.usage)})
+        else:
+            with suppress(JsonError):  # the call was cut short
+                content[-1]["input"] = arguments.read(piece.text.encode())
+    return await long_json_response(http, {**head, "content": content, **_ending(choice), "usage": _usage(reply.usage)})
 
 
 async def count_tokens(http: web.Request) -> web.Response:
     """Count a conversation's tokens, in Anthropic's API."""
     body = await read_body(http, MessagesBody)
-    (prompt,) = await prompts_of(service_for(http, body.model), body.to_request())
+    (prompt,) = await prompts_of(service_for(http, body.model), await translate(http, body.to_request))
     return json_response({"input_tokens": len(prompt.tokens)})
 
 

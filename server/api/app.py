@@ -2,9 +2,10 @@
 
 from functools import cache
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from . import (
+    access,
     adapters,
     anthropic,
     chat,
@@ -17,8 +18,9 @@ from . import (
     status,
     tokens,
 )
-from .bodies import json_response
+from .errors import ApiError
 from .openapi import Route, describe
+from .replies import json_response
 from .state import STATE, State
 
 
@@ -51,16 +53,36 @@ ROUTES = [
 
 
 def create_app(state: State) -> web.Application:
-    app = web.Application(
-        middlewares=[middleware.record, middleware.errors_as_json, middleware.guard],
-        client_max_size=state.settings.max_body_bytes,
-    )
+    app = web.Application(middlewares=[middleware.record, middleware.errors_as_json, access.guard])
     app[STATE] = state
     app.on_response_prepare.append(middleware.add_headers)
-    app.add_routes((web.post if route.body else web.get)(route.path, route.handler) for route in ROUTES)
+    app.add_routes(
+        (web.post if route.body else web.get)(route.path, route.handler, expect_handler=_expect) for route in ROUTES
+    )
+    app.router.add_route("*", "/{path:(?s:.*)}", _unknown, name="unknown", expect_handler=_expect)
+    playground.load()  # now, since there may be no file descriptor to spare when it is asked for
     return app
+
+
+async def _unknown(http: web.Request) -> web.Response:
+    """In place of aiohttp's own 404 and 405, which would not use `_expect`."""
+    for resource in http.app.router.resources():
+        if resource.name != "unknown" and (methods := (await resource.resolve(http))[1]):
+            raise web.HTTPMethodNotAllowed(http.method, methods)
+    raise web.HTTPNotFound
+
+
+async def _expect(http: web.Request) -> web.Response | None:
+    """aiohttp's own handler quotes the header, and fails if that is not UTF-8."""
+    if http.version < HttpVersion11:
+        return None
+    if http.headers["Expect"].lower() != "100-continue":
+        return json_response(ApiError(417, "Expect takes only 100-continue").body(), 417)
+    await http.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    http.writer.output_size = 0  # or aiohttp would think that the response had begun
+    return None
 
 
 @cache
 def _description() -> dict[str, object]:
-    return describe(ROUTES, middleware.OPEN_PATHS)
+    return describe(ROUTES, access.OPEN_PATHS)

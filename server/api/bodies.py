@@ -1,98 +1,88 @@
-"""JSON in and out. A body is validated once, here, into a typed struct."""
+"""A body is validated once, here, into a typed struct."""
 
-import asyncio
 import logging
 import re
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 from aiohttp import web
 
 from ...sampling import InvalidParameterError
-from .errors import ApiError
+from ..service.lanes import SHORT_BYTES
+from ..text.json_reader import MAX_VALUES, JsonError, JsonReader
+from .intake import UNCOUNTED_BYTES
 from .state import EXCHANGE, STATE
 
 B = TypeVar("B", bound=msgspec.Struct)
+T = TypeVar("T")
 
-MAX_DEPTH = 64
-MAX_CONTAINERS = 100_000  # objects and arrays; decoding holds the GIL, even off the loop
-_HEAVY = 16 * 1024  # bytes
+_BYTES_PER_TOKEN_ID = 5  # in JSON, as few as a real prompt averages
+_MIN_TOKEN_IDS = 8 * 2**20 // _BYTES_PER_TOKEN_ID
+# What a request holds while it runs: its text in a few forms, and an object for each value.
+_HELD_PER_BYTE = 4
+_HELD_PER_VALUE = 40
 _MAX_REPORTED_FIELDS = 256
-_PARSED_ON_THE_LOOP = 64 * 1024  # bytes
+_UNITS = {"str": "characters", "array": "items", "object": "members"}
 
 logger = logging.getLogger(__name__)
 _reported_fields: set[str] = set()
 
 
-async def read_body(request: web.Request, kind: type[B]) -> B:
-    try:
-        data = await asyncio.wait_for(request.read(), request.app[STATE].settings.client_timeout)
-    except asyncio.TimeoutError:
-        raise ApiError(408, "the body did not arrive in time") from None
-    except ConnectionError:
-        raise ApiError(499, "the client left before its body had arrived") from None
-    except web.RequestPayloadError:
-        raise InvalidParameterError(None, "the body is not encoded as its headers say") from None
-    EXCHANGE.get().is_heavy = len(data) > _HEAVY
-    return _parse(data, kind) if len(data) < _PARSED_ON_THE_LOOP else await asyncio.to_thread(_parse, data, kind)
+async def read_body(http: web.Request, kind: type[B]) -> B:
+    state, exchange = http.app[STATE], EXCHANGE.get()
+    token_ids = max(_MIN_TOKEN_IDS, state.settings.max_body_bytes // _BYTES_PER_TOKEN_ID)
+    reader = JsonReader(token_ids if getattr(kind, "takes_token_ids", False) else MAX_VALUES)
+    async with state.intake.receive(http) as data:
+        exchange.size = len(data)
+        try:
+            await translate(http, lambda: reader.measure(data))
+            if len(data) > UNCOUNTED_BYTES:
+                held = _HELD_PER_BYTE * len(data) + _HELD_PER_VALUE * reader.values
+                await exchange.scope.enter_async_context(state.intake.room_to_decode(held))
+            body = await translate(http, lambda: _typed(reader.decode(data), kind))
+        except JsonError as error:
+            raise InvalidParameterError(None, f"the body {error}") from None
+    exchange.field_names = getattr(body, "field_names", {})
+    return body
 
 
-def _parse(data: bytes, kind: type[B]) -> B:
-    if has_too_many_containers(data):
-        raise InvalidParameterError(None, f"the body holds more than {MAX_CONTAINERS} objects and arrays")
-    try:
-        body = msgspec.json.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidParameterError(None, f"the body is not valid JSON: {error}") from None
-    except RecursionError:
-        body = None
-        too_deep = True
-    else:
-        too_deep = _is_too_deep(body)
-    if too_deep:
-        raise InvalidParameterError(None, f"the body is nested more than {MAX_DEPTH} levels deep")
+async def translate(http: web.Request, work: Callable[[], T]) -> T:
+    """Do work that grows with the body: on the event loop only if the body is short."""
+    size = EXCHANGE.get().size
+    return work() if size <= SHORT_BYTES else await http.app[STATE].lanes.run(size, work)
+
+
+def _typed(body: Any, kind: type[B]) -> B:
     try:
         typed = msgspec.convert(body, kind)
     except msgspec.ValidationError as error:
-        field = re.search(r"at `\$\.(\w+)", str(error)) or re.search(r"required field `(\w+)`", str(error))
-        raise InvalidParameterError(field[1] if field else None, str(error).replace("`$.", "`")) from None
+        raise _named(str(error)) from None
     not_offered: dict[str, tuple[Any, ...]] = getattr(kind, "not_offered", {})
-    for name in not_offered.keys() & body.keys():
-        if body[name] not in (None, "", [], {}, *not_offered[name]):
+    for name, harmless in not_offered.items():
+        if name in body and body[name] not in (None, "", [], {}, *harmless):
             raise InvalidParameterError(name, f"{name} is not supported")
-    _report_unknown(body.keys() - kind.__struct_encode_fields__ - not_offered.keys())
+    known = kind.__struct_encode_fields__
+    _report_unknown(name for name in body if name not in known and name not in not_offered)
     return typed
 
 
-def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
-    return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
+def _named(problem: str) -> InvalidParameterError:
+    """From msgspec's message, which ends with the path of the value."""
+    path = re.search(r" - at `(?:key` in `)?\$\.((\w+)[^`]*)`$", problem[-1000:])
+    if path is None:
+        missing = re.match(r"Object missing required field `(\w+)`", problem)
+        return InvalidParameterError(missing[1] if missing else None, problem)
+    if too_long := re.match(r"Expected `(\w+)` of length <= (\d+)", problem):
+        what = f"a key of {path[1]}" if "`key`" in path[0] else path[1]
+        return InvalidParameterError(path[2], f"{what} exceeds the limit of {too_long[2]} {_UNITS[too_long[1]]}")
+    return InvalidParameterError(path[2], problem.replace("`$.", "`"))
 
 
-def has_too_many_containers(data: bytes) -> bool:
-    """Told without decoding. Brackets inside strings do not count."""
-    if len(data) <= MAX_CONTAINERS or data.count(b"{") + data.count(b"[") <= MAX_CONTAINERS:
-        return False
-    codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    outside = codes[~np.logical_xor.accumulate(codes == ord('"'))]
-    return bool(np.count_nonzero((outside == ord("{")) | (outside == ord("["))) > MAX_CONTAINERS)
-
-
-def _is_too_deep(body: Any) -> bool:
-    level = [body] if isinstance(body, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        level = [
-            item
-            for parent in level
-            for item in (parent.values() if type(parent) is dict else parent)
-            if type(item) in (dict, list)
-        ]
-    return bool(level)
-
-
-def _report_unknown(names: set[str]) -> None:
+def _report_unknown(names: Iterable[str]) -> None:
     """Routers add fields of their own, so an unknown one is no error."""
-    for name in {name[:64] for name in names} - _reported_fields:
-        if len(_reported_fields) < _MAX_REPORTED_FIELDS:
-            _reported_fields.add(name)
-            logger.warning("ignoring the unknown request field %r", name)
+    for name in islice(names, _MAX_REPORTED_FIELDS):
+        if name[:64] not in _reported_fields and len(_reported_fields) < _MAX_REPORTED_FIELDS:
+            _reported_fields.add(name[:64])
+            logger.warning("ignoring the unknown request field %r", name[:64])

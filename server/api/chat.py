@@ -1,6 +1,6 @@
 """POST /v1/chat/completions"""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 import msgspec
@@ -13,9 +13,11 @@ from ..text.grammars import ToolUse
 from ..text.reply_parser import Piece
 from ..text.tokenizer import Tokenizer
 from ..text.tools.formats import Tool
-from .bodies import read_body
+from .bodies import read_body, translate
 from .common import GenerationBody, envelope, respond, token_label
-from .messages import MAX_MESSAGES, MAX_TOOLS, FunctionCall, FunctionSpec, Message, ToolSpec
+from .field_types import MESSAGES, TOOLS, Name, Object
+from .messages import FunctionCall, FunctionSpec, Message, ToolSpec
+from .replies import LazyArray
 from .state import service_for
 
 
@@ -25,17 +27,17 @@ class NamedChoice(msgspec.Struct):
 
 
 class ChatBody(GenerationBody, kw_only=True):
-    messages: Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[Message], MESSAGES]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] | None = None
-    tools: Annotated[list[ToolSpec], msgspec.Meta(max_length=MAX_TOOLS)] | None = None
+    tools: Annotated[list[ToolSpec], TOOLS] | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: Name | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Object | None = None
 
     not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {
         **GenerationBody.not_offered,
@@ -52,6 +54,10 @@ class ChatBody(GenerationBody, kw_only=True):
         "verbosity": ("medium",),
         "web_search_options": (),
     }
+
+    @property
+    def field_names(self) -> dict[str, str]:
+        return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
 
     def to_request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -108,19 +114,21 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     service = service_for(http, body.model)
     writer = _Writer(service.text.tokenizer, body)
     head = envelope(service, body.model, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-    return await respond(http, service, body, body.to_request(), head, writer.chunk if body.stream else writer.whole)
+    request = await translate(http, body.to_request)
+    return await respond(http, service, body, request, head, writer.chunk if body.stream else writer.whole)
 
 
-def logprob_entries(tokenizer: Tokenizer, scored: list[ScoredToken]) -> list[dict[str, Any]]:
-    def entry(token: int, logprob: float) -> dict[str, Any]:
+def logprob_entries(tokenizer: Tokenizer, scored: Iterable[ScoredToken]) -> LazyArray:
+    def alternative(token: int, logprob: float) -> dict[str, Any]:
         data = tokenizer.bytes_of(token)
         return {"token": token_label(data), "logprob": logprob, "bytes": list(data)}
 
-    return [
-        {**entry(token.id, scores.logprob), "top_logprobs": [entry(*other) for other in scores.top]}
-        for token in scored
-        if (scores := token.logprobs)
-    ]
+    def entry(token: ScoredToken) -> dict[str, Any]:
+        assert token.logprobs is not None  # only an echoed token lacks them
+        others = [alternative(*other) for other in token.logprobs.top]
+        return {**alternative(token.id, token.logprobs.logprob), "top_logprobs": others}
+
+    return LazyArray(entry, scored)
 
 
 class _Writer:
@@ -146,12 +154,12 @@ class _Writer:
             return {"content": delta.text} if delta.text else {}
         message: dict[str, Any] = {}
         for piece in delta.parsed:
-            if piece.kind == "text":
-                message["content"] = message.get("content", "") + piece.text
-            elif piece.kind == "reasoning":  # clients read one name or the other
-                message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + piece.text
-            else:
+            if piece.kind in ("call", "arguments"):
                 self._add_to_calls(message.setdefault("tool_calls", []), delta.index, piece)
+        if text := "".join(piece.text for piece in delta.parsed if piece.kind == "text"):
+            message["content"] = text
+        if reasoning := "".join(piece.text for piece in delta.parsed if piece.kind == "reasoning"):
+            message["reasoning"] = message["reasoning_content"] = reasoning  # clients read one name or the other
         return message
 
     def _add_to_calls(self, calls: list[dict[str, Any]], choice: int, piece: Piece) -> None:

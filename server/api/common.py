@@ -13,8 +13,9 @@ from ..service import Delta, Request, Service, Usage
 from ..service.request import Input
 from ..text.grammars import OutputFormat
 from . import sse
-from .bodies import json_response
+from .field_types import Choices, GrammarText, LogitBias, Name, Object, Pattern, Stop, StopIds, Stops
 from .formats import ResponseFormat, StructuredOutputs, only_one
+from .replies import LazyArray, long_json_response
 from .state import generate
 
 _PASSED_TO_SAMPLER = (
@@ -44,7 +45,7 @@ class StreamOptions(msgspec.Struct):
 class GenerationBody(msgspec.Struct, kw_only=True):
     """Every optional field takes null, which means the same as leaving it out."""
 
-    model: str | None = None
+    model: Name | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: int | None = None
@@ -57,10 +58,10 @@ class GenerationBody(msgspec.Struct, kw_only=True):
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: LogitBias | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: Stop | Stops | None = None
+    stop_token_ids: StopIds | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -69,13 +70,13 @@ class GenerationBody(msgspec.Struct, kw_only=True):
     use_beam_search: bool | None = None
     length_penalty: float | None = None
     priority: int | None = None
-    user: str | None = None
-    cache_salt: str | None = None
+    user: Name | None = None
+    cache_salt: Name | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    guided_json: dict[str, Any] | str | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_json: Object | GrammarText | None = None
+    guided_regex: Pattern | None = None
+    guided_choice: Choices | None = None
 
     # Known from other servers and not offered here. Each is refused unless it is null, empty or as listed.
     not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {
@@ -155,8 +156,8 @@ async def respond(
     if body.stream:
         return await sse.respond(http, _chunks(service, request, body.stream_options or StreamOptions(), head, write))
     async with generate(service, request) as reply:
-        choices = [_with_score(write(choice), choice) for choice in await reply.whole()]
-    return json_response({**head, "choices": choices, "usage": _usage(reply.usage)})
+        choices = LazyArray(lambda choice: _with_score(write(choice), choice), await reply.whole(), at_once=1)
+    return await long_json_response(http, {**head, "choices": choices, "usage": _usage(reply.usage)})
 
 
 async def _chunks(
@@ -167,12 +168,12 @@ async def _chunks(
         async for deltas in reply:
             if options.include_usage and options.continuous_usage_stats:
                 chunk["usage"] = _usage(reply.usage)
-            events = b""
+            events = []
             for delta in deltas:
                 if (delta.text if delta.parsed is None else delta.parsed) or delta.scored or delta.finish_reason:
                     chunk["choices"] = [_with_score(write(delta), delta)]
-                    events += sse.event(chunk)
-            yield events
+                    events.append(sse.event(chunk))
+            yield b"".join(events)
     totals = sse.event({**head, "choices": [], "usage": _usage(reply.usage)}) if options.include_usage else b""
     yield totals + sse.DONE
 

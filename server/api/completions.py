@@ -1,5 +1,6 @@
 """POST /v1/completions"""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,18 +10,22 @@ from ...sampling import InvalidParameterError
 from ..service import Delta, Request, ScoredToken
 from ..service.request import Input
 from ..text.tokenizer import Tokenizer
-from .bodies import read_body
+from .bodies import read_body, translate
 from .common import GenerationBody, envelope, respond, token_label
+from .field_types import Prompts
+from .replies import LazyArray
 from .state import service_for
 
 
 class CompletionBody(GenerationBody, kw_only=True):
-    prompt: str | list[int | str | list[int]]
+    prompt: Prompts
     echo: bool | None = None
     logprobs: int | None = None
     add_special_tokens: bool | None = None
 
     not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {**GenerationBody.not_offered, "suffix": ()}
+    field_names: ClassVar[dict[str, str]] = {"prompt_logprobs": "echo", "top_logprobs": "logprobs"}
+    takes_token_ids: ClassVar[bool] = True
 
     def to_request(self) -> Request:
         return self.request(
@@ -38,9 +43,8 @@ async def completions(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, CompletionBody)
     service = service_for(http, body.model)
     write = partial(_choice, service.text.tokenizer, body.logprobs is not None)
-    return await respond(
-        http, service, body, body.to_request(), envelope(service, body.model, "cmpl", "text_completion"), write
-    )
+    request = await translate(http, body.to_request)
+    return await respond(http, service, body, request, envelope(service, body.model, "cmpl", "text_completion"), write)
 
 
 def prompts_in(prompt: str | list[Any], field: str) -> list[Input]:
@@ -55,7 +59,7 @@ def _choice(tokenizer: Tokenizer, with_logprobs: bool, delta: Delta) -> dict[str
     return {"index": delta.index, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
 
-def _logprobs(tokenizer: Tokenizer, scored: list[ScoredToken]) -> dict[str, Any]:
+def _logprobs(tokenizer: Tokenizer, scored: Iterable[ScoredToken]) -> dict[str, Any]:
     def alternatives(token: ScoredToken) -> dict[str, float] | None:
         if token.logprobs is None:
             return None
@@ -66,8 +70,8 @@ def _logprobs(tokenizer: Tokenizer, scored: list[ScoredToken]) -> dict[str, Any]
 
     return {
         # A marker adds nothing to the text, and goes by its own name.
-        "tokens": [token.text or tokenizer.markers.get(token.id, "") for token in scored],
-        "token_logprobs": [token.logprobs.logprob if token.logprobs else None for token in scored],
-        "top_logprobs": [alternatives(token) for token in scored],
-        "text_offset": [token.offset for token in scored],
+        "tokens": LazyArray(lambda token: token.text or tokenizer.markers.get(token.id, ""), scored),
+        "token_logprobs": LazyArray(lambda token: token.logprobs.logprob if token.logprobs else None, scored),
+        "top_logprobs": LazyArray(alternatives, scored),
+        "text_offset": LazyArray(lambda token: token.offset, scored),
     }

@@ -1,7 +1,7 @@
 """POST /v1/embeddings"""
 
 import base64
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 import numpy as np
@@ -10,55 +10,65 @@ from numpy.typing import NDArray
 
 from ...sampling import InvalidParameterError
 from ..service import Request
-from .bodies import json_response, read_body
+from .bodies import read_body, translate
 from .completions import prompts_in
+from .field_types import Name, Prompts
+from .replies import LazyArray, long_json_response
 from .state import generate, service_for
 
 
 class EmbeddingBody(msgspec.Struct, kw_only=True):
-    model: str | None = None
-    input: str | list[int | str | list[int]]
+    model: Name | None = None
+    input: Prompts
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
     truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None
     add_special_tokens: bool | None = None
-    user: str | None = None
+    user: Name | None = None
     priority: int | None = None
-    cache_salt: str | None = None
+    cache_salt: Name | None = None
+
+    takes_token_ids: ClassVar[bool] = True
+
+    def to_request(self) -> Request:
+        return Request(
+            inputs=prompts_in(self.input, "input"),
+            input_field="input",
+            sampling={"max_tokens": 0},
+            model=self.model,
+            embed=True,
+            truncate=self.truncate_prompt_tokens,
+            add_special_tokens=self.add_special_tokens is not False,
+            priority=self.priority or 0,
+            caller=self.user or "",
+            cache_salt=self.cache_salt or "",
+        )
 
 
-async def embeddings(http: web.Request) -> web.Response:
+async def embeddings(http: web.Request) -> web.StreamResponse:
     """Embed a text, or several."""
     body = await read_body(http, EmbeddingBody)
     service = service_for(http, body.model)
-    request = Request(
-        inputs=prompts_in(body.input, "input"),
-        input_field="input",
-        sampling={"max_tokens": 0},
-        model=body.model,
-        embed=True,
-        truncate=body.truncate_prompt_tokens,
-        add_special_tokens=body.add_special_tokens is not False,
-        priority=body.priority or 0,
-        caller=body.user or "",
-        cache_salt=body.cache_salt or "",
-    )
-    async with generate(service, request) as reply:
+    async with generate(service, await translate(http, body.to_request)) as reply:
         vectors = [choice.vector for choice in await reply.whole() if choice.vector is not None]
-    data = [
-        {"object": "embedding", "index": index, "embedding": _encoded(_shortened(vector, body.dimensions), body)}
-        for index, vector in enumerate(vectors)
-    ]
+    if body.dimensions is not None and vectors and body.dimensions > len(vectors[0]):
+        message = f"dimensions is {body.dimensions}, and this model gives {len(vectors[0])}"
+        raise InvalidParameterError("dimensions", message)
+
+    def entry(index: int) -> dict[str, Any]:
+        vector = _shortened(vectors[index], body.dimensions)
+        return {"object": "embedding", "index": index, "embedding": _encoded(vector, body)}
+
+    data = LazyArray(entry, range(len(vectors)))
     usage = {"prompt_tokens": reply.usage.prompt_tokens, "total_tokens": reply.usage.prompt_tokens}
-    return json_response({"object": "list", "model": body.model or service.model_name, "data": data, "usage": usage})
+    model = body.model or service.model_name
+    return await long_json_response(http, {"object": "list", "model": model, "data": data, "usage": usage})
 
 
 def _shortened(vector: NDArray[np.float32], dimensions: int | None) -> NDArray[np.float32]:
     """The leading part, at the whole vector's length. Only models trained for that keep their meaning."""
     if dimensions is None:
         return vector
-    if dimensions > len(vector):
-        raise InvalidParameterError("dimensions", f"dimensions is {dimensions}, and this model gives {len(vector)}")
     part = vector[:dimensions]
     return np.asarray(part * (np.linalg.norm(vector) / max(float(np.linalg.norm(part)), 1e-12)), np.float32)
 

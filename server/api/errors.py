@@ -1,19 +1,26 @@
 """The one place where exceptions become statuses."""
 
+import errno
 import logging
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from aiohttp import web
 
 from ...sampling import InvalidParameterError
 from ..engine import JobError, StoppedError
-from ..service import OverloadedError
+from ..service import OverloadedError, UnknownModelError
+
+_MAX_MESSAGE = 1000  # characters; some messages quote what the client sent
 
 logger = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        if len(message) > _MAX_MESSAGE:
+            message = f"{message[: _MAX_MESSAGE // 2]} ... {message[-_MAX_MESSAGE // 2 :]}"
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
         self.headers: dict[str, str] = {}
@@ -29,12 +36,18 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def as_api_error(error: Exception) -> ApiError:
+def as_api_error(error: Exception, field_names: Mapping[str, str]) -> ApiError:
+    """`field_names` has what the client calls a field, where the service calls it something else."""
     match error:
         case ApiError():
             return error
+        case InvalidParameterError(param=str(param)) if param in field_names:
+            message = re.sub(rf"\b{param}\b", field_names[param], str(error))
+            return ApiError(400, message, param=field_names[param])
         case InvalidParameterError():
             return ApiError(400, str(error), param=error.param)
+        case UnknownModelError():
+            return ApiError(404, str(error), param="model", code="model_not_found")
         case OverloadedError():
             converted = ApiError(429, str(error), code="queue_full")
             converted.headers["Retry-After"] = "1"
@@ -47,5 +60,9 @@ def as_api_error(error: Exception) -> ApiError:
             converted = ApiError(error.status, error.text or error.reason)
             converted.headers = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else {}
             return converted
+        case MemoryError() | OSError(errno=errno.EMFILE | errno.ENFILE | errno.ENOMEM | errno.EAGAIN):
+            cause = error.strerror if isinstance(error, OSError) else "Out of memory"
+            logger.error("a request failed for want of resources: %s", cause)
+            return ApiError(503, f"the server is short of resources: {cause}", code="out_of_resources")
     logger.error("a request failed unexpectedly", exc_info=error)
     return ApiError(500, "internal error; the server's log has the details")

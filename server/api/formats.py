@@ -5,37 +5,35 @@ from typing import Any, Literal
 import msgspec
 
 from ...sampling import InvalidParameterError
-from ..text.grammars import MAX_GRAMMAR_CHARACTERS, OutputFormat
+from ..text.grammars import ANY_OBJECT, OutputFormat
+from ..text.json_reader import JsonError, JsonReader
+from .field_types import Choices, GrammarText, Object, Pattern
 
 
 class JsonSchema(msgspec.Struct):
-    schema: dict[str, Any] | None = None
+    schema: Object | None = None
 
 
 class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None  # as chat has it
-    schema: dict[str, Any] | None = None  # as the other APIs have it
+    schema: Object | None = None  # as the other APIs have it
 
     def to_format(self, field: str) -> OutputFormat | None:
         schema = self.json_schema.schema if self.json_schema else self.schema
         if self.type == "json_schema" and schema is None:
             raise InvalidParameterError(field, f"{field} of type json_schema needs a schema")
-        return (
-            None
-            if self.type == "text"
-            else OutputFormat("json", {"type": "object"} if schema is None else schema, field)
-        )
+        return None if self.type == "text" else OutputFormat("json", ANY_OBJECT if schema is None else schema, field)
 
 
 class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
-    json: dict[str, Any] | str | None = None
+    json: Object | GrammarText | None = None
     json_object: bool | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
+    regex: Pattern | None = None
+    choice: Choices | None = None
 
     def to_formats(self, field: str) -> list[OutputFormat]:
-        formats = [OutputFormat("json", {"type": "object"}, field)] if self.json_object else []
+        formats = [OutputFormat("json", ANY_OBJECT, field)] if self.json_object else []
         if self.json is not None:
             formats.append(OutputFormat("json", _schema(self.json, field), field))
         if self.regex is not None:
@@ -52,9 +50,10 @@ def only_one(formats: list[OutputFormat]) -> OutputFormat | None:
 
 
 def _schema(schema: dict[str, Any] | str, field: str) -> dict[str, Any]:
-    if isinstance(schema, str) and len(schema) > MAX_GRAMMAR_CHARACTERS:
-        raise InvalidParameterError(field, f"{field} exceeds the limit of {MAX_GRAMMAR_CHARACTERS} characters")
     try:
-        return msgspec.json.decode(schema, type=dict[str, Any]) if isinstance(schema, str) else schema
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidParameterError(field, f"{field} does not hold a JSON schema: {error}") from None
+        decoded = JsonReader().read(schema.encode()) if isinstance(schema, str) else schema
+    except JsonError as error:
+        raise InvalidParameterError(field, f"{field} does not hold a JSON schema: it {error}") from None
+    if not isinstance(decoded, dict):
+        raise InvalidParameterError(field, f"{field} does not hold a JSON schema: it is not an object")
+    return decoded

@@ -1,41 +1,41 @@
 """OpenAI's chat messages and tools, and their form in a chat template."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from ...sampling import InvalidParameterError
 from ..text.tools.formats import Tool
-from .bodies import has_too_many_containers
-
-MAX_MESSAGES = 10_000
-MAX_TOOLS = 256
+from .field_types import ITEMS, Name, Object, Text
 
 
 class Part(msgspec.Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
+    type: Name
+    text: Text | None = None
+    refusal: Text | None = None
+
+
+Parts = Annotated[list[Part], ITEMS]
 
 
 class FunctionCall(msgspec.Struct):
-    name: str
-    arguments: str | dict[str, Any] | None = None
+    name: Name
+    arguments: Text | Object | None = None
 
 
 class ToolCall(msgspec.Struct):
     function: FunctionCall
-    id: str | None = None
+    id: Text | None = None
 
 
 class Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    name: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
+    content: Text | Parts | None = None
+    name: Name | None = None
+    tool_calls: Annotated[list[ToolCall], ITEMS] | None = None
+    tool_call_id: Text | None = None
+    reasoning: Text | None = None
+    reasoning_content: Text | None = None
 
     def for_template(self) -> dict[str, Any]:
         calls = [
@@ -53,9 +53,9 @@ class Message(msgspec.Struct):
 
 
 class FunctionSpec(msgspec.Struct):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
+    name: Name
+    description: Text | None = None
+    parameters: Object | None = None
     strict: bool | None = None
 
     def to_tool(self) -> Tool:
@@ -84,14 +84,4 @@ def text_of(content: str | list[Part] | None, field: str) -> str:
 
 
 def call_for_template(call_id: str, name: str, arguments: str | dict[str, Any] | None) -> dict[str, Any]:
-    """Templates expect the arguments as an object. A call that was cut short keeps its text."""
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": parsed_arguments(arguments)}}
-
-
-def parsed_arguments(arguments: str | dict[str, Any] | None) -> Any:
-    if isinstance(arguments, str) and has_too_many_containers(arguments.encode()):
-        return arguments
-    try:
-        return msgspec.json.decode(arguments) if isinstance(arguments, str) and arguments else arguments or {}
-    except (msgspec.DecodeError, RecursionError):
-        return arguments
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments or {}}}

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 from aiohttp.typedefs import Handler
 
+_VERSION = version("slotserve")  # read now, since there may be no file descriptor to spare later
+
 
 class Route(NamedTuple):
     path: str
@@ -41,7 +43,7 @@ def describe(routes: Sequence[Route], open_paths: Collection[str]) -> dict[str, 
         paths[re.sub(r":[^}]*", "", route.path)] = {"post" if route.body else "get": operation}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "slotserve", "version": version("slotserve")},
+        "info": {"title": "slotserve", "version": _VERSION},
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}}},
     }

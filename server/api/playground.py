@@ -11,13 +11,14 @@ from aiohttp import web
 
 async def page(http: web.Request) -> web.Response:
     """A chat playground, with live plots."""
-    html, policy = _load()
+    html, policy = load()
     headers = {"Content-Security-Policy": policy, "Cache-Control": "no-cache", "Referrer-Policy": "no-referrer"}
     return web.Response(text=html, content_type="text/html", headers=headers)
 
 
 @cache
-def _load() -> tuple[str, str]:
+def load() -> tuple[str, str]:
+    """The page, and its content security policy."""
     html = files(__package__).joinpath("playground.html").read_text(encoding="utf-8")
     policy = [
         "default-src 'none'",

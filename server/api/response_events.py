@@ -2,9 +2,12 @@
 
 import secrets
 import time
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from ..service import Delta, Usage
+from ..service.scores import PackedScores
 from ..text.reply_parser import Piece
 from ..text.tokenizer import Tokenizer
 from . import sse
@@ -28,15 +31,18 @@ class ResponseBuilder:
             "output": self._output,
             **settings,
         }
-        self._events: list[bytes] = []
+        self._events: list[Iterable[bytes]] = []
         self._sequence_number = 0
-        self._logprobs: list[dict[str, Any]] = []  # of tokens whose text has yet to be shown
+        self._unshown = PackedScores()  # the tokens whose text has yet to be shown
+        # Of the open item.
+        self._texts: list[str] = []
+        self._scores = PackedScores()
 
-    def add(self, delta: Delta, usage: Usage) -> bytes:
+    def add(self, delta: Delta, usage: Usage) -> Iterator[bytes]:
         if not self._sequence_number:
             self._emit("response.created", response=self.response)
             self._emit("response.in_progress", response=self.response)
-        self._logprobs += logprob_entries(self._tokenizer, delta.scored)
+        self._unshown.extend(delta.scored)
         for piece in delta.pieces:
             if piece.kind == "call" or not self._output or self._output[-1]["type"] != _ITEM_TYPES[piece.kind]:
                 self._close_item("completed")
@@ -51,7 +57,8 @@ class ResponseBuilder:
             self._emit(f"response.{status}", response=self.response)
         return self._take_events()
 
-    def failed(self, error: ApiError) -> bytes:
+    def failed(self, error: ApiError) -> Iterator[bytes]:
+        self._store_text()
         self.response.update(status="failed", error={"code": "server_error", "message": str(error)})
         self._emit("response.failed", response=self.response)
         self._emit("error", code=error.code, message=str(error), param=error.param, **error.body())
@@ -60,6 +67,8 @@ class ResponseBuilder:
     def _open_item(self, piece: Piece) -> None:
         item: dict[str, Any] = {"type": _ITEM_TYPES[piece.kind], "status": "in_progress"}
         part: dict[str, Any] | None = None
+        self._texts = []
+        self._scores = PackedScores()
         if piece.kind == "call":
             item |= {"id": f"fc_{secrets.token_hex(16)}", "call_id": piece.call_id, "name": piece.text, "arguments": ""}
         elif piece.kind == "reasoning":
@@ -75,22 +84,33 @@ class ResponseBuilder:
             self._emit_for_item("response.content_part.added", part=part)
 
     def _extend_item(self, piece: Piece) -> None:
-        item, logprobs, self._logprobs = self._output[-1], self._logprobs, []
+        shown, self._unshown = self._unshown, PackedScores()
+        self._texts.append(piece.text)
         if piece.kind == "arguments":
-            item["arguments"] += piece.text
             self._emit_for_item("response.function_call_arguments.delta", delta=piece.text)
-            return
-        part = item["content"][0]
-        part["text"] += piece.text
-        if piece.kind == "reasoning":
+        elif piece.kind == "reasoning":
             self._emit_for_item("response.reasoning_text.delta", delta=piece.text)
         else:
-            part["logprobs"] += logprobs
+            self._scores.extend(shown)
+            logprobs = logprob_entries(self._tokenizer, shown)
             self._emit_for_item("response.output_text.delta", delta=piece.text, logprobs=logprobs)
+
+    def _store_text(self) -> None:
+        """Bring the open item up to date. Doing so for every piece would copy its whole text each time."""
+        if not self._output:
+            return
+        item = self._output[-1]
+        if item["type"] == "function_call":
+            item["arguments"] = "".join(self._texts)
+            return
+        item["content"][0]["text"] = "".join(self._texts)
+        if item["type"] == "message":
+            item["content"][0]["logprobs"] = logprob_entries(self._tokenizer, self._scores)
 
     def _close_item(self, status: str) -> None:
         if not self._output:
             return
+        self._store_text()
         item = self._output[-1]
         item["status"] = status
         if item["type"] == "function_call":
@@ -108,11 +128,11 @@ class ResponseBuilder:
         self._emit(kind, item_id=item["id"], output_index=len(self._output) - 1, **place, **fields)
 
     def _emit(self, kind: str, **fields: Any) -> None:
-        self._events.append(sse.named_event({"type": kind, "sequence_number": self._sequence_number, **fields}))
+        self._events.append(sse.long_named_event({"type": kind, "sequence_number": self._sequence_number, **fields}))
         self._sequence_number += 1
 
-    def _take_events(self) -> bytes:
-        events, self._events = b"".join(self._events), []
+    def _take_events(self) -> Iterator[bytes]:
+        events, self._events = chain.from_iterable(self._events), []
         return events
 
 

@@ -1,6 +1,7 @@
 """POST /v1/responses, without stored state."""
 
 from collections.abc import AsyncGenerator
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -9,10 +10,12 @@ from aiohttp import web
 from ..service import Request, Service
 from ..text.chat import Conversation
 from . import sse
-from .bodies import json_response, read_body
+from .bodies import read_body, translate
 from .chat import effort_variables, tool_use
+from .field_types import ITEMS, MESSAGES, TOOLS, Name, Text
 from .formats import ResponseFormat
-from .messages import MAX_MESSAGES, MAX_TOOLS, FunctionSpec, Part, call_for_template, text_of
+from .messages import FunctionSpec, Parts, call_for_template, text_of
+from .replies import long_json_response, paced
 from .response_events import ResponseBuilder
 from .state import generate, service_for
 
@@ -22,11 +25,21 @@ _LOGPROBS = "message.output_text.logprobs"
 class Item(msgspec.Struct):
     type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-    output: str | list[Part] | None = None
+    content: Text | Parts | None = None
+    call_id: Text | None = None
+    name: Name | None = None
+    arguments: Text | None = None
+    output: Text | Parts | None = None
+
+    @property
+    def is_assistants(self) -> bool:
+        return self.role == "assistant" if self.type in ("message", None) else self.type != "function_call_output"
+
+    def for_template(self) -> dict[str, Any]:
+        """Of an item that is not the assistant's."""
+        if self.type == "function_call_output":
+            return {"role": "tool", "tool_call_id": self.call_id or "", "content": text_of(self.output, "input")}
+        return {"role": self.role or "user", "content": text_of(self.content, "input")}
 
 
 class FunctionTool(FunctionSpec):
@@ -37,7 +50,7 @@ class FunctionTool(FunctionSpec):
 
 
 class FunctionChoice(msgspec.Struct):
-    name: str
+    name: Name
     type: Literal["function"] | None = None
 
     def __post_init__(self) -> None:
@@ -50,30 +63,32 @@ class TextConfig(msgspec.Struct):
 
 
 class ReasoningConfig(msgspec.Struct):
-    effort: str | None = None
+    effort: Name | None = None
 
 
 class ResponsesBody(msgspec.Struct, kw_only=True):
-    model: str | None = None
-    input: str | Annotated[list[Item], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
-    instructions: str | None = None
+    model: Name | None = None
+    input: Text | Annotated[list[Item], MESSAGES]
+    instructions: Text | None = None
     max_output_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     seed: int | None = None
     top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] | None = None
-    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] | None = None
+    include: Annotated[list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]], ITEMS] | None = (
+        None
+    )
     stream: bool | None = None
-    tools: Annotated[list[FunctionTool], msgspec.Meta(max_length=MAX_TOOLS)] | None = None
+    tools: Annotated[list[FunctionTool], TOOLS] | None = None
     tool_choice: Literal["none", "auto", "required"] | FunctionChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextConfig | None = None
     reasoning: ReasoningConfig | None = None
-    metadata: dict[str, str] | None = None
-    user: str | None = None
+    metadata: Annotated[dict[Name, Text], ITEMS] | None = None
+    user: Name | None = None
     priority: int | None = None
-    cache_salt: str | None = None
+    cache_salt: Name | None = None
 
     not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {
         "background": (False,),
@@ -83,6 +98,11 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
         "prompt": (),
         "store": (False,),
         "truncation": ("disabled",),
+    }
+    field_names: ClassVar[dict[str, str]] = {
+        "logprobs": "top_logprobs",
+        "max_tokens": "max_output_tokens",
+        "messages": "input",
     }
 
     def to_request(self) -> Request:
@@ -117,24 +137,23 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
     def _messages(self) -> list[dict[str, Any]]:
         """An assistant's turn comes as several items, and a template wants one message."""
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in [Item(content=self.input)] if isinstance(self.input, str) else self.input:
-            text = text_of(item.content, "input")
-            if item.type == "function_call_output":
-                messages.append(
-                    {"role": "tool", "tool_call_id": item.call_id or "", "content": text_of(item.output, "input")}
-                )
-            elif item.type in ("message", None) and item.role != "assistant":
-                messages.append({"role": item.role or "user", "content": text})
-            else:
-                if not messages or messages[-1]["role"] != "assistant":
-                    messages.append({"role": "assistant", "content": ""})
-                if item.type == "function_call":
-                    call = call_for_template(item.call_id or "", item.name or "", item.arguments)
-                    messages[-1].setdefault("tool_calls", []).append(call)
-                else:
-                    key = "reasoning_content" if item.type == "reasoning" else "content"
-                    messages[-1][key] = messages[-1].get(key, "") + text
+        items = [Item(content=self.input)] if isinstance(self.input, str) else self.input
+        for is_assistants, group in groupby(items, key=lambda item: item.is_assistants):
+            run = list(group)
+            messages += [_assistant_turn(run)] if is_assistants else [item.for_template() for item in run]
         return messages
+
+
+def _assistant_turn(items: list[Item]) -> dict[str, Any]:
+    def text(*types: str | None) -> str:
+        return "".join(text_of(item.content, "input") for item in items if item.type in types)
+
+    turn: dict[str, Any] = {"role": "assistant", "content": text("message", None)}
+    if any(item.type == "reasoning" for item in items):
+        turn["reasoning_content"] = text("reasoning")
+    if calls := [item for item in items if item.type == "function_call"]:
+        turn["tool_calls"] = [call_for_template(call.call_id or "", call.name or "", call.arguments) for call in calls]
+    return turn
 
 
 async def responses(http: web.Request) -> web.StreamResponse:
@@ -142,15 +161,17 @@ async def responses(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, ResponsesBody)
     service = service_for(http, body.model)
     builder = ResponseBuilder(service.text.tokenizer, {"model": body.model or service.model_name, **body.echoed()})
+    request = await translate(http, body.to_request)
     if body.stream:
-        return await sse.respond(http, _events(service, body.to_request(), builder), builder.failed)
-    async with generate(service, body.to_request()) as reply:
+        return await sse.respond(http, _events(service, request, builder), builder.failed)
+    async with generate(service, request) as reply:
         (choice,) = await reply.whole()
     builder.add(choice, reply.usage)
-    return json_response(builder.response)
+    return await long_json_response(http, builder.response)
 
 
 async def _events(service: Service, request: Request, builder: ResponseBuilder) -> AsyncGenerator[bytes, None]:
     async with generate(service, request) as reply:
         async for (delta,) in reply:
-            yield builder.add(delta, reply.usage)
+            async for chunk in paced(builder.add(delta, reply.usage)):
+                yield chunk

@@ -1,8 +1,8 @@
 """What the routes know of the running server, and of the request at hand."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
@@ -10,9 +10,11 @@ from aiohttp import web
 
 from ..metrics import Metrics
 from ..service import Reply, Request, Service
+from ..service.lanes import Lanes
 from ..settings import ServeSettings
 from ..text.tokenizer import Prompt
 from .errors import ApiError
+from .intake import Intake
 
 
 @dataclass
@@ -25,6 +27,10 @@ class State:
     failure: str | None = None
     open_requests: int = 0
 
+    def __post_init__(self) -> None:
+        self.intake = Intake(self.settings.max_body_bytes, self.settings.client_timeout)
+        self.lanes = Lanes("body")
+
     async def until_idle(self) -> None:
         while self.open_requests:  # noqa: ASYNC110  # once in a server's life
             await asyncio.sleep(0.02)
@@ -36,7 +42,9 @@ class Exchange:
 
     id: str
     key_name: str = ""  # which API key it came with; never the key itself
-    is_heavy: bool = False  # its body is long enough to take more than a few milliseconds to prepare
+    size: int = 0  # of its body, in bytes
+    field_names: Mapping[str, str] = field(default_factory=dict)  # the client's, where the service has another
+    scope: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed once the response has been sent
     outcome: str = ""  # for its line in the log
 
 
@@ -52,22 +60,20 @@ def service_for(http: web.Request, model: str | None = None) -> Service:
         raise ApiError(503, "the server is shutting down", code="draining")
     if state.service is None:
         raise ApiError(503, "the model is still loading", code="loading")
-    if model and model != state.service.model_name and model not in state.service.adapters.by_name:
-        message = f"the model {model[:200]!r} does not exist; this server has {state.service.model_name!r}"
-        raise ApiError(404, message, param="model", code="model_not_found")
+    state.service.check_model(model)
     return state.service
 
 
 async def prompts_of(service: Service, request: Request) -> list[Prompt]:
-    return await service.tokenize(request, heavy=EXCHANGE.get().is_heavy)
+    return await service.tokenize(replace(request, size=EXCHANGE.get().size))
 
 
 @asynccontextmanager
 async def generate(service: Service, request: Request) -> AsyncIterator[Reply]:
     """`Service.generate`, with the API key as the caller and the outcome noted for the log."""
     exchange = EXCHANGE.get()
-    request = replace(request, caller=exchange.key_name) if exchange.key_name else request
-    async with service.generate(request, heavy=exchange.is_heavy) as reply:
+    request = replace(request, caller=exchange.key_name or request.caller, size=exchange.size)
+    async with service.generate(request) as reply:
         try:
             yield reply
         finally:

@@ -6,8 +6,8 @@ from aiohttp import web
 from prometheus_client import generate_latest
 
 from ..service import Service
-from .bodies import json_response
 from .errors import ApiError
+from .replies import json_response
 from .state import STATE, service_for
 
 

@@ -1,71 +1,72 @@
 """POST /tokenize and /detokenize"""
 
-import asyncio
-from typing import Annotated, Any
+from typing import Annotated, ClassVar
 
 import msgspec
 from aiohttp import web
 
 from ...sampling import InvalidParameterError
-from ...sampling.params import check_token_ids
 from ..service import Request
 from ..service.request import Input
-from .bodies import json_response, read_body
+from .bodies import read_body, translate
 from .chat import conversation
-from .messages import MAX_MESSAGES, MAX_TOOLS, Message, ToolSpec
+from .field_types import MESSAGES, TOOLS, Name, Object, Text
+from .messages import Message, ToolSpec
+from .replies import LazyArray, lazy_ids, long_json_response
 from .state import prompts_of, service_for
 
 _MAX_TOKENS = 2**20
 
 
 class TokenizeBody(msgspec.Struct, kw_only=True):
-    model: str | None = None
-    prompt: str | None = None
-    messages: Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)] | None = None
-    tools: Annotated[list[ToolSpec], msgspec.Meta(max_length=MAX_TOOLS)] | None = None
+    model: Name | None = None
+    prompt: Text | None = None
+    messages: Annotated[list[Message], MESSAGES] | None = None
+    tools: Annotated[list[ToolSpec], TOOLS] | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Object | None = None
     return_token_strs: bool | None = None
+
+    def to_request(self) -> Request:
+        source: Input
+        if self.messages is not None and self.prompt is None:
+            if self.add_special_tokens:
+                raise InvalidParameterError("add_special_tokens", "add_special_tokens is not supported with messages")
+            source = conversation(self, self.messages, [tool.to_tool() for tool in self.tools or ()])
+        elif self.prompt is not None and self.messages is None:
+            source = self.prompt
+        else:
+            raise InvalidParameterError("prompt", "give either prompt or messages")
+        field = "prompt" if self.messages is None else "messages"
+        special = self.add_special_tokens is not False
+        return Request(inputs=[source], input_field=field, sampling={}, add_special_tokens=special)
 
 
 class DetokenizeBody(msgspec.Struct, kw_only=True):
-    model: str | None = None
+    model: Name | None = None
     tokens: Annotated[list[int], msgspec.Meta(max_length=_MAX_TOKENS)]
 
+    takes_token_ids: ClassVar[bool] = True
 
-async def tokenize(http: web.Request) -> web.Response:
+
+async def tokenize(http: web.Request) -> web.StreamResponse:
     """The tokens of a prompt, or of messages in the chat template."""
     body = await read_body(http, TokenizeBody)
     service = service_for(http, body.model)
-    source: Input
-    if body.messages is not None and body.prompt is None:
-        if body.add_special_tokens:
-            raise InvalidParameterError("add_special_tokens", "add_special_tokens is not supported with messages")
-        source, field = conversation(body, body.messages, [tool.to_tool() for tool in body.tools or ()]), "messages"
-    elif body.prompt is not None and body.messages is None:
-        source, field = body.prompt, "prompt"
-    else:
-        raise InvalidParameterError("prompt", "give either prompt or messages")
-    special = body.add_special_tokens is not False
-    (prompt,) = await prompts_of(
-        service, Request(inputs=[source], input_field=field, sampling={}, add_special_tokens=special)
-    )
-    names = list(map(service.text.tokenizer.inner.id_to_token, prompt.tokens)) if body.return_token_strs else None
-    limit = service.engine.limits.max_model_len
-    return json_response(
-        {"count": len(prompt.tokens), "max_model_len": limit, "tokens": prompt.tokens, "token_strs": names}
-    )
+    (prompt,) = await prompts_of(service, await translate(http, body.to_request))
+    names = LazyArray(service.text.tokenizer.inner.id_to_token, prompt.tokens, at_once=1024)
+    reply = {
+        "count": len(prompt.tokens),
+        "max_model_len": service.engine.limits.max_model_len,
+        "tokens": lazy_ids(prompt.tokens),
+        "token_strs": names if body.return_token_strs else None,
+    }
+    return await long_json_response(http, reply)
 
 
-async def detokenize(http: web.Request) -> web.Response:
+async def detokenize(http: web.Request) -> web.StreamResponse:
     """The text of some tokens."""
     body = await read_body(http, DetokenizeBody)
-    service = service_for(http, body.model)
-
-    def decode() -> str:
-        check_token_ids("tokens", body.tokens, service.engine.limits.vocab_size)
-        return str(service.text.tokenizer.inner.decode_batch([body.tokens], skip_special_tokens=False)[0])
-
-    return json_response({"prompt": await asyncio.to_thread(decode)})
+    return await long_json_response(http, {"prompt": await service_for(http, body.model).detokenize(body.tokens)})

@@ -2,7 +2,8 @@
 
 from .admission import OverloadedError
 from .reply import Reply
-from .request import Delta, Request, ScoredToken, Usage
-from .service import Service
+from .request import Delta, Request, Usage
+from .scores import ScoredToken
+from .service import Service, UnknownModelError
 
-__all__ = ["Delta", "OverloadedError", "Reply", "Request", "ScoredToken", "Service", "Usage"]
+__all__ = ["Delta", "OverloadedError", "Reply", "Request", "ScoredToken", "Service", "UnknownModelError", "Usage"]

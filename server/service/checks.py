@@ -11,7 +11,14 @@ from ..text.defaults import GenerationDefaults
 from ..text.tokenizer import Prompt
 from .request import Request
 
-MAX_LOGPROB_ENTRIES = 2**21  # each is a few hundred bytes until the reply is sent
+MAX_LOGPROB_ENTRIES = 2**21  # each takes some 20 bytes until the reply is sent
+
+# For the capabilities whose value is not simply their field.
+_SAMPLING_FIELDS = {
+    Capability.PENALTIES: ("repetition_penalty", "frequency_penalty", "presence_penalty"),
+    Capability.PROMPT_LOGPROBS: ("prompt_logprobs",),
+    Capability.SHAPED_LOGPROBS: ("temp_scaled_logprobs", "top_p_normalized_logprobs"),
+}
 
 
 def checked_params(request: Request, prompt: Prompt, defaults: GenerationDefaults, limits: Limits) -> SamplingParams:
@@ -48,21 +55,42 @@ def check_logprob_count(request: Request, prompts: Sequence[tuple[Prompt, Sampli
         )
 
 
-def check_capabilities(needed: set[Capability], limits: Limits, backend: str) -> None:
-    for capability in sorted(needed - limits.capabilities, key=lambda lacked: lacked.name):
-        param = capability.value.split()[0].rstrip(",")
-        raise InvalidParameterError(param, f"the {backend} backend does not support {capability.value}")
+def check_capabilities(request: Request, params: SamplingParams, limits: Limits, backend: str) -> None:
+    needs = {
+        Capability.GRAMMAR: request.has_grammar,
+        Capability.CACHE_SALT: request.cache_salt,
+        Capability.BEAM_SEARCH: request.length_penalty is not None,
+    }
+    needed = Capability.needed_by(params) | {capability for capability, is_needed in needs.items() if is_needed}
+    if lacking := needed - limits.capabilities:
+        capability = min(lacking, key=lambda one: one.name)
+        field = _field_that_needs(capability, request, params)
+        raise InvalidParameterError(field, f"the {backend} backend does not support {capability.value}")
+
+
+def too_long(request: Request, tokens: str, limits: Limits) -> InvalidParameterError:
+    return InvalidParameterError(
+        request.input_field,
+        f"the prompt has {tokens} tokens, and this model's maximum context length is {limits.max_model_len} "
+        f"tokens{'; set truncate_prompt_tokens to -1 to cut it' if request.embed else ', output included'}",
+    )
+
+
+def _field_that_needs(capability: Capability, request: Request, params: SamplingParams) -> str:
+    if capability is Capability.GRAMMAR:
+        return request.grammar_field
+    if capability not in _SAMPLING_FIELDS:
+        return str(capability.value)
+    plain = SamplingParams()
+    used = [name for name in _SAMPLING_FIELDS[capability] if getattr(params, name) != getattr(plain, name)]
+    return min(used, key=lambda name: name not in request.sampling)  # the others are the model's defaults
 
 
 def _max_tokens(request: Request, length: int, defaults: GenerationDefaults, limits: Limits) -> int:
     asked: int | None = request.sampling.get("max_tokens")
     room = limits.max_model_len - length
     if room < (0 if asked == 0 else 1):
-        raise InvalidParameterError(
-            request.input_field,
-            f"the prompt has {length} tokens, and this model's maximum context length is {limits.max_model_len} "
-            f"tokens{'; set truncate_prompt_tokens to -1 to cut it' if request.embed else ', output included'}",
-        )
+        raise too_long(request, str(length), limits)
     if limits.max_prompt_len is not None and length > limits.max_prompt_len:
         raise InvalidParameterError(
             request.input_field, f"the prompt has {length} tokens, and the backend takes {limits.max_prompt_len}"

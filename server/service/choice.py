@@ -1,5 +1,8 @@
 """Turns one job's tokens into the text of one choice."""
 
+import copy
+from typing import NamedTuple
+
 from ...sampling import TokenLogprobs
 from ..engine import Output
 from ..text.chat import Conversation
@@ -8,12 +11,29 @@ from ..text.model_text import ModelText
 from ..text.reasoning import END_THINK, THINK, Reasoning
 from ..text.reply_parser import ReplyParser
 from ..text.stops import StopScanner
+from ..text.tokenizer import Prompt
 from .preparation import Prepared
-from .request import Delta, Request, ScoredToken
+from .request import Delta, Request
+from .scores import ScoredToken
+
+PORTION = 512  # tokens and logprobs in one delta: a few milliseconds of work
+
+
+class Echo(NamedTuple):
+    """A prompt's text, which all its choices share."""
+
+    text: str
+    detokenizer: Detokenizer  # as it stands after the prompt
+
+    @staticmethod
+    def of(prompt: Prompt, text: ModelText) -> "Echo":
+        detokenizer = Detokenizer(text.tokenizer, starts_text=True)
+        detokenized = "".join(map(detokenizer.push, prompt.tokens[prompt.added :]))
+        return Echo(detokenized if prompt.text is None else prompt.text, detokenizer)
 
 
 class Choice:
-    def __init__(self, request: Request, prepared: Prepared, text: ModelText) -> None:
+    def __init__(self, request: Request, prepared: Prepared, text: ModelText, echo: Echo | None = None) -> None:
         self._request, self._prompt, self._params = request, prepared.prompt, prepared.params
         source, use, form = request.inputs[0], request.tool_use, text.chat.call_format
         new_message = isinstance(source, Conversation) and not source.continue_final_message
@@ -28,37 +48,59 @@ class Choice:
             )
             markup = f"{THINK}{END_THINK}[CALL_ID]{form.write('', '')}"  # the parser has to see these
             self._hidden = {token: marker for token, marker in self._hidden.items() if marker not in markup}
-        self._to_echo = request.echo
+        self._echo = echo  # until it has been given
+        self._position = 0  # in the tokens of the output, or of the echo, that is being read
         self._offset = 0
+        self._scored: list[ScoredToken] = []
+        self._entries_per_token = 1 + (self._params.logprobs or 0)
+        self._portion = PORTION // self._entries_per_token
         self.prompt_length = len(prepared.prompt.tokens)
         self.token_count = self.reasoning_tokens = 0
 
-    def read(self, output: Output) -> Delta:
-        """A stop string ends the choice, as does the only call allowed. Any tokens after that are dropped."""
-        delta = Delta(output.index, parsed=None if self._parser is None else [])
-        delta.cumulative_logprob, delta.vector = output.cumulative_logprob, output.vector
-        if self._to_echo:
-            self._echo(output, delta)
-        for index, token in enumerate(output.tokens):
+    @property
+    def entries_read(self) -> int:
+        """How many logprobs the last delta holds."""
+        return len(self._scored) * self._entries_per_token
+
+    def read(self, output: Output) -> tuple[Delta, bool]:
+        """The next portion of an output, and whether that has used it up.
+
+        A stop string ends the choice, as does the only call allowed. Any tokens after that are dropped.
+        """
+        self._scored = []
+        delta = Delta(output.index, scored=self._scored, parsed=None if self._parser is None else [])
+        if self._echo is not None:
+            self._read_echo(self._echo, output, delta)
+            return delta, False
+        start, end = self._position, self._position + self._portion
+        for index, token in enumerate(output.tokens[start:end], start):
             self.token_count += 1
             hidden = token in self._hidden or (token in self._stop_ids and not self._request.include_stop)
             text = "" if hidden else self._detokenizer.push(token)
             if output.logprobs:
-                self._score(delta, token, text, output.logprobs[index])
+                self._score(token, text, output.logprobs[index])
             self._add(delta, text)
             if delta.finish_reason:
                 break
-        else:
-            if output.finish_reason:
-                self._add(delta, self._detokenizer.flush())
-            if output.finish_reason and not delta.finish_reason:
-                self._show(delta, self._stops.flush() if self._stops else "")
-                delta.finish_reason = output.finish_reason
-        if delta.finish_reason and self._parser is not None and delta.parsed is not None:
+        if end < len(output.tokens) and not delta.finish_reason:
+            self._position = end
+            return delta, False
+        self._position = 0
+        if output.finish_reason or delta.finish_reason:
+            self._finish(output, delta)
+        return delta, True
+
+    def _finish(self, output: Output, delta: Delta) -> None:
+        delta.cumulative_logprob, delta.vector = output.cumulative_logprob, output.vector
+        if not delta.finish_reason:
+            self._add(delta, self._detokenizer.flush())
+        if not delta.finish_reason:
+            self._show(delta, self._stops.flush() if self._stops else "")
+            delta.finish_reason = output.finish_reason
+        if self._parser is not None and delta.parsed is not None:
             delta.parsed += self._parser.push("", last=True)
             if self._parser.last_call_closed and delta.finish_reason == "stop" and not delta.stop_string:
                 delta.finish_reason = "tool_calls"
-        return delta
 
     def _add(self, delta: Delta, text: str) -> None:
         if self._stops is None or self.token_count <= self._params.min_tokens:
@@ -78,16 +120,22 @@ class Choice:
             if self._parser.finished:
                 delta.finish_reason = "stop"
 
-    def _echo(self, output: Output, delta: Delta) -> None:
-        self._to_echo = False
-        prompt = self._prompt
-        texts = [""] * prompt.added + [self._detokenizer.push(token) for token in prompt.tokens[prompt.added :]]
-        delta.text = "".join(texts) if prompt.text is None else prompt.text
-        if self._params.prompt_logprobs:
-            for token, text, logprobs in zip(prompt.tokens, texts, [None, *output.prompt_logprobs], strict=True):
-                self._score(delta, token, text, logprobs)
-        self._offset = len(delta.text)
+    def _read_echo(self, echo: Echo, output: Output, delta: Delta) -> None:
+        """The text comes at once, and the prompt's logprobs in portions."""
+        prompt, start = self._prompt, self._position
+        delta.text = "" if start else echo.text
+        scored = len(prompt.tokens) if self._params.prompt_logprobs else 0
+        self._position = min(start + self._portion, scored)
+        for index in range(start, self._position):
+            token = prompt.tokens[index]
+            text = "" if index < prompt.added else self._detokenizer.push(token)
+            self._score(token, text, output.prompt_logprobs[index - 1] if index else None)
+        if self._position == scored:
+            self._detokenizer = copy.copy(echo.detokenizer)
+            self._offset = len(echo.text)
+            self._position = 0
+            self._echo = None
 
-    def _score(self, delta: Delta, token: int, text: str, logprobs: TokenLogprobs | None) -> None:
-        delta.scored.append(ScoredToken(token, text, self._offset, logprobs))
+    def _score(self, token: int, text: str, logprobs: TokenLogprobs | None) -> None:
+        self._scored.append(ScoredToken(token, text, self._offset, logprobs))
         self._offset += len(text)

@@ -1,30 +1,35 @@
 """From a request's inputs to checked prompts. Slow enough to belong off the event loop."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...backends import Capability, Limits
-from ...sampling import Grammar, InvalidParameterError, SamplingParams
+from ...sampling import InvalidParameterError, SamplingParams
+from ...sampling.params import check_token_ids
 from ..text.chat import Conversation
-from ..text.grammars import GrammarCompiler
 from ..text.model_text import ModelText
 from ..text.reasoning import Reasoning
 from ..text.tokenizer import Prompt
-from .checks import check_capabilities, check_logprob_count, checked_params
+from ..text.windows import UnbrokenTextError
+from .checks import check_capabilities, check_logprob_count, checked_params, too_long
 from .request import Input, Request
+
+MAX_REQUEST_TOKENS = 2**22  # in all its prompts
+MAX_TOKENIZED = 2**20  # for a request that only tokenizes, unless the context is longer
+MAX_DETOKENIZED_BYTES = 2**24
 
 
 @dataclass(frozen=True)
 class Prepared:
     prompt: Prompt
     params: SamplingParams
-    grammar: Grammar | None
     reasoning: Reasoning
 
 
 class Preparer:
     def __init__(self, text: ModelText, limits: Limits, backend_name: str) -> None:
         self._text, self._limits, self._backend_name = text, limits, backend_name
-        self._grammars = GrammarCompiler(text.tokenizer, limits.vocab_size, text.end_ids(limits.vocab_size))
 
     def prepare(self, request: Request) -> list[Prepared]:
         if request.embed != (Capability.POOLING in self._limits.capabilities):
@@ -35,53 +40,66 @@ class Preparer:
             )
             raise InvalidParameterError("model", f"this model, on the {self._backend_name} backend, {problem}")
         prepared: list[Prepared] = []
+        total = 0
         for source in request.inputs:
-            prompt = self._truncated(self.encode(request, source), request.truncate)
+            prompt = self._fitted(request, source)
+            total += len(prompt.tokens)
+            _check_total(request, total, max(MAX_REQUEST_TOKENS, self._limits.max_model_len))
             params = checked_params(request, prompt, self._text.defaults, self._limits)
-            check_capabilities(Capability.needed_by(params) | _needs(request), self._limits, self._backend_name)
+            check_capabilities(request, params, self._limits, self._backend_name)
             reasoning = self._text.chat.reasoning_after(prompt) if isinstance(source, Conversation) else Reasoning.NONE
-            grammar = prepared[0].grammar if prepared else self._compile(request, reasoning)
-            prepared.append(Prepared(prompt, params, grammar, reasoning))
+            prepared.append(Prepared(prompt._replace(tokens=array("i", prompt.tokens)), params, reasoning))
         check_logprob_count(request, [(one.prompt, one.params) for one in prepared])
         return prepared
 
-    def encode(self, request: Request, source: Input) -> Prompt:
-        if isinstance(source, Conversation):
-            return self._text.chat.encode(self._within_reach(request, self._text.chat.render(source)))
-        if isinstance(source, str):
-            text = source if request.truncate else self._within_reach(request, source)
-            text = self._text.for_embedding(text) if request.embed else text
-            return self._text.tokenizer.prompt(text, add_special_tokens=request.add_special_tokens)
+    def tokenize(self, request: Request) -> list[Prompt]:
+        """The prompts, even where they do not fit the context."""
+        limit = max(MAX_TOKENIZED, self._limits.max_model_len)
+        prompts, total = [], 0
+        for source in request.inputs:
+            prompts.append(self._encode(request, source, limit - total))
+            total += len(prompts[-1].tokens)
+            _check_total(request, total, limit)
+        return prompts
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        tokenizer = self._text.tokenizer
+        check_token_ids("tokens", tokens, self._limits.vocab_size)
+        if sum(len(tokenizer.bytes_of(token)) for token in tokens) > MAX_DETOKENIZED_BYTES:
+            raise InvalidParameterError("tokens", f"tokens stand for more than {MAX_DETOKENIZED_BYTES} bytes of text")
+        return str(tokenizer.inner.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def _fitted(self, request: Request, source: Input) -> Prompt:
+        """Tokenizing goes only a little past what could be used."""
+        context = self._limits.max_model_len
+        keep = context if request.truncate == -1 else request.truncate
+        if keep is not None and keep <= context:
+            return _truncated(self._encode(request, source, keep), keep)
+        prompt = self._encode(request, source, context)
+        if len(prompt.tokens) > context:
+            raise too_long(request, f"{'at least ' if prompt.is_partial else ''}{len(prompt.tokens)}", self._limits)
+        return prompt
+
+    def _encode(self, request: Request, source: Input, limit: int) -> Prompt:
+        try:
+            if isinstance(source, Conversation):
+                return self._text.chat.encode(self._text.chat.render(source), limit)
+            if isinstance(source, str):
+                text = self._text.for_embedding(source) if request.embed else source
+                return self._text.tokenizer.prompt(text, add_special_tokens=request.add_special_tokens, limit=limit)
+        except UnbrokenTextError as error:
+            raise InvalidParameterError(request.input_field, f"{request.input_field} {error}") from None
         return Prompt(source)
 
-    def _truncated(self, prompt: Prompt, length: int | None) -> Prompt:
-        """Keeps the start, and whatever the tokenizer put at the end."""
-        if length is None:
-            return prompt
-        length = self._limits.max_model_len if length < 0 else length
-        if len(prompt.tokens) <= length:
-            return prompt
-        ending = prompt.tokens[len(prompt.tokens) - min(prompt.appended, length) :]
-        return Prompt([*prompt.tokens[: length - len(ending)], *ending])
 
-    def _compile(self, request: Request, reasoning: Reasoning) -> Grammar | None:
-        return self._grammars.compile(request.output_format, request.tool_use, self._text.chat.call_format, reasoning)
-
-    def _within_reach(self, request: Request, text: str) -> str:
-        """Refuses, without tokenizing it, a text that no tokenization could fit in the context."""
-        context = self._limits.max_model_len
-        if len(text) > max(context, 4096) * self._text.longest_token:
-            raise InvalidParameterError(
-                request.input_field,
-                f"the prompt has {len(text)} characters, and this model's maximum context length is {context} tokens",
-            )
-        return text
+def _truncated(prompt: Prompt, length: int) -> Prompt:
+    """Keeps the start, and whatever the tokenizer put at the end."""
+    if len(prompt.tokens) <= length:
+        return prompt
+    ending = prompt.tokens[len(prompt.tokens) - min(prompt.appended, length) :]
+    return Prompt([*prompt.tokens[: length - len(ending)], *ending])
 
 
-def _needs(request: Request) -> set[Capability]:
-    needs = {
-        Capability.GRAMMAR: request.has_grammar,
-        Capability.CACHE_SALT: request.cache_salt,
-        Capability.BEAM_SEARCH: request.length_penalty is not None,
-    }
-    return {capability for capability, needed in needs.items() if needed}
+def _check_total(request: Request, tokens: int, limit: int) -> None:
+    if tokens > limit:
+        raise InvalidParameterError(request.input_field, f"{request.input_field} exceeds the limit of {limit} tokens")

@@ -3,21 +3,20 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...sampling import InvalidParameterError, SamplingParams, TokenLogprobs
+from ...sampling import InvalidParameterError, SamplingParams
 from ..engine.beams import MAX_WIDTH
 from ..text.chat import Conversation
 from ..text.grammars import OutputFormat, ToolUse
 from ..text.reply_parser import Piece
+from .scores import ScoredToken
 
 MAX_CHOICES = 128  # prompts times n
 MAX_EMBEDDED = 2048
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 512
 
 _FOR_BEAMS = ("max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "logprobs", "seed")
 
@@ -42,6 +41,7 @@ class Request:
     skip_special_tokens: bool = True
     priority: int = 0
     caller: str = ""
+    size: int = 0  # in bytes, as it arrived; long requests are prepared apart from short ones
     cache_salt: str = ""
     output_format: OutputFormat | None = None
     tool_use: ToolUse = field(default_factory=ToolUse)
@@ -55,10 +55,6 @@ class Request:
                 "n" if self.n != 1 else self.input_field,
                 f"a request takes 1 to {most} choices; this has n={self.n} for {len(self.inputs)} prompt(s)",
             )
-        if len(self.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stops):
-            raise InvalidParameterError(
-                "stop", f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters"
-            )
         if self.sampling.get("ignore_eos") and self.has_grammar:
             raise InvalidParameterError("ignore_eos", "ignore_eos cannot go with a grammar, which decides where to end")
         if "" in self.stops:
@@ -70,6 +66,13 @@ class Request:
     def has_grammar(self) -> bool:
         return self.output_format is not None or self.tool_use.is_enforced
 
+    @property
+    def grammar_field(self) -> str:
+        """The field that asks for a grammar, if any does."""
+        if self.output_format is not None:
+            return self.output_format.field
+        return "tool_choice" if self.tool_use.required else "tools"
+
     def _check_beams(self, length_penalty: float) -> None:
         """Beams are ranked by the model's raw logprobs, and end only at tokens."""
         plain = SamplingParams()
@@ -79,10 +82,9 @@ class Request:
             "top_k": self.sampling.get("top_k", 0) > 0,
             "max_tokens": self.sampling.get("max_tokens") == 0,
             "stop": bool(self.stops),
-            "response_format": self.output_format is not None,
-            "tool_choice": self.tool_use.is_enforced,
+            self.grammar_field: self.has_grammar,
         }
-        for name in (name for name, is_unfit in unfit.items() if is_unfit):
+        if name := next((name for name, is_unfit in unfit.items() if is_unfit), None):
             raise InvalidParameterError(name, f"this value of {name} cannot go with use_beam_search")
         if self.n > MAX_WIDTH or not -10 <= length_penalty <= 10:
             name = "n" if self.n > MAX_WIDTH else "length_penalty"
@@ -91,20 +93,13 @@ class Request:
             )
 
 
-class ScoredToken(NamedTuple):
-    id: int
-    text: str  # what it added to the choice's text
-    offset: int  # of that, in characters
-    logprobs: TokenLogprobs | None  # None for a prompt's first token
-
-
 @dataclass(slots=True)
 class Delta:
     """More of one choice."""
 
     index: int
     text: str = ""
-    scored: list[ScoredToken] = field(default_factory=list)
+    scored: Iterable[ScoredToken] = ()
     finish_reason: str | None = None
     stop_string: str | None = None
     cumulative_logprob: float | None = None
@@ -127,12 +122,11 @@ class Usage:
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:
-    """A whole choice, from all its deltas."""
+    """Consecutive deltas as one, without their scored tokens."""
     last = deltas[-1]
     return Delta(
         last.index,
         text="".join(delta.text for delta in deltas),
-        scored=[token for delta in deltas for token in delta.scored],
         finish_reason=last.finish_reason,
         stop_string=last.stop_string,
         cumulative_logprob=last.cumulative_logprob,

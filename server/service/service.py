@@ -1,25 +1,30 @@
 """Admit, prepare, submit, reply."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import AbstractContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 
-from ...backends.worker import Worker
+from ...backends.worker import check_interrupt
 from ..engine import Engine, Job, Stream
 from ..engine.beams import search_beams
 from ..engine.job import Adapter
 from ..metrics import RequestMetrics
+from ..text.grammar_compiler import GrammarCompiler
+from ..text.grammars import GrammarSource, GrammarWriter
 from ..text.model_text import ModelText
 from ..text.tokenizer import Prompt
 from .adapters import Adapters
 from .admission import Admission
-from .choice import Choice
+from .choice import Choice, Echo
+from .lanes import Lanes
 from .preparation import Preparer
 from .reply import Reply
 from .request import Request
 
-# llguidance recurses through a schema, and an overflow kills the process. Only the pages that it uses are resident.
-_GRAMMAR_STACK_BYTES = 512 * 2**20
+
+class UnknownModelError(LookupError):
+    """A request names neither the model nor one of its adapters."""
 
 
 class Service:
@@ -29,6 +34,7 @@ class Service:
         model_name: str,
         backend_name: str,
         text: ModelText,
+        grammars: GrammarCompiler,
         engine: Engine,
         metrics: RequestMetrics,
         adapters: Adapters,
@@ -39,51 +45,62 @@ class Service:
         self.created = int(time.time())
         self._metrics, self._admission = metrics, Admission(max_queue)
         self._preparer = Preparer(text, engine.limits, backend_name)
-        # Three lanes, so that ordinary requests never wait behind a huge prompt or a slow grammar.
-        self._quick, self._slow = Worker("slotserve-text"), Worker("slotserve-long-text", threads=2)
-        self._grammars = Worker("slotserve-grammar", threads=2, stack_bytes=_GRAMMAR_STACK_BYTES)
+        self._grammars = grammars
+        self._lanes = Lanes("text")
 
     @asynccontextmanager
-    async def generate(self, request: Request, *, heavy: bool = False) -> AsyncIterator[Reply]:
+    async def generate(self, request: Request) -> AsyncIterator[Reply]:
         """Whatever is wrong with the request is raised on entry. Leaving the scope aborts what is unfinished."""
         arrived = time.monotonic()
-        with (
-            self.adapters.using(request.model) as adapter,
-            self._admission.place(request.priority, request.caller, request.n * len(request.inputs)) as ticket,
-        ):
-            lane = self._grammars if request.has_grammar else self._slow if heavy else self._quick
-            jobs, choices = await lane.run(lambda: self._jobs_and_choices(request, adapter))
+        self.check_model(request.model)  # an adapter may have been unloaded since the route looked
+        async with AsyncExitStack() as scope:
+            adapter = scope.enter_context(self.adapters.using(request.model))
+            sequences = request.n * len(request.inputs)
+            ticket = scope.enter_context(self._admission.place(request.priority, request.caller, sequences))
+            jobs, choices, source = await self._lanes.run(request.size, lambda: self._prepare(request, adapter))
+            if source is not None:
+                grammar = await scope.enter_async_context(self._grammars.compiled(source))
+                jobs = [replace(job, grammar=grammar) for job in jobs]
 
             def seated() -> None:
                 self._admission.seated(ticket)
                 self._metrics.seated(time.monotonic() - arrived)
 
-            with self._submit(request, jobs) as stream:
-                ticket.stream, stream.on_seated = stream, seated
-                reply = Reply(stream, choices, request.n, self._metrics, arrived)
-                try:
-                    yield reply
-                finally:
-                    self._metrics.aborted(len(jobs) - len(reply.finish_reasons))
+            ticket.stream = stream = scope.enter_context(self._submit(request, jobs))
+            stream.on_seated = seated
+            reply = Reply(stream, choices, request.n, self._metrics, arrived)
+            try:
+                yield reply
+            finally:
+                self._metrics.aborted(len(jobs) - len(reply.finish_reasons))
 
-    async def tokenize(self, request: Request, *, heavy: bool = False) -> list[Prompt]:
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model_name and name not in self.adapters.by_name:
+            raise UnknownModelError(f"the model {name[:200]!r} does not exist; this server has {self.model_name!r}")
+
+    async def tokenize(self, request: Request) -> list[Prompt]:
         """The prompts that `generate` would run, even where they do not fit the context."""
-        lane = self._slow if heavy else self._quick
-        return await lane.run(lambda: [self._preparer.encode(request, one) for one in request.inputs])
+        return await self._lanes.run(request.size, lambda: self._preparer.tokenize(request))
 
-    def close(self) -> None:
-        for lane in (self._quick, self._slow, self._grammars):
-            lane.stop()
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        return await self._lanes.run(4 * len(tokens), lambda: self._preparer.detokenize(tokens))
+
+    async def close(self) -> None:
+        self._lanes.stop()
+        await self._grammars.close()
 
     def _submit(self, request: Request, jobs: list[Job]) -> AbstractContextManager[Stream]:
         if request.length_penalty is None:
             return self.engine.submit(jobs)
         return search_beams(self.engine, jobs[:: request.n], request.n, request.length_penalty)
 
-    def _jobs_and_choices(self, request: Request, adapter: Adapter) -> tuple[list[Job], list[Choice]]:
+    def _prepare(self, request: Request, adapter: Adapter) -> tuple[list[Job], list[Choice], GrammarSource | None]:
+        prompts = self._preparer.prepare(request)
         jobs, choices = [], []
-        for prepared in self._preparer.prepare(request):
+        for prepared in prompts:
+            echo = Echo.of(prepared.prompt, self.text) if request.echo else None
             for choice in range(request.n):
+                check_interrupt()
                 jobs.append(
                     Job(
                         prepared.prompt.tokens,
@@ -92,10 +109,12 @@ class Service:
                         priority=request.priority,
                         caller=request.caller,
                         cache_salt=request.cache_salt,
-                        grammar=prepared.grammar,
                         adapter=adapter,
                         shared_tokens=len(prepared.prompt.tokens) - 1 if request.n > 1 else 0,
                     )
                 )
-                choices.append(Choice(request, prepared, self.text))
-        return jobs, choices
+                choices.append(Choice(request, prepared, self.text, echo))
+        if not request.has_grammar:
+            return jobs, choices, None
+        writer, call_format = GrammarWriter(self._grammars.special_id), self.text.chat.call_format
+        return jobs, choices, writer.write(request.output_format, request.tool_use, call_format, prompts[0].reasoning)

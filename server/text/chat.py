@@ -1,11 +1,13 @@
 """From a conversation to the prompt that the model was trained to see."""
 
 import secrets
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...sampling import InvalidParameterError
+from .json_reader import JsonError, JsonReader
 from .markers import MarkerGuard
 from .reasoning import Reasoning, reasoning_after
 from .template import ChatTemplate
@@ -29,8 +31,9 @@ class Conversation:
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, *, allow_markers: bool = False) -> None:
         self._template, self._allow_markers = template, allow_markers
-        self._guard = MarkerGuard(tokenizer)
+        self._tokenizer = tokenizer
         self._source = "".join(template.sources.values())
+        self._guard = MarkerGuard(tokenizer, self._source)
         self._tools = ToolPrompter(template)
         self.call_format = self._tools.format
 
@@ -39,19 +42,25 @@ class ChatEncoder:
         for name in (*_RESERVED, *self._template.special_tokens):
             if name in conversation.variables:
                 raise InvalidParameterError("chat_template_kwargs", f"chat_template_kwargs cannot set {name!r}")
-        messages = [self._adapt(message) for message in conversation.messages]
+        arguments = JsonReader()
+        messages = [self._adapt(message, arguments) for message in conversation.messages]
         ending = secrets.token_hex(8) if conversation.continue_final_message else ""
         messages[-1]["content"] += ending
         try:
             rendered = self._through_template(conversation, messages)
         except InvalidParameterError:
             rendered = self._through_template(conversation, plain_turns(messages))
+        if not rendered:
+            raise InvalidParameterError("messages", "the model's chat template makes an empty prompt of these messages")
         if ending and ending not in rendered:
             raise InvalidParameterError("continue_final_message", "the model's chat template drops the final message")
         return rendered.rpartition(ending)[0] if ending else rendered
 
-    def encode(self, rendered: str) -> Prompt:
-        return Prompt(self._guard.encode(rendered), self._guard.restore(rendered))
+    def encode(self, rendered: str, limit: int = sys.maxsize) -> Prompt:
+        """The tokens stop soon after `limit`."""
+        if self._allow_markers:
+            return self._tokenizer.prompt(rendered, add_special_tokens=False, limit=limit)
+        return self._guard.encode(rendered, limit)
 
     def reasoning_after(self, prompt: Prompt) -> Reasoning:
         return reasoning_after(prompt.text or "", self._source)
@@ -62,8 +71,25 @@ class ChatEncoder:
             **self._tools.variables(messages, conversation.tools),
             "add_generation_prompt": conversation.add_generation_prompt,
         }
-        return self._template.render(variables if self._allow_markers else self._guard.disguise(variables))
+        if self._allow_markers:
+            return self._template.render(variables)
+        return self._guard.render(self._template.render, variables)
 
-    def _adapt(self, message: dict[str, Any]) -> dict[str, Any]:
-        as_system = message["role"] == "developer" and "developer" not in self._source
-        return {**message, "role": "system" if as_system else message["role"]}
+    def _adapt(self, message: dict[str, Any], arguments: JsonReader) -> dict[str, Any]:
+        adapted = dict(message)
+        if message["role"] == "developer" and "developer" not in self._source:
+            adapted["role"] = "system"
+        if "tool_calls" in message:
+            adapted["tool_calls"] = [_with_parsed_arguments(call, arguments) for call in message["tool_calls"]]
+        return adapted
+
+
+def _with_parsed_arguments(call: dict[str, Any], reader: JsonReader) -> dict[str, Any]:
+    """Templates expect an object. A call that was cut short, or is past the reader's limits, keeps its text."""
+    function = call["function"]
+    if not isinstance(function["arguments"], str):
+        return call
+    try:
+        return {**call, "function": {**function, "arguments": reader.read(function["arguments"].encode())}}
+    except JsonError:
+        return call

@@ -1,17 +1,13 @@
-"""Compiles what a request demands of its reply, a format or a tool call, into one grammar."""
+"""Writes what a request demands of its reply, a format or a tool call, as one grammar."""
 
 import json
 import re
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from llguidance import LLMatcher, LLTokenizer
-
-from ...sampling import Grammar, InvalidParameterError
+from ...sampling import InvalidParameterError
 from .reasoning import END_THINK, THINK, Reasoning
-from .tokenizer import Tokenizer
 from .tools.formats import NAME, NO_PARAMETERS, CallFormat, Tool
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
@@ -19,6 +15,9 @@ MAX_PATTERN_CHARACTERS = 4096
 MAX_PROPERTIES = 5000
 MAX_REFERENCES = 400
 
+ANY_OBJECT = {"type": "object"}
+
+_ESCAPES = {ord(character): f"\\{character}" for character in "\\.+*?()|[]{}^$#&~-"}
 # With free whitespace, a model that is unsure can pad until it runs out of tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -34,7 +33,8 @@ class OutputFormat:
     def choice(options: Sequence[str], field: str) -> "OutputFormat":
         if not options:
             raise InvalidParameterError(field, f"{field} needs at least one choice")
-        escaped = (re.sub(r"[\\.+*?()|\[\]{}^$#&~-]", r"\\\g<0>", option) for option in options)
+        _check_size(sum(map(len, options)), field)
+        escaped = (option.translate(_ESCAPES) for option in options)
         return OutputFormat("regex", f"({'|'.join(escaped)})", field, is_choice=True)
 
 
@@ -59,48 +59,36 @@ class ToolUse:
         return self.required or any(tool.strict for tool in self.tools)
 
 
-class GrammarCompiler:
-    """Slow, and safe to call from any thread."""
+class GrammarSource(NamedTuple):
+    kind: Literal["json", "regex", "lark"]
+    text: str
+    without_token_ids: str  # as costly to compile, and needs no vocabulary
+    field: str  # where the request gave it
+    is_fixed: bool  # no part of it is the client's
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
-        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
-        self._lock = threading.Lock()
-        self._vocabulary: LLTokenizer | None = None
 
-    def compile(
+class GrammarWriter:
+    def __init__(self, special_id: Callable[[str], int | None]) -> None:
+        """`special_id` gives the id of a marker that llguidance counts as a special token."""
+        self._special_id = special_id
+
+    def write(
         self, output: OutputFormat | None, use: ToolUse, call_format: CallFormat, reasoning: Reasoning
-    ) -> Grammar | None:
-        if output is None and not use.is_enforced:
-            return None
+    ) -> GrammarSource:
         field = output.field if output and not use.is_enforced else "tools"
-        if not self._end_ids:
-            raise InvalidParameterError(field, f"{field} needs an end token, and this model's files name none")
         if output and output.kind == "json":
             _check_schemas([output.value], output.field)
         elif output and not output.is_choice:
             _check_pattern(output.value, output.field)
         _check_schemas([_arguments_schema(tool, use) for tool in use.tools if use.only in (None, tool.name)], "tools")
+        is_fixed = not use.tools and output is not None and output.value == ANY_OBJECT
         if output and not use.tools and reasoning is Reasoning.NONE:
-            grammar = Grammar(output.kind, _schema(output.value) if output.kind == "json" else output.value)
-        else:
-            grammar = Grammar("lark", self._lark(output, use, call_format, reasoning))
-        if len(grammar.source) > MAX_GRAMMAR_CHARACTERS:
-            raise InvalidParameterError(field, f"{field} exceeds the limit of {MAX_GRAMMAR_CHARACTERS} characters")
-        read: Any = {
-            "json": LLMatcher.grammar_from_json_schema,
-            "regex": LLMatcher.grammar_from_regex,
-            "lark": LLMatcher.grammar_from_lark,
-        }[grammar.kind]
-        try:
-            matcher = LLMatcher(self._load_vocabulary(), read(grammar.source), log_level=0)
-            matcher.compute_bitmask()  # some faults, such as a schema that only refers to itself, show only now
-            problem = matcher.get_error()
-        except ValueError as error:
-            problem = str(error)
-        if problem:
-            problem = re.split(r"<backtrace>|[Ss]tack backtrace:|<state>", problem)[0]
-            raise InvalidParameterError(field, f"{field} cannot be enforced: {' '.join(problem.split())[:400]}")
-        return grammar._replace(compiled=matcher)
+            text = _schema(output.value) if output.kind == "json" else output.value
+            return GrammarSource(output.kind, text, text, field, is_fixed)
+        with_ids, without = (
+            writer._lark(output, use, call_format, reasoning) for writer in (self, GrammarWriter(lambda marker: None))
+        )
+        return GrammarSource("lark", with_ids, without, field, is_fixed)
 
     def _lark(self, output: OutputFormat | None, use: ToolUse, call_format: CallFormat, reasoning: Reasoning) -> str:
         rules = [r"ANY: /(.|\n)*/"]
@@ -155,18 +143,9 @@ class GrammarCompiler:
         """Text can never match a token that llguidance counts as special, so those go by id."""
         parts = []
         for part in filter(None, re.split(r"(<[^<>]+>|\[[A-Z_]+\])", text)):
-            token = self._tokenizer.inner.token_to_id(part)
-            special = token is not None and self._load_vocabulary().is_special_token(token)
-            parts.append(f"<[{token}]>" if special else json.dumps(part, ensure_ascii=False))
+            token = self._special_id(part)
+            parts.append(json.dumps(part, ensure_ascii=False) if token is None else f"<[{token}]>")
         return " ".join(parts)
-
-    def _load_vocabulary(self) -> LLTokenizer:
-        with self._lock:
-            if self._vocabulary is None:
-                inner = self._tokenizer.inner
-                size = max(self._vocab_size, inner.get_vocab_size())
-                self._vocabulary = LLTokenizer(inner.to_str(), n_vocab=size, eos_token=min(self._end_ids))
-            return self._vocabulary
 
 
 def _arguments_schema(tool: Tool, use: ToolUse) -> dict[str, Any]:
@@ -174,13 +153,15 @@ def _arguments_schema(tool: Tool, use: ToolUse) -> dict[str, Any]:
 
 
 def _check_schemas(schemas: Sequence[dict[str, Any]], field: str) -> None:
-    """Refuses what llguidance would take too long, or too deep a stack, to compile."""
-    properties = 0
+    """The limits that can be told at a glance. A trial of the grammar finds whatever else is too costly."""
+    properties = values = 0
     for schema in schemas:
         references = 0
         unvisited: list[Any] = [schema]
         while unvisited:
             node = unvisited.pop()
+            values += len(node) if isinstance(node, list | dict) else 0
+            _check_size(values, field)  # each takes a character at least, and writing them all out holds the GIL
             if isinstance(node, list):
                 unvisited += node
             elif isinstance(node, dict):
@@ -194,6 +175,12 @@ def _check_schemas(schemas: Sequence[dict[str, Any]], field: str) -> None:
             raise InvalidParameterError(field, f"a schema in {field} exceeds the limit of {MAX_REFERENCES} $refs")
     if properties > MAX_PROPERTIES:
         raise InvalidParameterError(field, f"{field} exceeds the limit of {MAX_PROPERTIES} properties")
+    _check_size(sum(len(json.dumps(schema, ensure_ascii=False, separators=(",", ":"))) for schema in schemas), field)
+
+
+def _check_size(characters: int, field: str) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        raise InvalidParameterError(field, f"{field} exceeds the limit of {MAX_GRAMMAR_CHARACTERS} characters")
 
 
 def _check_pattern(pattern: object, field: str) -> None:

@@ -1,72 +1,144 @@
-"""Keeps a control marker that a user types from becoming a control token."""
+"""Keeps a user's text from becoming a control token. Only a template's own text may make one."""
 
-import copy
 import re
 import secrets
-from collections.abc import Iterable
-from functools import cached_property
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-import tokenizers
+from ...backends.worker import check_interrupt
+from ...sampling import InvalidParameterError
+from .tokenizer import Prompt, Tokenizer
 
-from .tokenizer import Tokenizer
+MAX_DISGUISED = 2**16  # each takes some 50 characters until it is restored
+_ROLES = ("system", "developer", "user", "assistant", "tool", "observation")
+_SCANNED_AT_ONCE = 2**18  # characters; a search holds the GIL
+
+Variables = dict[str, Any]
 
 
 class MarkerGuard:
     """Markers in users' text are disguised while the template runs, then restored and encoded as plain text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, template_source: str) -> None:
         self._tokenizer = tokenizer
-        self._markers = re.compile(_any_of(tokenizer.markers.values()) or "(?!)")
+        markers = set(tokenizer.markers.values())
+        self._markers = re.compile(_any_of(markers) or "(?!)")
+        self._longest = max(map(len, markers), default=0)
         self._secret = secrets.token_hex(8)
         self._disguised = re.compile(f"{self._secret}x([0-9a-f]+)x")
 
-    def disguise(self, value: Any) -> Any:
-        """Every string in a JSON value, keys included."""
-        if isinstance(value, str):
-            return self._markers.sub(lambda match: f"{self._secret}x{match[0].encode().hex()}x", value)
-        if isinstance(value, list):
-            return [self.disguise(item) for item in value]
-        if isinstance(value, dict):
-            return {self.disguise(key): self.disguise(item) for key, item in value.items()}
-        return value
+        # What a marker can be put together from: its edges, such as < and |, and the name between them.
+        ends = {character for marker in markers for character in marker[:1] + marker[-1:]}
+        bars = {bar for bar in "|\N{FULLWIDTH VERTICAL LINE}" if any(bar in marker for marker in markers)}
+        self._edges = "".join(edge for edge in ends | bars if not (edge.isalnum() or edge.isspace()))
+        self._edges_or_markers = re.compile(_any_of({*markers, *self._edges}) or "(?!)")
+        # The template may rely on seeing the words that it uses itself, such as `tool_calls` beside [TOOL_CALLS].
+        known = {*_ROLES, "", *re.findall(r"\w+", self._markers.sub(" ", template_source))}
+        self._names = {marker.strip(self._edges).casefold() for marker in markers} - known
 
-    def restore(self, text: str) -> str:
+    def render(self, template: Callable[[Variables], str], variables: Variables) -> str:
+        """Run `template` so that every marker in its result is its own.
+
+        A template that joins or edits users' strings can put a marker together from pieces. That shows as a marker
+        which goes away when the pieces are blanked, and then the pieces are disguised too.
+        """
+        disguised = self._disguise(variables, self._markers, set())
+        rendered = template(disguised)
+        blanked = _with_strings(disguised, self._blank)
+        if blanked == disguised or self._markers_in(rendered) == self._markers_in(template(blanked)):
+            return rendered
+        return template(self._disguise(variables, self._edges_or_markers, self._names))
+
+    def encode(self, rendered: str, limit: int) -> Prompt:
+        """The prompt of what `render` gave. Its tokens stop soon after `limit`."""
+        in_disguise = sum(len(match[0]) for match in self._disguised.finditer(rendered))
+        encoded = self._tokenizer.encode(rendered, limit + in_disguise)
+        if encoded.is_partial:
+            return Prompt(encoded.ids[: len(encoded.ids) - in_disguise], is_partial=True)
+
+        # Only the stretches between two real markers that hold a disguise or a look-alike are encoded again.
+        ids: list[int] = []
+        start = first = 0
+        is_suspect = False
+        for index, place in [*encoded.markers, (len(encoded.ids), slice(len(rendered), None))]:
+            marker = encoded.ids[index : index + 1]
+            if marker and self._tokenizer.markers[marker[0]] not in rendered[place]:
+                is_suspect = True  # the normalizer made it, from wide or capital letters
+                continue
+            stretch = rendered[start : place.start]
+            if is_suspect or self._secret in stretch:
+                ids += self._tokenizer.encode_as_text(self._restore(stretch))
+            else:
+                ids += encoded.ids[first:index]
+            ids += marker
+            start, first, is_suspect = place.stop, index + 1, False
+        return Prompt(ids, self._restore(rendered))
+
+    def _disguise(self, variables: Variables, pattern: re.Pattern[str], names: set[str]) -> Variables:
+        """With each match of `pattern` in a string, and each string that is one of `names`, in disguise."""
+        count = 0
+
+        def hidden(text: str) -> str:
+            nonlocal count
+            count += 1
+            if count > MAX_DISGUISED:
+                raise InvalidParameterError("messages", f"the messages hold more than {MAX_DISGUISED} control markers")
+            return f"{self._secret}x{text.encode().hex()}x"
+
+        def disguise(text: str) -> str:
+            if self._is_one_of(names, text):
+                return hidden(text)
+            parts, position = [], 0
+            for match in self._matches(pattern, text):
+                parts += [text[position : match.start()], hidden(match[0])]
+                position = match.end()
+            return "".join([*parts, text[position:]])
+
+        return _with_strings(variables, disguise)
+
+    def _restore(self, text: str) -> str:
         return self._disguised.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
 
-    def encode(self, rendered: str) -> list[int]:
-        encoding = self._tokenizer.encoding(rendered)
-        if self._secret not in rendered:
-            return list(encoding.ids)
-        ids: list[int] = []
-        markers = self._tokenizer.markers
-        placed = list(zip(encoding.ids, encoding.offsets, strict=True))
-        start = first = 0
-        # Only the stretches between two real markers that hold a disguise are encoded again.
-        for index, (token, (begin, end)) in enumerate([*placed, (None, (len(rendered), 0))]):
-            if token is None or token in markers:
-                stretch = rendered[start:begin]
-                ids += self._as_plain(stretch) if self._secret in stretch else [id_ for id_, _ in placed[first:index]]
-                ids += [] if token is None else [token]
-                start, first = end, index + 1
-        return ids
+    def _blank(self, text: str) -> str:
+        if self._is_one_of(self._names, text):
+            return "?" * len(text)
+        for edge in self._edges:
+            text = text.replace(edge, "?")
+        return text
 
-    def _as_plain(self, disguised: str) -> list[int]:
-        plain, markers = self._plain_tokenizer, self._tokenizer.markers
-        ids: list[int] = []
-        for token in plain.encode_batch([self.restore(disguised)], add_special_tokens=False)[0].ids:
-            if token in markers:  # a vocabulary can hold a marker as an ordinary word too
-                ids += [piece.id for character in markers[token] for piece in plain.model.tokenize(character)]
-            else:
-                ids.append(token)
-        return ids
+    def _is_one_of(self, names: set[str], text: str) -> bool:
+        return len(name := text.strip()) <= self._longest and name.casefold() in names
 
-    @cached_property
-    def _plain_tokenizer(self) -> tokenizers.Tokenizer:
-        plain = copy.deepcopy(self._tokenizer.inner)
-        plain.encode_special_tokens = True
-        return plain
+    def _markers_in(self, text: str) -> list[str]:
+        return [sys.intern(match[0]) for match in self._matches(self._markers, text)]
+
+    def _matches(self, pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+        position = 0
+        while position < len(text):
+            end = position + _SCANNED_AT_ONCE
+            match = pattern.search(text, position, end + self._longest)
+            if match and match.start() < end:
+                yield match
+                end = match.end()
+            position = end
+
+
+def _with_strings(variables: Variables, change: Callable[[str], str]) -> Variables:
+    """With every string in the variables' values changed, keys included."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, str):
+            return change(value)
+        if isinstance(value, list):
+            check_interrupt()
+            return [changed(item) for item in value]
+        if isinstance(value, dict):
+            return {changed(key): changed(item) for key, item in value.items()}
+        return value
+
+    return {name: changed(value) for name, value in variables.items()}
 
 
 def _any_of(words: Iterable[str]) -> str:

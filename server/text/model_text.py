@@ -12,7 +12,6 @@ class ModelText:
 
     def __init__(self, folder: Path, *, chat_template: Path | None = None, allow_markers: bool = False) -> None:
         self.tokenizer = Tokenizer(folder)
-        self.longest_token = self.tokenizer.longest_token
         template = ChatTemplate(folder, chat_template)
         self.chat = ChatEncoder(self.tokenizer, template, allow_markers=allow_markers)
         end_marker = template.special_tokens.get("eos_token")

@@ -14,16 +14,17 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...backends import CheckpointError
 from ...backends.checkpoint import Fields
+from ...backends.worker import check_interrupt
 from ...sampling import InvalidParameterError
+
+MAX_RENDERED = 2**24  # characters; a template may repeat what it is given
 
 
 class ChatTemplate:
     def __init__(self, folder: Path, override: Path | None = None) -> None:
         self.special_tokens = _special_tokens(folder)
         file, self.sources = (override, {"default": _read(override)}) if override else _find_sources(folder)
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:
@@ -37,12 +38,30 @@ class ChatTemplate:
             raise InvalidParameterError(
                 "messages", "this model has no chat template; use /v1/completions, or start with --chat-template"
             )
+        parts, length = [], 0
         try:
-            return self._templates[name].render({**self.special_tokens, **variables})
+            for part in self._templates[name].generate({**self.special_tokens, **variables}):
+                parts.append(part)
+                length += len(part)
+                if length > MAX_RENDERED:
+                    _refuse(f"the prompt would have more than {MAX_RENDERED} characters")
         except Exception as error:  # a template is a program, and fails as one on input that it did not expect
             raise InvalidParameterError(
                 "messages", f"the model's chat template refused the messages: {error}"
             ) from None
+        return "".join(parts)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Can be interrupted wherever a template looks into its input, as any loop over messages does."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        check_interrupt()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        check_interrupt()
+        return super().getitem(obj, argument)
 
 
 class _GenerationTag(Extension):
@@ -62,9 +81,9 @@ def _find_sources(folder: Path) -> tuple[Path, dict[str, str]]:
     for name in ("tokenizer_config.json", "chat_template.json"):
         config = Fields.read(folder / name, optional=True)
         found = config.get("chat_template", str | list[dict[str, str]], None)
-        if isinstance(found, str):
+        if isinstance(found, str) and found.strip():
             return config.file, {"default": found}
-        if found:
+        if found and isinstance(found, list):
             return config.file, {entry.get("name", "default"): entry.get("template", "") for entry in found}
     return folder, {}
 

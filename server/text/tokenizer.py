@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from ...backends import CheckpointError
+from .windows import token_runs
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies write printable bytes as themselves, and the others as the characters from 256 on.
@@ -22,6 +24,13 @@ class Prompt(NamedTuple):
     text: str | None = None  # None where the caller sent token ids
     added: int = 0  # leading tokens that the tokenizer put before the text
     appended: int = 0  # and after it
+    is_partial: bool = False  # tokenizing stopped before the end of the text
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    markers: list[tuple[int, slice]]  # each one's index in `ids`, and its characters in the text
+    is_partial: bool
 
 
 class Tokenizer:
@@ -42,27 +51,70 @@ class Tokenizer:
         self.strips_leading_space: bool = prepends or steps.get("Strip", {}).get("start", 0) > 0
         self._bytes: dict[int, bytes] = {}
 
-    @cached_property
-    def longest_token(self) -> int:
-        """In characters, at most."""
-        return max(map(len, self.inner.get_vocab()))
+    def prompt(self, text: str, *, add_special_tokens: bool, limit: int = sys.maxsize) -> Prompt:
+        """The tokens stop soon after `limit`."""
+        before, after = self._special_tokens if add_special_tokens else ([], [])
+        encoded = self.encode(text, limit)
+        return Prompt([*before, *encoded.ids, *after], text, len(before), len(after), encoded.is_partial)
 
-    def encoding(self, text: str, *, add_special_tokens: bool = False) -> tokenizers.Encoding:
-        # Only the batch call releases the GIL.
-        return self.inner.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+    def encode(self, text: str, limit: int = sys.maxsize) -> Encoded:
+        """With markers as control tokens. The tokens stop soon after `limit`."""
+        return self._encode(self.inner, text, limit)
 
-    def prompt(self, text: str, *, add_special_tokens: bool) -> Prompt:
-        encoding = self.encoding(text, add_special_tokens=add_special_tokens)
-        added = encoding.special_tokens_mask
-        if 0 not in added:
-            return Prompt(encoding.ids, text, len(added))
-        return Prompt(encoding.ids, text, added.index(0), added[::-1].index(0))
+    def encode_as_text(self, text: str) -> list[int]:
+        """With markers as plain text."""
+        encoded = self._encode(self._without_markers, text, sys.maxsize)
+        ids: list[int] = []
+        position = 0
+        for index, place in encoded.markers:  # a vocabulary can hold a marker as an ordinary word too
+            marker = self.markers[encoded.ids[index]]
+            if marker in self._normalized(text[place]):  # and is not just the token for unknown characters
+                ids += encoded.ids[position:index]
+                ids += [piece.id for character in marker for piece in self.inner.model.tokenize(character)]
+                position = index + 1
+        return ids + encoded.ids[position:]
 
     def bytes_of(self, token: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary."""
         if (known := self._bytes.get(token)) is None:
             known = self._bytes[token] = self._look_up(token)
         return known
+
+    def _encode(self, tokenizer: tokenizers.Tokenizer, text: str, limit: int) -> Encoded:
+        ids: list[int] = []
+        markers: list[tuple[int, slice]] = []
+        for window, indices in token_runs(tokenizer, text, limit):
+            run = window.ids[indices.start : indices.stop]
+            markers += [
+                (len(ids) + offset, window.characters(indices.start + offset))
+                for offset, id_ in enumerate(run)
+                if id_ in self.markers
+            ]
+            ids += run
+        return Encoded(ids, markers, is_partial=window.start + window.size < len(text))
+
+    def _normalized(self, text: str) -> str:
+        return text if self.inner.normalizer is None else str(self.inner.normalizer.normalize_str(text))
+
+    @cached_property
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before a text, and after it."""
+        sample = self.inner.encode(f"a {self.inner.id_to_token(0)}")
+        added = sample.special_tokens_mask
+        if 0 not in added:
+            return sample.ids, []
+        return sample.ids[: added.index(0)], sample.ids[len(added) - added[::-1].index(0) :]
+
+    @cached_property
+    def _without_markers(self) -> tokenizers.Tokenizer:
+        """It shares the vocabulary, since a copy would hold the GIL for up to seconds."""
+        plain = tokenizers.Tokenizer(self.inner.model)
+        for step in ("normalizer", "pre_tokenizer"):
+            if getattr(self.inner, step) is not None:
+                setattr(plain, step, getattr(self.inner, step))
+        plain.add_tokens([token for _, token in sorted(self._added.items())])
+        plain.encode_special_tokens = True
+        return plain
 
     def _look_up(self, token: int) -> bytes:
         piece: str = self.inner.id_to_token(token) or ""

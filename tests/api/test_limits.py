@@ -1,17 +1,16 @@
 """Requests that could crash, stall or swamp the server, were they let through."""
 
 import asyncio
-import json
 import threading
 from urllib.parse import urlsplit
 
 import pytest
 
 from slotserve.backends.interface import GENERATION
-from slotserve.server import serve
-from slotserve.server.api.bodies import MAX_CONTAINERS, has_too_many_containers
+from slotserve.server.api import listener
 from slotserve.server.service import checks
 from slotserve.server.service.admission import Admission, OverloadedError
+from slotserve.server.text.json_reader import MAX_CONTAINERS
 from tests.support.http import CHAT, COMPLETIONS, HI, serving
 from tests.support.scripted import Scripted
 
@@ -47,9 +46,10 @@ async def test_costly_grammars_are_refused_and_deep_ones_do_not_overflow_the_sta
 async def test_a_grammar_that_fails_midway_is_the_callers_fault(tiny_model):
     cycle = {"$defs": {"a": {"$ref": "#/$defs/a"}}, "properties": {"x": {"$ref": "#/$defs/a"}}, "required": ["x"]}
     async with serving(tiny_model) as api:
-        for fields in ({"guided_json": {**cycle, "type": "object"}}, {"guided_regex": "(a{1000}){1000}"}):
-            error = await api.error(CHAT, messages=HI, max_tokens=200, temperature=0, **fields)
-            assert "could not be followed" in error["message"]
+        error = await api.error(
+            CHAT, messages=HI, max_tokens=200, temperature=0, guided_json={**cycle, "type": "object"}
+        )
+        assert "could not be followed" in error["message"]
         body = {"messages": HI, "guided_regex": "[0-9]{3}"}
         assert (await api.error(CHAT, **body, stop_token_ids=[33]))["param"] == "stop_token_ids"
         await api.post(CHAT, **body, stop_token_ids=[2])
@@ -68,15 +68,8 @@ async def test_slow_preparation_holds_up_only_its_own_kind_on_daemon_threads(rea
         await api.post(CHAT, messages=HI, max_tokens=1)
         await api.post(CHAT, messages=[call], max_tokens=1)
         await api.post("/tokenize", messages=HI, chat_template_kwargs={"x": "x" * 20_000})
-        await api.post(CHAT, messages=HI, max_tokens=1, guided_regex="a")
-    assert threads == [(f"slotserve-{lane}", True) for lane in ("text", "long-text", "long-text", "grammar")]
-
-
-@pytest.mark.parametrize("text", ["{[", '"{', "\\", '\\"['])
-def test_only_brackets_outside_strings_count(text):
-    strings = [text * MAX_CONTAINERS, text]
-    assert not has_too_many_containers(json.dumps([*strings, *[{}] * (MAX_CONTAINERS - 1)]).encode())
-    assert has_too_many_containers(json.dumps([*strings, *[{}] * MAX_CONTAINERS]).encode())
+        await api.post(CHAT, messages=[{"role": "user", "content": "x" * 600_000}], max_tokens=1)
+    assert threads == [(f"slotserve-{lane}-text", True) for lane in ("short", "medium", "medium", "long")]
 
 
 async def test_counts_of_containers_messages_and_logprobs(real_model, monkeypatch):
@@ -102,7 +95,7 @@ def test_a_stronger_claim_gets_past_tickets_that_cannot_be_displaced_but_only_so
 
 
 async def test_headers_that_never_finish_lose_their_connection(real_model, monkeypatch):
-    monkeypatch.setattr(serve, "_KEEP_ALIVE_SECONDS", 0)
+    monkeypatch.setattr(listener, "_KEEP_ALIVE_SECONDS", 0)
     async with serving(real_model, Scripted(real_model, "a"), client_timeout=0.2) as api:
         reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(api.server.url).port)
         writer.write(b"POST /tokenize HTTP/1.1\r\nHost:")

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import shutil
 import signal
 import sys
@@ -15,7 +16,13 @@ from tests.support.scripted import Scripted
 @asynccontextmanager
 async def faulty(model, *flags, ready=True):
     command = (sys.executable, "-m", "tests.support.faulty_server")
-    with server_process(model, *flags, command=command, env={"PYTHONPATH": ROOT}, ready=ready) as server:
+    with server_process(
+        model,
+        *flags,
+        command=command,
+        env={"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])},
+        ready=ready,
+    ) as server:
         async with connect(server.url) as api:
             yield server, api
 

@@ -52,24 +52,23 @@ class ToolPrompter:
         return {"messages": messages, "tools": listed or None}
 
     def _spelled_out(self, messages: list[Message]) -> list[Message]:
-        plain: list[Message] = []
+        turns: list[tuple[Message, list[str]]] = []  # each with the lines of its content
         for index, message in enumerate(messages):
+            follows_result = index > 0 and messages[index - 1]["role"] == "tool"
             if message["role"] == "tool":
-                result = f"<tool_response>\n{message['content']}\n</tool_response>"
-                if index and messages[index - 1]["role"] == "tool":
-                    plain[-1]["content"] += f"\n{result}"
-                else:
-                    plain.append({"role": "user", "content": result})
+                if not follows_result:
+                    turns.append(({"role": "user"}, []))
+                turns[-1][1].append(f"<tool_response>\n{message['content']}\n</tool_response>")
             elif calls := message.get("tool_calls"):
                 written = [
                     self.format.write(call["function"]["name"], _json(call["function"]["arguments"])) for call in calls
                 ]
-                plain.append({"role": "assistant", "content": "\n".join(filter(None, [message["content"], *written]))})
-            elif index and message["role"] == "user" and messages[index - 1]["role"] == "tool":
-                plain[-1]["content"] += f"\n{message['content']}"  # many templates insist that roles alternate
+                turns.append(({"role": "assistant"}, list(filter(None, [message["content"], *written]))))
+            elif message["role"] == "user" and follows_result:
+                turns[-1][1].append(message["content"])  # many templates insist that roles alternate
             else:
-                plain.append(message)
-        return plain
+                turns.append((message, [message["content"]]))
+        return [{**turn, "content": "\n".join(lines)} for turn, lines in turns]
 
     def _briefed(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
         briefing = _BRIEFING.format(

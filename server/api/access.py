@@ -1,0 +1,77 @@
+"""Who may call: API keys, host names, and pages in a browser."""
+
+import hmac
+import re
+from urllib.parse import urlsplit
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from .errors import ApiError
+from .state import EXCHANGE, STATE
+
+PROBE_PATHS = frozenset({"/health", "/livez", "/metrics"})  # these are called by a pod's address
+OPEN_PATHS = PROBE_PATHS | {"/", "/openapi.json"}  # they need no key, and are not logged
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    settings = request.app[STATE].settings
+    if settings.allowed_hosts and request.path not in PROBE_PATHS and not _has_allowed_host(request):
+        raise ApiError(403, "the Host header names none of the server's --allowed-hosts", code="host_not_allowed")
+    if request.method == "OPTIONS" and allowed_origin(request):
+        asked = re.findall(r"[\w-]+", request.headers.get("Access-Control-Request-Headers", ""), re.ASCII)
+        headers = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Allow-Headers": ", ".join(asked)}
+        return web.Response(status=204, headers={**headers, "Access-Control-Max-Age": "600"})
+    if settings.api_key and request.path not in OPEN_PATHS:
+        EXCHANGE.get().key_name = f"key {_key_index(request)}"
+    elif request.method not in ("GET", "HEAD") and _is_cross_site(request) and not allowed_origin(request):
+        message = "a page from another origin may not call this server; see --allowed-origins"
+        raise ApiError(403, message, code="origin_not_allowed")
+    return await handler(request)
+
+
+def allowed_origin(request: web.Request) -> str | None:
+    allowed, origin = request.app[STATE].settings.allowed_origins, request.headers.get("Origin")
+    return origin if origin in allowed else "*" if origin and "*" in allowed else None
+
+
+def _key_index(request: web.Request) -> int:
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    offered = {bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")}
+    keys = request.app[STATE].settings.api_key
+    matches = [index for index, key in enumerate(keys) if any(_same(key, one) for one in offered)]
+    if not matches:
+        error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        error.headers["WWW-Authenticate"] = "Bearer"
+        raise error
+    return matches[0]
+
+
+def _same(key: str, offered: str) -> bool:
+    return hmac.compare_digest(key.encode(errors="surrogateescape"), offered.encode(errors="surrogateescape"))
+
+
+def _is_cross_site(request: web.Request) -> bool:
+    """Any page can make a browser POST plain text anywhere, with no preflight. Other clients send neither header."""
+    headers = request.headers
+    if (site := headers.get("Sec-Fetch-Site")) is not None:
+        return site not in ("same-origin", "none")
+    if "Origin" not in headers:
+        return False
+    # Over plain HTTP only Origin comes, and a proxy may have rewritten Host. No other site can add this header.
+    if "X-Requested-With" in headers:
+        return False
+    return headers["Origin"].partition("://")[2].lower() not in (
+        headers.get(name, "?").lower() for name in ("Host", "X-Forwarded-Host")
+    )
+
+
+def _has_allowed_host(request: web.Request) -> bool:
+    """A name is allowed with any port, unless it is listed with one."""
+    host = request.headers.get("Host", "").lower()
+    try:
+        name = urlsplit(f"//{host}").hostname
+    except ValueError:
+        return False
+    return any(allowed.lower() in (host, name, f"[{name}]") for allowed in request.app[STATE].settings.allowed_hosts)
