@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -58,6 +59,15 @@ async def serving(model, backend=None, **settings):
     settings = ServeSettings(model=str(model), port=0, backend="cpu", **settings)
     async with Server(settings, backend=backend) as server, connect(server.url, server) as api:
         yield api
+
+
+@asynccontextmanager
+async def raw_connection(api):
+    reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(api.server.url).port)
+    try:
+        yield reader, writer
+    finally:
+        writer.transport.abort()
 
 
 async def until(condition, seconds=20):
