@@ -4,11 +4,13 @@ import asyncio
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from ..backends import Backend, LoadConfig, Speculation, StartupError, StepBackend, registry
 from ..backends.checkpoint import read_architecture
+from ..backends.features.lora_files import check_adapter_config
 from ..backends.options import parse_options
 from ..backends.worker import Worker
 from ..sampling import LogitsProcessor
@@ -78,9 +80,11 @@ class _Sources:
         # With nothing to fetch, loading makes the same checks just as soon.
         if await _off_loop(lambda: any(source.commit and source.copy.missing() for source in self._found)):
             await backend.check_config(config)
-            if isinstance(backend, StepBackend):  # another runtime may need no safetensors
+            if isinstance(backend, StepBackend):  # another runtime may need no safetensors, and take other adapters
                 for source in self._found:
                     await _off_loop(source.require_files)
+                for folder in config.adapters.values():
+                    await _off_loop(partial(check_adapter_config, folder))
             await _off_loop(check)
         for source in self._found:
             await _off_loop(source.fetch_weights)

@@ -61,16 +61,19 @@ def check_limits(folder: Path) -> None:
         _own_alphas(config, (match[1] for name in weights.names if (match := _TENSOR.fullmatch(name))))
 
 
+def check_adapter_config(folder: Path) -> None:
+    """Refuses what `read_adapter` would, as far as the config alone tells."""
+    config = _read_config(folder / CONFIG)
+    _refuse_other_kinds(config)
+    _scaling(config)
+    _own_alphas(config, ())
+
+
 def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], largest: float) -> dict[str, LowRank]:
     """`shapes` has the outputs and inputs of each matrix that can be adapted, named from `layers.` on."""
     config = _read_config(folder / CONFIG)
-    if (kind := config.get("peft_type", str, "LORA")) != "LORA":
-        raise config.error("peft_type", f"is {kind!r}; only LORA is supported")
-    for name in _UNSUPPORTED:
-        if config.values.get(name):
-            raise config.error(name, "is not supported")
-    if str(config.values.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
-        raise config.error("init_lora_weights", "changes the base weights; have peft save it as a plain LoRA adapter")
+    _refuse_other_kinds(config)
+    usual_alpha, rank_power = _scaling(config)
     updates = {}
     with _open_weights(folder / WEIGHTS) as weights:
         pairs: dict[str, dict[str, str]] = {}
@@ -87,8 +90,7 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], largest: f
             outputs, inputs = shapes[module]
             down = weights.read(names["A"], rank, inputs).astype(np.float32)
             up = weights.read(names["B"], outputs, rank).astype(np.float32)
-            alpha = alphas.get(module, config.number("lora_alpha", 8))
-            scaling = alpha / (rank**0.5 if config.flag("use_rslora") else rank)
+            scaling = alphas.get(module, usual_alpha) / rank**rank_power
             # An infinity would spoil other adapters' rows too.
             if not (float(np.abs(down).max()) <= largest and float(np.abs(up).max()) * abs(scaling) <= largest):
                 raise CheckpointError(f"{folder / WEIGHTS}: {module} holds values too large for the model's dtype")
@@ -96,6 +98,21 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], largest: f
     if not updates:
         raise CheckpointError(f"{folder / WEIGHTS}: holds no tensors")
     return updates
+
+
+def _refuse_other_kinds(config: Fields) -> None:
+    if (kind := config.get("peft_type", str, "LORA")) != "LORA":
+        raise config.error("peft_type", f"is {kind!r}; only LORA is supported")
+    for name in _UNSUPPORTED:
+        if config.values.get(name):
+            raise config.error(name, "is not supported")
+    if str(config.values.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+        raise config.error("init_lora_weights", "changes the base weights; have peft save it as a plain LoRA adapter")
+
+
+def _scaling(config: Fields) -> tuple[float, float]:
+    """The usual alpha, and the power of the rank that it is divided by."""
+    return config.number("lora_alpha", 8), 0.5 if config.flag("use_rslora") else 1
 
 
 def _own_alphas(config: Fields, modules: Iterable[str]) -> dict[str, float]:

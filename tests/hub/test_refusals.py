@@ -70,6 +70,25 @@ async def test_a_flag(hub, plain, settings, said):
     assert said in await refusal(hub, **settings)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"use_dora": True},
+        {"peft_type": "IA3"},
+        {"init_lora_weights": "pissa"},
+        {"lora_alpha": "8"},
+        {"alpha_pattern": {"(": 2}},
+    ],
+)
+@pytest.mark.parametrize("on_hub", [False, True])
+async def test_an_adapters_config(hub, plain, tmp_path, change, on_hub):
+    folder = save_plain_adapter(tmp_path / "adapter", save_plain(tmp_path / "base"), **change)
+    hub.push(NAME, plain)
+    hub.push("some/adapter", files_of(folder))
+    said = await refusal(hub, lora_modules=[f"a={'some/adapter' if on_hub else folder}"])
+    assert f"adapter_config.json: {next(iter(change))}" in said
+
+
 async def test_a_backends_option(hub, plain):
     hub.push(NAME, plain)
     assert "need the C kernels" in await refusal(hub, cpu(isa="numpy"), quantization="int8")
