@@ -10,6 +10,7 @@ from slotserve.server.engine.beams import search_beams
 from tests.support.checkpoints import FAMILIES, oracle_logprobs, save_tiny
 from tests.support.engines import cpu, generate, running_engine
 from tests.support.http import CHAT, COMPLETIONS, HI, connect, serving, until
+from tests.support.plain import save_plain
 
 PROMPT = list(range(10, 55))
 
@@ -73,6 +74,16 @@ async def test_more_beams_than_there_are_outputs_is_the_callers_fault(tmp_path):
         with pytest.raises(InvalidParameterError, match="only 3 beams") as caught:
             await beams(engine, 4, **params)
     assert caught.value.param == "n"
+
+
+async def test_more_beams_than_there_are_outputs_gets_a_400(tmp_path):
+    body = {"prompt": PROMPT, "use_beam_search": True, "max_tokens": 1, "min_tokens": 1}
+    async with serving(save_plain(tmp_path, vocab_size=203), max_model_len=64) as api:
+        body["stop_token_ids"] = list(range(200))
+        error = await api.error(COMPLETIONS, **body, n=4)
+        assert len((await api.post(COMPLETIONS, **body, n=3))["choices"]) == 3
+    assert (error["type"], error["param"]) == ("invalid_request_error", "n")
+    assert "only 3 beams" in error["message"]
 
 
 @pytest.mark.parametrize(
