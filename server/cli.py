@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -61,11 +62,14 @@ def _serve(flags: argparse.Namespace) -> None:
     settings = read_settings(ServeSettings, flags, os.environ)
     _follow_under_torchrun(settings)
 
+    gc.disable()  # imports make no garbage, and looking for some adds a tenth to their time
     import uvloop
 
     from .serve import Server
     from .signals import serve_until_signalled
 
+    gc.freeze()
+    gc.enable()
     uvloop.run(serve_until_signalled(Server(settings)))
 
 

@@ -106,4 +106,5 @@ class Follower:
         except Exception:
             logger.exception("rank 0 cannot be understood; run the same version of slotserve on every host")
         finally:
+            logging.shutdown()  # the log is written from a thread
             os._exit(self._status)  # the main thread may be inside a collective that will never return

@@ -19,7 +19,7 @@ def build_batch(
     score_at: list[int] = []
     for sequence, count in plan.items():
         start, end = sequence.computed, sequence.computed + count
-        if unscored := sequence.unscored:
+        if sequence.job.params.prompt_logprobs and (unscored := sequence.unscored):
             offset = len(tokens) - start
             score_at += range(max(start, unscored.start) + offset, min(end, unscored.stop) + offset)
         tokens += sequence.tokens(start, end)
@@ -52,11 +52,10 @@ def _lookahead(sequence: Sequence, limits: Limits) -> int:
 def _block_tables(plan: Plan) -> Ints:
     groups = len(next(iter(plan)).tables)
     width = max(len(sequence.tables[0]) for sequence in plan) if groups else 0
-    tables = np.zeros((groups, len(plan), width), np.int32)
-    for row, sequence in enumerate(plan):
-        for group, table in enumerate(sequence.tables):
-            tables[group, row, : len(table)] = table
-    return np.maximum(tables, 0, out=tables)  # a kernel may read an entry that it then masks
+    # Joining bytes takes a third of the time that a NumPy assignment for each row does.
+    rows = [sequence.tables[group].tobytes().ljust(4 * width, b"\0") for group in range(groups) for sequence in plan]
+    tables = np.frombuffer(b"".join(rows), np.int32).reshape(groups, len(plan), width)
+    return np.maximum(tables, 0)  # a kernel may read an entry that it then masks
 
 
 def _ints(values: Collection[int]) -> Ints:

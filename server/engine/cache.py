@@ -121,11 +121,9 @@ class Cache:
 
     def grow(self, sequence: Sequence, count: int) -> bool:
         """Make room for `count` more tokens, in every group or in none."""
-        if not self._groups:
+        if not self._groups or sequence.computed + count <= len(sequence.tables[0]) * self._block_size:
             return True
         missing = self._blocks_for(sequence.computed + count) - len(sequence.tables[0])
-        if missing <= 0:
-            return True
         if any(group.pool.free < missing for group in self._groups):
             return False
         for group, table in zip(self._groups, sequence.tables, strict=True):

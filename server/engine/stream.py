@@ -29,7 +29,9 @@ class Stream:
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
         outputs, self._unread = self._unread.values(), {}
-        self._open.difference_update(output.index for output in outputs if output.finish_reason)
+        for output in outputs:
+            if output.finish_reason:
+                self._open.discard(output.index)
         return outputs
 
     def abort(self, index: int) -> None:
