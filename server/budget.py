@@ -1,28 +1,49 @@
 """Memory that requests share."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Budget:
-    """A claim that is larger than the whole budget is met when it is the only one."""
+    """Room goes to the newest claim that fits, so that nobody waits for a whole backlog of stalled clients.
+
+    A claim that is larger than the budget is met when it is the only one.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
-        self._freed = asyncio.Event()
+        self.waiting: dict[Claim, None] = {}  # oldest first
 
-    def has_room(self, size: int) -> bool:
-        return not self.used or self.used + size <= self.limit
+    @contextmanager
+    def claim(self, size: int) -> Iterator["Claim"]:
+        """Ask for room, without waiting for it. The scope's end gives it back, or withdraws the claim."""
+        claim = Claim(size)
+        if not self._grant(claim):
+            self.waiting[claim] = None
+        try:
+            yield claim
+        finally:
+            self.waiting.pop(claim, None)
+            self.shrink(claim, 0)
 
-    async def take(self, size: int) -> None:
-        while not self.has_room(size):
-            await self.until_freed()
-        self.used += size
+    def shrink(self, claim: "Claim", size: int) -> None:
+        if claim.granted.is_set():
+            self.used -= claim.size - size
+            claim.size = size
+            for waiter in reversed(list(self.waiting)):
+                if self._grant(waiter):
+                    del self.waiting[waiter]
 
-    async def until_freed(self) -> None:
-        self._freed.clear()
-        await self._freed.wait()
+    def _grant(self, claim: "Claim") -> bool:
+        if not (self.used and claim.size and self.used + claim.size > self.limit):
+            self.used += claim.size
+            claim.granted.set()
+        return claim.granted.is_set()
 
-    def free(self, size: int) -> None:
-        self.used -= size
-        self._freed.set()
+
+class Claim:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.granted = asyncio.Event()

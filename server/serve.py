@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 
-from ..backends import Backend, BackendError, Capability
+from ..backends import Backend, BackendError, Capability, host
 from ..sampling import LogitsProcessor
 from .api.listener import listen
 from .api.state import State
@@ -91,6 +91,7 @@ class Server:
         grammars = GrammarCompiler(text.tokenizer)
         if Capability.GRAMMAR in limits.capabilities:
             grammars.load_vocabulary(limits.vocab_size, engine.end_ids)
+        host.return_freed_memory()  # what reading the tokenizer's JSON took
         adapters = await asyncio.to_thread(Adapters, backend, config.adapters, settings.lora_dir)
         return Service(
             model_name=model_name,

@@ -60,7 +60,7 @@ def _is_cross_site(request: web.Request) -> bool:
     if "Origin" not in headers:
         return False
     # Over plain HTTP only Origin comes, and a proxy may have rewritten Host. No other site can add this header.
-    if "X-Requested-With" in headers:
+    if headers.get("X-Requested-With") == "playground":
         return False
     return headers["Origin"].partition("://")[2].lower() not in (
         headers.get(name, "?").lower() for name in ("Host", "X-Forwarded-Host")

@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from ...sampling import InvalidParameterError
-from ..service import Delta, Request, Service, Usage
+from ..service import Admitted, Delta, Request, Service, Usage
 from ..text.chat import Conversation
 from ..text.grammars import ToolUse
 from ..text.json_reader import JsonError, JsonReader
@@ -22,7 +22,7 @@ from .field_types import ITEMS, MESSAGES, TOOLS, Name, Object, Stops, Text
 from .formats import ResponseFormat
 from .messages import Parts, call_for_template, text_of
 from .replies import json_response, long_json_response
-from .state import generate, prompts_of, service_for
+from .state import Answer, admit, generate, service_for, tokens_of
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -159,7 +159,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
         )
 
 
-async def messages(http: web.Request) -> web.StreamResponse:
+async def messages(http: web.Request) -> Answer:
     """Continue a conversation, in Anthropic's API."""
     body = await read_body(http, MessagesBody)
     service = service_for(http, body.model)
@@ -171,11 +171,14 @@ async def messages(http: web.Request) -> web.StreamResponse:
         "role": "assistant",
         "model": body.model or service.model_name,
     }
-    request = await translate(http, body.to_request)
+    admitted = await admit(http, service, await translate(http, body.to_request))
     if body.stream:
-        events = _events(service, request, head)
-        return await sse.respond(http, events, lambda error: [sse.named_event(error_body(error))])
-    async with generate(service, request) as reply:
+        return sse.respond(http, _events(service, admitted, head), lambda error: [sse.named_event(error_body(error))])
+    return _whole(http, service, admitted, head)
+
+
+async def _whole(http: web.Request, service: Service, admitted: Admitted, head: dict[str, Any]) -> web.StreamResponse:
+    async with generate(service, admitted) as reply:
         (choice,) = await reply.whole()
     content: list[dict[str, Any]] = []
     arguments = JsonReader()
@@ -191,17 +194,17 @@ async def messages(http: web.Request) -> web.StreamResponse:
 async def count_tokens(http: web.Request) -> web.Response:
     """Count a conversation's tokens, in Anthropic's API."""
     body = await read_body(http, MessagesBody)
-    (prompt,) = await prompts_of(service_for(http, body.model), await translate(http, body.to_request))
-    return json_response({"input_tokens": len(prompt.tokens)})
+    (tokens,) = await tokens_of(http, service_for(http, body.model), await translate(http, body.to_request))
+    return json_response({"input_tokens": len(tokens)})
 
 
 def error_body(error: ApiError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": str(error)}}
 
 
-async def _events(service: Service, request: Request, head: dict[str, Any]) -> AsyncGenerator[bytes, None]:
+async def _events(service: Service, admitted: Admitted, head: dict[str, Any]) -> AsyncGenerator[bytes, None]:
     started, index, kind = False, -1, ""
-    async with generate(service, request) as reply:
+    async with generate(service, admitted) as reply:
         async for (delta,) in reply:
             events: list[dict[str, Any]] = []
             if not started:

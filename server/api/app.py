@@ -3,6 +3,7 @@
 from functools import cache
 
 from aiohttp import HttpVersion11, web
+from aiohttp.typedefs import Handler
 
 from . import (
     access,
@@ -21,7 +22,7 @@ from . import (
 from .errors import ApiError
 from .openapi import Route, describe
 from .replies import json_response
-from .state import STATE, State
+from .state import EXCHANGE, STATE, State
 
 
 async def openapi(http: web.Request) -> web.Response:
@@ -57,11 +58,20 @@ def create_app(state: State) -> web.Application:
     app[STATE] = state
     app.on_response_prepare.append(middleware.add_headers)
     app.add_routes(
-        (web.post if route.body else web.get)(route.path, route.handler, expect_handler=_expect) for route in ROUTES
+        (web.post if route.body else web.get)(route.path, _handler(route), expect_handler=_expect) for route in ROUTES
     )
     app.router.add_route("*", "/{path:(?s:.*)}", _unknown, name="unknown", expect_handler=_expect)
     playground.load()  # now, since there may be no file descriptor to spare when it is asked for
     return app
+
+
+def _handler(route: Route) -> Handler:
+    async def handle(http: web.Request) -> web.StreamResponse:
+        with EXCHANGE.get().body_scope:
+            answer = await route.handler(http)
+        return answer if isinstance(answer, web.StreamResponse) else await answer
+
+    return handle
 
 
 async def _unknown(http: web.Request) -> web.Response:

@@ -12,7 +12,6 @@ from aiohttp import web
 from ...sampling import InvalidParameterError
 from ..service.lanes import SHORT_BYTES
 from ..text.json_reader import MAX_VALUES, JsonError, JsonReader
-from .intake import UNCOUNTED_BYTES
 from .state import EXCHANGE, STATE
 
 B = TypeVar("B", bound=msgspec.Struct)
@@ -20,7 +19,7 @@ T = TypeVar("T")
 
 _BYTES_PER_TOKEN_ID = 5  # in JSON, as few as a real prompt averages
 _MIN_TOKEN_IDS = 8 * 2**20 // _BYTES_PER_TOKEN_ID
-# What a request holds while it runs: its text in a few forms, and an object for each value.
+# What a request holds while it is prepared: its text in a few forms, and an object for each value.
 _HELD_PER_BYTE = 4
 _HELD_PER_VALUE = 40
 _MAX_REPORTED_FIELDS = 256
@@ -38,12 +37,12 @@ async def read_body(http: web.Request, kind: type[B]) -> B:
         exchange.size = len(data)
         try:
             await translate(http, lambda: reader.measure(data))
-            if len(data) > UNCOUNTED_BYTES:
-                held = _HELD_PER_BYTE * len(data) + _HELD_PER_VALUE * reader.values
-                await exchange.scope.enter_async_context(state.intake.room_to_decode(held))
-            body = await translate(http, lambda: _typed(reader.decode(data), kind))
+            held = _HELD_PER_BYTE * len(data) + _HELD_PER_VALUE * reader.values
+            await state.intake.hold_decoded(exchange.body_scope, len(data), held)
+            decoded = await translate(http, lambda: reader.decode(data))
         except JsonError as error:
             raise InvalidParameterError(None, f"the body {error}") from None
+    body = await translate(http, lambda: _typed(decoded, kind))
     exchange.field_names = getattr(body, "field_names", {})
     return body
 

@@ -13,12 +13,12 @@ from ..text.grammars import ToolUse
 from ..text.reply_parser import Piece
 from ..text.tokenizer import Tokenizer
 from ..text.tools.formats import Tool
-from .bodies import read_body, translate
-from .common import GenerationBody, envelope, respond, token_label
+from .bodies import read_body
+from .common import GenerationBody, answer, envelope, token_label
 from .field_types import MESSAGES, TOOLS, Name, Object
 from .messages import FunctionCall, FunctionSpec, Message, ToolSpec
 from .replies import LazyArray
-from .state import service_for
+from .state import Answer, service_for
 
 
 class NamedChoice(msgspec.Struct):
@@ -108,14 +108,13 @@ def effort_variables(effort: str | None) -> dict[str, Any]:
     return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
-async def chat_completions(http: web.Request) -> web.StreamResponse:
+async def chat_completions(http: web.Request) -> Answer:
     """Continue a conversation."""
     body = await read_body(http, ChatBody)
     service = service_for(http, body.model)
     writer = _Writer(service.text.tokenizer, body)
     head = envelope(service, body.model, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-    request = await translate(http, body.to_request)
-    return await respond(http, service, body, request, head, writer.chunk if body.stream else writer.whole)
+    return await answer(http, service, body, head, writer.chunk if body.stream else writer.whole)
 
 
 def logprob_entries(tokenizer: Tokenizer, scored: Iterable[ScoredToken]) -> LazyArray:

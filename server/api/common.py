@@ -9,14 +9,15 @@ import msgspec
 from aiohttp import web
 
 from ...sampling import InvalidParameterError
-from ..service import Delta, Request, Service, Usage
+from ..service import Admitted, Delta, Request, Service, Usage
 from ..service.request import Input
 from ..text.grammars import OutputFormat
 from . import sse
+from .bodies import translate
 from .field_types import Choices, GrammarText, LogitBias, Name, Object, Pattern, Stop, StopIds, Stops
 from .formats import ResponseFormat, StructuredOutputs, only_one
 from .replies import LazyArray, long_json_response
-from .state import generate
+from .state import Answer, admit, generate
 
 _PASSED_TO_SAMPLER = (
     "max_tokens",
@@ -93,6 +94,9 @@ class GenerationBody(msgspec.Struct, kw_only=True):
         "truncate_prompt_tokens": (),
     }
 
+    def to_request(self) -> Request:
+        raise NotImplementedError
+
     def request(self, inputs: Sequence[Input], input_field: str, sampling: dict[str, Any], **options: Any) -> Request:
         given = {name: getattr(self, name) for name in _PASSED_TO_SAMPLER}
         given |= {"logit_bias": self._biases(), "stop_token_ids": frozenset(self.stop_token_ids or ()), **sampling}
@@ -145,26 +149,28 @@ def envelope(service: Service, model: str | None, id_prefix: str, kind: str) -> 
     }
 
 
-async def respond(
-    http: web.Request,
-    service: Service,
-    body: GenerationBody,
-    request: Request,
-    head: dict[str, Any],
-    write: ChoiceWriter,
-) -> web.StreamResponse:
+async def answer(
+    http: web.Request, service: Service, body: GenerationBody, head: dict[str, Any], write: ChoiceWriter
+) -> Answer:
+    admitted = await admit(http, service, await translate(http, body.to_request))
     if body.stream:
-        return await sse.respond(http, _chunks(service, request, body.stream_options or StreamOptions(), head, write))
-    async with generate(service, request) as reply:
+        return sse.respond(http, _chunks(service, admitted, body.stream_options or StreamOptions(), head, write))
+    return _whole(http, service, admitted, head, write)
+
+
+async def _whole(
+    http: web.Request, service: Service, admitted: Admitted, head: dict[str, Any], write: ChoiceWriter
+) -> web.StreamResponse:
+    async with generate(service, admitted) as reply:
         choices = LazyArray(lambda choice: _with_score(write(choice), choice), await reply.whole(), at_once=1)
     return await long_json_response(http, {**head, "choices": choices, "usage": _usage(reply.usage)})
 
 
 async def _chunks(
-    service: Service, request: Request, options: StreamOptions, head: dict[str, Any], write: ChoiceWriter
+    service: Service, admitted: Admitted, options: StreamOptions, head: dict[str, Any], write: ChoiceWriter
 ) -> AsyncGenerator[bytes, None]:
     chunk = {**head, "usage": None} if options.include_usage else {**head}
-    async with generate(service, request) as reply:
+    async with generate(service, admitted) as reply:
         async for deltas in reply:
             if options.include_usage and options.continuous_usage_stats:
                 chunk["usage"] = _usage(reply.usage)

@@ -10,11 +10,11 @@ from ...sampling import InvalidParameterError
 from ..service import Delta, Request, ScoredToken
 from ..service.request import Input
 from ..text.tokenizer import Tokenizer
-from .bodies import read_body, translate
-from .common import GenerationBody, envelope, respond, token_label
+from .bodies import read_body
+from .common import GenerationBody, answer, envelope, token_label
 from .field_types import Prompts
 from .replies import LazyArray
-from .state import service_for
+from .state import Answer, service_for
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -38,13 +38,12 @@ class CompletionBody(GenerationBody, kw_only=True):
         )
 
 
-async def completions(http: web.Request) -> web.StreamResponse:
+async def completions(http: web.Request) -> Answer:
     """Continue a text, or several."""
     body = await read_body(http, CompletionBody)
     service = service_for(http, body.model)
     write = partial(_choice, service.text.tokenizer, body.logprobs is not None)
-    request = await translate(http, body.to_request)
-    return await respond(http, service, body, request, envelope(service, body.model, "cmpl", "text_completion"), write)
+    return await answer(http, service, body, envelope(service, body.model, "cmpl", "text_completion"), write)
 
 
 def prompts_in(prompt: str | list[Any], field: str) -> list[Input]:

@@ -9,12 +9,12 @@ from aiohttp import web
 from numpy.typing import NDArray
 
 from ...sampling import InvalidParameterError
-from ..service import Request
+from ..service import Admitted, Request, Service
 from .bodies import read_body, translate
 from .completions import prompts_in
 from .field_types import Name, Prompts
 from .replies import LazyArray, long_json_response
-from .state import generate, service_for
+from .state import Answer, admit, generate, service_for
 
 
 class EmbeddingBody(msgspec.Struct, kw_only=True):
@@ -45,11 +45,16 @@ class EmbeddingBody(msgspec.Struct, kw_only=True):
         )
 
 
-async def embeddings(http: web.Request) -> web.StreamResponse:
+async def embeddings(http: web.Request) -> Answer:
     """Embed a text, or several."""
     body = await read_body(http, EmbeddingBody)
     service = service_for(http, body.model)
-    async with generate(service, await translate(http, body.to_request)) as reply:
+    admitted = await admit(http, service, await translate(http, body.to_request))
+    return _whole(http, service, admitted, msgspec.structs.replace(body, input=""))
+
+
+async def _whole(http: web.Request, service: Service, admitted: Admitted, body: EmbeddingBody) -> web.StreamResponse:
+    async with generate(service, admitted) as reply:
         vectors = [choice.vector for choice in await reply.whole() if choice.vector is not None]
     if body.dimensions is not None and vectors and body.dimensions > len(vectors[0]):
         message = f"dimensions is {body.dimensions}, and this model gives {len(vectors[0])}"

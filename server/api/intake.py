@@ -1,117 +1,126 @@
 """Receives bodies. However many clients send at once, the memory that their bodies take is bounded."""
 
 import asyncio
+import time
 import zlib
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ...sampling import InvalidParameterError
-from ..budget import Budget
+from ..budget import Budget, Claim
+from ..service.lanes import LONG_BYTES
 from .errors import ApiError
 
+_MIB = 2**20
 UNCOUNTED_BYTES = 64 * 1024  # a body this short never waits; a connection's buffers hold as much anyway
-MIN_RAW_BYTES = 48 * 2**20
-MIN_DECODED_BYTES = 96 * 2**20
-_INFLATED_AT_ONCE = 256 * 1024
+UNCOUNTED_KEPT_BYTES = 256 * 1024
+MIN_BYTES_PER_SECOND = 256 * 1024  # from a client that holds room for which others wait
+_PACE_SECONDS = 1.0
+_INFLATED_AT_ONCE = 64 * 1024
 
 
-@dataclass(eq=False)
+class Budgets(NamedTuple):
+    raw: Budget  # until a body is decoded
+    decoded: Budget  # from then until its request has been prepared
+
+
+@dataclass
 class _Upload:
+    scope: ExitStack
     data: bytearray = field(default_factory=bytearray)
-    counted: int = 0
-    is_waiting: bool = False  # for room, and not for its client
-    task: "asyncio.Task[None] | None" = None
+    claim: Claim | None = None  # once it is known to be long enough to count
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.claim is not None and not self.claim.granted.is_set()
 
 
 class Intake:
-    """A body counts against one budget until it is decoded, and then against another until its request ends."""
+    """Long bodies have budgets apart from medium ones, which are done with far sooner."""
 
     def __init__(self, max_body_bytes: int, timeout: float) -> None:
         self._max_body_bytes = max_body_bytes
         self._timeout = timeout
-        self.raw = Budget(max(MIN_RAW_BYTES, 6 * max_body_bytes))
-        self.decoded = Budget(max(MIN_DECODED_BYTES, 12 * max_body_bytes))
-        self._arriving: dict[_Upload, None] = {}  # those that are counted, oldest first
+        scale = max(max_body_bytes, 8 * _MIB)
+        self.medium = Budgets(Budget(16 * _MIB), Budget(32 * _MIB))
+        self.long = Budgets(Budget(4 * scale), Budget(8 * scale))
+        self.kept = Budget(8 * scale)
 
     @asynccontextmanager
     async def receive(self, request: web.Request) -> AsyncIterator[bytes | bytearray]:
         """The whole body, inflated."""
-        length = request.content_length
-        self._check_size(length or 0)
-        is_short = length is not None and length <= UNCOUNTED_BYTES and "Content-Encoding" not in request.headers
-        if is_short and request.content.is_eof():  # most bodies arrive with their headers
-            yield request.content.read_nowait()
+        self._check_size(request.content_length or 0)
+        length = None if "Content-Encoding" in request.headers else request.content_length
+        if length is not None and length <= UNCOUNTED_BYTES and request.content.is_eof():
+            yield request.content.read_nowait()  # most bodies arrive with their headers
             return
-        upload = _Upload()
-        upload.task = task = asyncio.create_task(self._read(request, upload))
-        try:
-            await asyncio.wait([task], timeout=self._timeout)
-            self._arriving.pop(upload, None)
-            if task.cancelled() or (upload.is_waiting and not task.done()):
-                raise _no_room()
-            if not task.done():
-                raise ApiError(408, "the body did not arrive in time")
-            task.result()
-            yield upload.data
-        finally:
-            self._drop(upload)
+        size = length or self._max_body_bytes
+        budget = self._budgets_for(size).raw
+        with ExitStack() as scope:
+            upload = _Upload(scope)
+            reading = asyncio.create_task(self._read(request, upload, budget, size))
+            try:
+                await self._supervise(reading, upload, budget)
+                if upload.claim is not None:
+                    budget.shrink(upload.claim, len(upload.data))
+                yield upload.data
+            finally:
+                reading.cancel()
+                upload.data = bytearray()  # the task's error may keep `upload` alive
 
-    @asynccontextmanager
-    async def room_to_decode(self, size: int) -> AsyncIterator[None]:
-        taking = asyncio.create_task(self.decoded.take(size))
-        try:
-            await asyncio.wait([taking], timeout=self._timeout)
-            if not taking.done():
-                raise _no_room()
-            yield
-        finally:
-            if not taking.cancel():  # it has its room
-                self.decoded.free(size)
+    async def hold_decoded(self, scope: ExitStack, length: int, size: int) -> None:
+        """Wait for `size` bytes in which to decode and prepare a body of `length`."""
+        if length > UNCOUNTED_BYTES:
+            claim = scope.enter_context(self._budgets_for(length).decoded.claim(size))
+            try:
+                await asyncio.wait_for(claim.granted.wait(), self._timeout)
+            except asyncio.TimeoutError:
+                raise _no_room() from None
 
-    async def _read(self, request: web.Request, upload: _Upload) -> None:
+    def hold_kept(self, scope: ExitStack, size: int) -> None:
+        """Count what a prepared request keeps until its reply is sent. That can take minutes, so it does not wait."""
+        if size > UNCOUNTED_KEPT_BYTES and not scope.enter_context(self.kept.claim(size)).granted.is_set():
+            raise _no_room()
+
+    async def _read(self, request: web.Request, upload: _Upload, budget: Budget, size: int) -> None:
+        """Room for all of a body is claimed at once, since bodies that each had a part could wait for each other."""
         inflater = _Inflater(request.headers.get("Content-Encoding", "").lower())
         try:
             while chunk := await request.content.readany():
                 self._check_size(request.content.total_bytes)
                 for piece in inflater.pieces(chunk):
-                    size = len(upload.data) + len(piece)
-                    self._check_size(size)
-                    if size > UNCOUNTED_BYTES:
-                        await self._count(upload, size - upload.counted)
-                        await asyncio.sleep(0)
+                    self._check_size(len(upload.data) + len(piece))
                     upload.data += piece
+                    if len(upload.data) > UNCOUNTED_BYTES:
+                        upload.claim = upload.claim or upload.scope.enter_context(budget.claim(size))
+                        await upload.claim.granted.wait()
+                        await asyncio.sleep(0)
             inflater.finish()
         except ConnectionError:
             raise ApiError(499, "the client left before its body had arrived") from None
         except (web.RequestPayloadError, HttpProcessingError, zlib.error):
             raise InvalidParameterError(None, "the body is not encoded as its headers say") from None
 
-    async def _count(self, upload: _Upload, size: int) -> None:
-        """Whole bodies soon give their room back, so they are waited for. Unfinished ones may never, so the oldest
-        of those gives way once they hold half of it.
-        """
-        self._arriving[upload] = None
-        while not self.raw.has_room(size):
-            if 2 * sum(other.counted for other in self._arriving) > self.raw.limit:
-                self._drop(next(other for other in self._arriving if other is not upload))
-            else:
-                upload.is_waiting = True
-                await self.raw.until_freed()
-        upload.is_waiting = False
-        await self.raw.take(size)
-        upload.counted += size
+    async def _supervise(self, reading: "asyncio.Task[None]", upload: _Upload, budget: Budget) -> None:
+        """Wait for a body, unless it takes too long, or dawdles in room that others want."""
+        deadline = time.monotonic() + self._timeout
+        while not reading.done():
+            if (left := deadline - time.monotonic()) <= 0:
+                raise _no_room() if upload.is_waiting else ApiError(408, "the body did not arrive in time")
+            had_room = upload.claim is not None and not upload.is_waiting
+            due = len(upload.data) + MIN_BYTES_PER_SECOND * _PACE_SECONDS
+            await asyncio.wait([reading], timeout=min(left, _PACE_SECONDS))
+            if had_room and budget.waiting and not reading.done() and len(upload.data) < due:
+                raise _no_room()
+        reading.result()
 
-    def _drop(self, upload: _Upload) -> None:
-        self._arriving.pop(upload, None)
-        self.raw.free(upload.counted)
-        upload.counted, upload.data = 0, bytearray()
-        if upload.task is not None:
-            upload.task.cancel()
-            upload.task = None
+    def _budgets_for(self, length: int) -> Budgets:
+        return self.long if length > LONG_BYTES else self.medium
 
     def _check_size(self, size: int) -> None:
         if size > self._max_body_bytes:

@@ -29,7 +29,7 @@ async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
     status = 499  # the client left
     state.open_requests += 1
     try:
-        async with exchange.scope:
+        with exchange.scope:
             response = await handler(request)
             status = response.status
             await _send(request, response)

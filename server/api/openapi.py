@@ -1,19 +1,21 @@
 """The OpenAPI description, made from the same structs that validate the bodies."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import msgspec
-from aiohttp.typedefs import Handler
+from aiohttp import web
+
+from .state import Answer
 
 _VERSION = version("slotserve")  # read now, since there may be no file descriptor to spare later
 
 
 class Route(NamedTuple):
     path: str
-    handler: Handler
+    handler: Callable[[web.Request], Awaitable[web.StreamResponse | Answer]]
     body: type[msgspec.Struct] | None = None  # with one it is a POST
     streams: bool = False
 

@@ -1,6 +1,6 @@
 """POST /v1/chat/completions/render and /v1/completions/render
 
-Routers call these before each request, to send it where its prefix is cached. So they tokenize and check nothing more.
+Routers call these before each request, to send it where its prefix is cached. So they only tokenize.
 """
 
 from aiohttp import web
@@ -9,18 +9,18 @@ from .bodies import read_body, translate
 from .chat import ChatBody
 from .completions import CompletionBody
 from .replies import lazy_ids, long_json_response
-from .state import prompts_of, service_for
+from .state import Answer, service_for, tokens_of
 
 
-async def render_chat(http: web.Request) -> web.StreamResponse:
+async def render_chat(http: web.Request) -> Answer:
     """The tokens that this chat request would run."""
     body = await read_body(http, ChatBody)
-    (prompt,) = await prompts_of(service_for(http, body.model), await translate(http, body.to_request))
-    return await long_json_response(http, {"token_ids": lazy_ids(prompt.tokens)})
+    (prompt,) = await tokens_of(http, service_for(http, body.model), await translate(http, body.to_request))
+    return long_json_response(http, {"token_ids": lazy_ids(prompt)})
 
 
-async def render_completions(http: web.Request) -> web.StreamResponse:
+async def render_completions(http: web.Request) -> Answer:
     """The tokens that this completion request would run, for each of its prompts."""
     body = await read_body(http, CompletionBody)
-    prompts = await prompts_of(service_for(http, body.model), await translate(http, body.to_request))
-    return await long_json_response(http, [{"token_ids": lazy_ids(prompt.tokens)} for prompt in prompts])
+    prompts = await tokens_of(http, service_for(http, body.model), await translate(http, body.to_request))
+    return long_json_response(http, [{"token_ids": lazy_ids(prompt)} for prompt in prompts])

@@ -12,6 +12,7 @@ from aiohttp import web
 from .state import STATE
 
 CHUNK_BYTES = 64 * 1024
+_PIECES_PER_TURN = 32  # a short piece can take long too, as when it unpacks logprobs to pick one field
 _GAP = b"\0"  # JSON never holds this byte bare
 
 
@@ -74,6 +75,7 @@ async def paced(pieces: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
         if size >= CHUNK_BYTES:
             yield b"".join(chunk)
             chunk, size = [], 0
+        if len(chunk) % _PIECES_PER_TURN == 0:
             await asyncio.sleep(0)
     yield b"".join(chunk)
 

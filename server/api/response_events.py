@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from ..service import Delta, Usage
-from ..service.scores import PackedScores
+from ..packed import Packed
+from ..service import Delta, ScoredToken, Usage
 from ..text.reply_parser import Piece
 from ..text.tokenizer import Tokenizer
 from . import sse
@@ -33,10 +33,10 @@ class ResponseBuilder:
         }
         self._events: list[Iterable[bytes]] = []
         self._sequence_number = 0
-        self._unshown = PackedScores()  # the tokens whose text has yet to be shown
+        self._unshown: Packed[ScoredToken] = Packed()  # the tokens whose text has yet to be shown
         # Of the open item.
         self._texts: list[str] = []
-        self._scores = PackedScores()
+        self._scores: Packed[ScoredToken] = Packed()
 
     def add(self, delta: Delta, usage: Usage) -> Iterator[bytes]:
         if not self._sequence_number:
@@ -68,7 +68,7 @@ class ResponseBuilder:
         item: dict[str, Any] = {"type": _ITEM_TYPES[piece.kind], "status": "in_progress"}
         part: dict[str, Any] | None = None
         self._texts = []
-        self._scores = PackedScores()
+        self._scores = Packed()
         if piece.kind == "call":
             item |= {"id": f"fc_{secrets.token_hex(16)}", "call_id": piece.call_id, "name": piece.text, "arguments": ""}
         elif piece.kind == "reasoning":
@@ -84,7 +84,7 @@ class ResponseBuilder:
             self._emit_for_item("response.content_part.added", part=part)
 
     def _extend_item(self, piece: Piece) -> None:
-        shown, self._unshown = self._unshown, PackedScores()
+        shown, self._unshown = self._unshown, Packed()
         self._texts.append(piece.text)
         if piece.kind == "arguments":
             self._emit_for_item("response.function_call_arguments.delta", delta=piece.text)

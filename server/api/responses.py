@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from aiohttp import web
 
-from ..service import Request, Service
+from ..service import Admitted, Request, Service
 from ..text.chat import Conversation
 from . import sse
 from .bodies import read_body, translate
@@ -17,7 +17,7 @@ from .formats import ResponseFormat
 from .messages import FunctionSpec, Parts, call_for_template, text_of
 from .replies import long_json_response, paced
 from .response_events import ResponseBuilder
-from .state import generate, service_for
+from .state import Answer, admit, generate, keep, service_for
 
 _LOGPROBS = "message.output_text.logprobs"
 
@@ -124,15 +124,16 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
             tool_use=use,
         )
 
-    def echoed(self) -> dict[str, Any]:
-        """The settings that a response repeats."""
+    def echoed(self) -> dict[str, msgspec.Raw]:
+        """The settings that a response repeats, already encoded."""
         names = ("instructions", "max_output_tokens", "temperature", "top_p", "metadata")
-        return {
+        settings = {
             **{name: getattr(self, name) for name in names},
             "tools": self.tools or [],
             "tool_choice": self.tool_choice or "auto",
             "parallel_tool_calls": self.parallel_tool_calls is not False,
         }
+        return {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in settings.items()}
 
     def _messages(self) -> list[dict[str, Any]]:
         """An assistant's turn comes as several items, and a template wants one message."""
@@ -156,22 +157,30 @@ def _assistant_turn(items: list[Item]) -> dict[str, Any]:
     return turn
 
 
-async def responses(http: web.Request) -> web.StreamResponse:
+async def responses(http: web.Request) -> Answer:
     """Make a response. Nothing is stored."""
     body = await read_body(http, ResponsesBody)
     service = service_for(http, body.model)
-    builder = ResponseBuilder(service.text.tokenizer, {"model": body.model or service.model_name, **body.echoed()})
-    request = await translate(http, body.to_request)
+    admitted = await admit(http, service, await translate(http, body.to_request))
+    echoed = await translate(http, body.echoed)
+    keep(http, sum(map(len, echoed.values())))
+    builder = ResponseBuilder(service.text.tokenizer, {"model": body.model or service.model_name, **echoed})
     if body.stream:
-        return await sse.respond(http, _events(service, request, builder), builder.failed)
-    async with generate(service, request) as reply:
+        return sse.respond(http, _events(service, admitted, builder), builder.failed)
+    return _whole(http, service, admitted, builder)
+
+
+async def _whole(
+    http: web.Request, service: Service, admitted: Admitted, builder: ResponseBuilder
+) -> web.StreamResponse:
+    async with generate(service, admitted) as reply:
         (choice,) = await reply.whole()
     builder.add(choice, reply.usage)
     return await long_json_response(http, builder.response)
 
 
-async def _events(service: Service, request: Request, builder: ResponseBuilder) -> AsyncGenerator[bytes, None]:
-    async with generate(service, request) as reply:
+async def _events(service: Service, admitted: Admitted, builder: ResponseBuilder) -> AsyncGenerator[bytes, None]:
+    async with generate(service, admitted) as reply:
         async for (delta,) in reply:
             async for chunk in paced(builder.add(delta, reply.usage)):
                 yield chunk

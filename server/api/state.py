@@ -1,18 +1,17 @@
 """What the routes know of the running server, and of the request at hand."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
 from aiohttp import web
 
 from ..metrics import Metrics
-from ..service import Reply, Request, Service
+from ..service import Admitted, Reply, Request, Service
 from ..service.lanes import Lanes
 from ..settings import ServeSettings
-from ..text.tokenizer import Prompt
 from .errors import ApiError
 from .intake import Intake
 
@@ -44,9 +43,13 @@ class Exchange:
     key_name: str = ""  # which API key it came with; never the key itself
     size: int = 0  # of its body, in bytes
     field_names: Mapping[str, str] = field(default_factory=dict)  # the client's, where the service has another
-    scope: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed once the response has been sent
+    body_scope: ExitStack = field(default_factory=ExitStack)  # closed once the body has been dropped
+    scope: ExitStack = field(default_factory=ExitStack)  # closed once the response has been sent
     outcome: str = ""  # for its line in the log
 
+
+# What a route gives once it is done with its body. It is awaited after the route's frame, and so the body, has gone.
+Answer = Awaitable[web.StreamResponse]
 
 STATE = web.AppKey("state", State)
 EXCHANGE: ContextVar[Exchange] = ContextVar("exchange")
@@ -64,16 +67,31 @@ def service_for(http: web.Request, model: str | None = None) -> Service:
     return state.service
 
 
-async def prompts_of(service: Service, request: Request) -> list[Prompt]:
-    return await service.tokenize(replace(request, size=EXCHANGE.get().size))
+def keep(http: web.Request, size: int) -> None:
+    """Count bytes that the request holds until its reply has been sent."""
+    http.app[STATE].intake.hold_kept(EXCHANGE.get().scope, size)
+
+
+async def tokens_of(http: web.Request, service: Service, request: Request) -> list[Sequence[int]]:
+    prompts = await service.tokenize(replace(request, size=EXCHANGE.get().size))
+    keep(http, 4 * sum(map(len, prompts)))
+    return prompts
+
+
+async def admit(http: web.Request, service: Service, request: Request) -> Admitted:
+    """`Service.admit`, with the API key as the caller."""
+    exchange = EXCHANGE.get()
+    admitted = await service.admit(replace(request, caller=exchange.key_name or request.caller, size=exchange.size))
+    exchange.scope.enter_context(admitted.scope)
+    keep(http, admitted.kept_bytes)
+    return admitted
 
 
 @asynccontextmanager
-async def generate(service: Service, request: Request) -> AsyncIterator[Reply]:
-    """`Service.generate`, with the API key as the caller and the outcome noted for the log."""
+async def generate(service: Service, admitted: Admitted) -> AsyncIterator[Reply]:
+    """`Service.generate`, with the outcome noted for the log."""
     exchange = EXCHANGE.get()
-    request = replace(request, caller=exchange.key_name or request.caller, size=exchange.size)
-    async with service.generate(request) as reply:
+    async with service.generate(admitted) as reply:
         try:
             yield reply
         finally:

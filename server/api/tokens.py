@@ -13,7 +13,7 @@ from .chat import conversation
 from .field_types import MESSAGES, TOOLS, Name, Object, Text
 from .messages import Message, ToolSpec
 from .replies import LazyArray, lazy_ids, long_json_response
-from .state import prompts_of, service_for
+from .state import Answer, keep, service_for, tokens_of
 
 _MAX_TOKENS = 2**20
 
@@ -51,22 +51,24 @@ class DetokenizeBody(msgspec.Struct, kw_only=True):
     takes_token_ids: ClassVar[bool] = True
 
 
-async def tokenize(http: web.Request) -> web.StreamResponse:
+async def tokenize(http: web.Request) -> Answer:
     """The tokens of a prompt, or of messages in the chat template."""
     body = await read_body(http, TokenizeBody)
     service = service_for(http, body.model)
-    (prompt,) = await prompts_of(service, await translate(http, body.to_request))
-    names = LazyArray(service.text.tokenizer.inner.id_to_token, prompt.tokens, at_once=1024)
+    (tokens,) = await tokens_of(http, service, await translate(http, body.to_request))
+    names = LazyArray(service.text.tokenizer.inner.id_to_token, tokens, at_once=1024)
     reply = {
-        "count": len(prompt.tokens),
+        "count": len(tokens),
         "max_model_len": service.engine.limits.max_model_len,
-        "tokens": lazy_ids(prompt.tokens),
+        "tokens": lazy_ids(tokens),
         "token_strs": names if body.return_token_strs else None,
     }
-    return await long_json_response(http, reply)
+    return long_json_response(http, reply)
 
 
-async def detokenize(http: web.Request) -> web.StreamResponse:
+async def detokenize(http: web.Request) -> Answer:
     """The text of some tokens."""
     body = await read_body(http, DetokenizeBody)
-    return await long_json_response(http, {"prompt": await service_for(http, body.model).detokenize(body.tokens)})
+    text = await service_for(http, body.model).detokenize(body.tokens)
+    keep(http, 3 * len(text))  # as text, as JSON, and in the socket's buffer
+    return long_json_response(http, {"prompt": text})

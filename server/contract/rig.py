@@ -157,7 +157,7 @@ async def complete(engine: Engine, job: Job) -> Output:
                 whole = replace(
                     output,
                     tokens=whole.tokens + output.tokens,
-                    logprobs=whole.logprobs + output.logprobs,
+                    logprobs=[*whole.logprobs, *output.logprobs],
                     prompt_logprobs=whole.prompt_logprobs or output.prompt_logprobs,
                 )
     return whole

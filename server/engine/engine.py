@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from ...backends import Backend, BackendError, Limits, SlotResult
 from ...backends.batch import FinishReason
 from ...sampling import InvalidParameterError, SlotBuffer
+from ..packed import Packed
 from .batching import build_batch
 from .delivery import Delivery
 from .job import Job, JobError, StoppedError
@@ -106,7 +107,7 @@ class Engine:
             self._end(sequence)
             return
         if result.prompt_logprobs:
-            sequence.prompt_logprobs += result.prompt_logprobs
+            sequence.prompt_logprobs.extend(result.prompt_logprobs)
             sequence.scored += len(result.prompt_logprobs)
         computed = sequence.computed + count
         if result.tokens or result.finish_reason:
@@ -121,7 +122,7 @@ class Engine:
         output.cached_tokens = sequence.cached_tokens or 0
         if not sequence.output:
             output.prompt_logprobs = sequence.prompt_logprobs
-            sequence.prompt_logprobs = []
+            sequence.prompt_logprobs = Packed()
         finish_reason: FinishReason | None = None if sequence.job.params.max_tokens else "length"
         taken = 0
         while finish_reason is None and taken < len(result.tokens):
@@ -129,7 +130,7 @@ class Engine:
             taken += 1
         output.tokens += result.tokens[:taken]
         for entry in result.logprobs[:taken]:
-            output.logprobs.append(entry)
+            output.add_logprobs(entry)
             sequence.cumulative_logprob += entry.logprob
             self._slots.cumulative_logprob[sequence.slot] = sequence.cumulative_logprob
         output.vector, output.finish_reason = result.vector, finish_reason or result.finish_reason

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ...backends.batch import FinishReason
 from ...sampling import Grammar, SamplingParams, TokenLogprobs
+from ..packed import Packed
 
 
 class Adapter(NamedTuple):
@@ -44,11 +45,16 @@ class Output:
     index: int  # of the job, among those submitted with it
     cached_tokens: int = 0
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    logprobs: Sequence[TokenLogprobs] = ()
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # in a job's first output; the first token has none
     cumulative_logprob: float | None = None  # of a beam
     vector: NDArray[np.float32] | None = None  # from an embedding model
     finish_reason: FinishReason | None = None
+
+    def add_logprobs(self, entry: TokenLogprobs) -> None:
+        if not isinstance(self.logprobs, Packed):  # most outputs never need one
+            self.logprobs = Packed()
+        self.logprobs.append(entry)
 
 
 class JobError(Exception):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...backends import Limits
 from ...sampling import TokenLogprobs
+from ..packed import Packed
 from .job import Job
 from .stream import Stream
 
@@ -53,24 +54,20 @@ class Sequence:
         self.stream = stream
         self.index = index
         self.stop_ids = job.params.stop_ids(end_ids)
+        self.drawn_seed = secrets.randbits(64)  # for a job without one; drawn once, so a preemption keeps its noise
         self.output = array("i")
         self.prompt_length = len(job.prompt)
         self.length = self.prompt_length  # of the prompt and the output
         self.computed = 0  # leading tokens whose keys and values are cached
         self.cached_tokens: int | None = None  # what the prefix cache gave at the first admission
         self.scored = 0  # prompt tokens that have their logprob
-        self.prompt_logprobs: list[TokenLogprobs] = []  # until the first output takes them
+        self.prompt_logprobs: Packed[TokenLogprobs] = Packed()  # until the first output takes them
         self.cumulative_logprob = 0.0
         self.slot = NO_SLOT
         self.tables: list[array[int]] = []  # for each cache group, a block for each block of tokens
         self.digests: list[bytes] = []  # of the full blocks after the prompt's, as far as needed
         self.shortage: Shortage | None = None
         self.ended = False
-
-    @cached_property
-    def drawn_seed(self) -> int:
-        """For a job without a seed. It is drawn once, so a preemption does not change the noise."""
-        return secrets.randbits(64)
 
     def tokens(self, start: int, end: int) -> "array[int]":
         """A slice of the prompt followed by the output."""

@@ -2,8 +2,17 @@
 
 from .admission import OverloadedError
 from .reply import Reply
-from .request import Delta, Request, Usage
-from .scores import ScoredToken
-from .service import Service, UnknownModelError
+from .request import Delta, Request, ScoredToken, Usage
+from .service import Admitted, Service, UnknownModelError
 
-__all__ = ["Delta", "OverloadedError", "Reply", "Request", "ScoredToken", "Service", "UnknownModelError", "Usage"]
+__all__ = [
+    "Admitted",
+    "Delta",
+    "OverloadedError",
+    "Reply",
+    "Request",
+    "ScoredToken",
+    "Service",
+    "UnknownModelError",
+    "Usage",
+]

@@ -1,6 +1,7 @@
 """Turns one job's tokens into the text of one choice."""
 
 import copy
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...sampling import TokenLogprobs
@@ -12,9 +13,9 @@ from ..text.reasoning import END_THINK, THINK, Reasoning
 from ..text.reply_parser import ReplyParser
 from ..text.stops import StopScanner
 from ..text.tokenizer import Prompt
+from ..text.tools.formats import Tool
 from .preparation import Prepared
-from .request import Delta, Request
-from .scores import ScoredToken
+from .request import Delta, Request, ScoredToken
 
 PORTION = 512  # tokens and logprobs in one delta: a few milliseconds of work
 
@@ -33,8 +34,14 @@ class Echo(NamedTuple):
 
 
 class Choice:
-    def __init__(self, request: Request, prepared: Prepared, text: ModelText, echo: Echo | None = None) -> None:
-        self._request, self._prompt, self._params = request, prepared.prompt, prepared.params
+    """It outlives its request, and so keeps none of that request's long text but an echo."""
+
+    def __init__(
+        self, request: Request, prepared: Prepared, text: ModelText, tools: Sequence[Tool], echo: Echo | None
+    ) -> None:
+        self._prompt = prepared.prompt._replace(text=None)
+        self._params = prepared.params
+        self._include_stop = request.include_stop
         source, use, form = request.inputs[0], request.tool_use, text.chat.call_format
         new_message = isinstance(source, Conversation) and not source.continue_final_message
         self._detokenizer = Detokenizer(text.tokenizer, starts_text=request.echo or new_message)
@@ -42,9 +49,9 @@ class Choice:
         self._stops = StopScanner(request.stops) if request.stops else None
         self._hidden = text.tokenizer.markers if request.skip_special_tokens else {}
         self._parser: ReplyParser | None = None
-        if use.tools or prepared.reasoning is not Reasoning.NONE:
+        if tools or prepared.reasoning is not Reasoning.NONE:
             self._parser = ReplyParser(
-                prepared.reasoning, form, use.tools, one_call=not use.parallel, required=use.required
+                prepared.reasoning, form, tools, one_call=not use.parallel, required=use.required
             )
             markup = f"{THINK}{END_THINK}[CALL_ID]{form.write('', '')}"  # the parser has to see these
             self._hidden = {token: marker for token, marker in self._hidden.items() if marker not in markup}
@@ -52,15 +59,10 @@ class Choice:
         self._position = 0  # in the tokens of the output, or of the echo, that is being read
         self._offset = 0
         self._scored: list[ScoredToken] = []
-        self._entries_per_token = 1 + (self._params.logprobs or 0)
-        self._portion = PORTION // self._entries_per_token
+        self.entries_per_token = 1 + (self._params.logprobs or 0)
+        self._portion = PORTION // self.entries_per_token
         self.prompt_length = len(prepared.prompt.tokens)
         self.token_count = self.reasoning_tokens = 0
-
-    @property
-    def entries_read(self) -> int:
-        """How many logprobs the last delta holds."""
-        return len(self._scored) * self._entries_per_token
 
     def read(self, output: Output) -> tuple[Delta, bool]:
         """The next portion of an output, and whether that has used it up.
@@ -73,13 +75,14 @@ class Choice:
             self._read_echo(self._echo, output, delta)
             return delta, False
         start, end = self._position, self._position + self._portion
+        add = self._show if self._stops is None else self._add
         for index, token in enumerate(output.tokens[start:end], start):
             self.token_count += 1
-            hidden = token in self._hidden or (token in self._stop_ids and not self._request.include_stop)
+            hidden = token in self._hidden or (token in self._stop_ids and not self._include_stop)
             text = "" if hidden else self._detokenizer.push(token)
             if output.logprobs:
                 self._score(token, text, output.logprobs[index])
-            self._add(delta, text)
+            add(delta, text)
             if delta.finish_reason:
                 break
         if end < len(output.tokens) and not delta.finish_reason:
@@ -108,7 +111,7 @@ class Choice:
             return
         self._show(delta, self._stops.push(text))
         if self._stops.found is not None:
-            self._show(delta, self._stops.found if self._request.include_stop else "")
+            self._show(delta, self._stops.found if self._include_stop else "")
             delta.finish_reason, delta.stop_string = "stop", self._stops.found
 
     def _show(self, delta: Delta, text: str) -> None:

@@ -1,5 +1,6 @@
 """Threads for work on a request's text, kept apart by its size."""
 
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -25,6 +26,8 @@ class Lanes:
     async def run(self, size: int, work: Callable[[], T]) -> T:
         """`size` is the request's, in bytes."""
         lane = self._short if size <= SHORT_BYTES else self._medium if size <= LONG_BYTES else self._long
+        if lane is self._long:
+            lane.run(_let_the_loop_catch_up)
         try:
             return await lane.run(work, seconds=MAX_SECONDS)
         except OvertimeError as error:
@@ -38,3 +41,8 @@ class Lanes:
     def stop(self) -> None:
         for lane in (self._short, self._medium, self._long):
             lane.stop()
+
+
+def _let_the_loop_catch_up() -> None:
+    """The loop gives up the GIL at each system call, so between long calls that hold it, it would make just one."""
+    time.sleep(0.005)

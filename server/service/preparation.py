@@ -18,6 +18,7 @@ from .request import Input, Request
 MAX_REQUEST_TOKENS = 2**22  # in all its prompts
 MAX_TOKENIZED = 2**20  # for a request that only tokenizes, unless the context is longer
 MAX_DETOKENIZED_BYTES = 2**24
+_MIN_RENDERED = 2**22  # characters that a template may make of any request, and twice its size more
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,18 @@ class Preparer:
         check_logprob_count(request, [(one.prompt, one.params) for one in prepared])
         return prepared
 
-    def tokenize(self, request: Request) -> list[Prompt]:
-        """The prompts, even where they do not fit the context."""
+    def tokenize(self, request: Request) -> list[Sequence[int]]:
+        """The prompts' tokens, even where they do not fit the context."""
         limit = max(MAX_TOKENIZED, self._limits.max_model_len)
-        prompts, total = [], 0
+        prompts: list[Sequence[int]] = []
+        total = 0
         for source in request.inputs:
-            prompts.append(self._encode(request, source, limit - total))
-            total += len(prompts[-1].tokens)
+            tokens = self._encode(request, source, limit - total).tokens
+            total += len(tokens)
             _check_total(request, total, limit)
+            if tokens is source:
+                check_token_ids(request.input_field, tokens, self._limits.vocab_size)
+            prompts.append(array("i", tokens))
         return prompts
 
     def detokenize(self, tokens: Sequence[int]) -> str:
@@ -83,7 +88,7 @@ class Preparer:
     def _encode(self, request: Request, source: Input, limit: int) -> Prompt:
         try:
             if isinstance(source, Conversation):
-                return self._text.chat.encode(self._text.chat.render(source), limit)
+                return self._text.chat.encode(self._text.chat.render(source, _MIN_RENDERED + 2 * request.size), limit)
             if isinstance(source, str):
                 text = self._text.for_embedding(source) if request.embed else source
                 return self._text.tokenizer.prompt(text, add_special_tokens=request.add_special_tokens, limit=limit)

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from ..engine import Output, Stream
 from ..metrics import RequestMetrics
+from ..packed import Packed
 from .choice import PORTION, Choice
-from .request import Delta, Usage, joined
-from .scores import PackedScores
+from .request import Delta, ScoredToken, Usage, joined
 
 _FOLDED_AT_ONCE = 64
 
@@ -49,7 +49,7 @@ class Reply:
             choice = self._choices[output.index]
             delta, is_used_up = choice.read(output)
             deltas.append(delta)
-            work += 1 + len(delta.text) // 4 + choice.entries_read
+            work += 1 + len(delta.text) // 4 + len(delta.scored) * choice.entries_per_token
             if delta.finish_reason:
                 self._finish(output.index, delta.finish_reason)
             if not is_used_up:
@@ -88,7 +88,7 @@ class _WholeChoice:
     """Gathers a choice's deltas, and folds them as they come, since a delta is far larger than its text."""
 
     def __init__(self) -> None:
-        self._scores = PackedScores()
+        self._scores: Packed[ScoredToken] = Packed()
         self._deltas: list[Delta] = []
         self._folded = 1  # the first stays apart, as it may be an echo that all choices share
 

@@ -3,17 +3,16 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...sampling import InvalidParameterError, SamplingParams
+from ...sampling import InvalidParameterError, SamplingParams, TokenLogprobs
 from ..engine.beams import MAX_WIDTH
 from ..text.chat import Conversation
 from ..text.grammars import OutputFormat, ToolUse
 from ..text.reply_parser import Piece
-from .scores import ScoredToken
 
 MAX_CHOICES = 128  # prompts times n
 MAX_EMBEDDED = 2048
@@ -93,13 +92,20 @@ class Request:
             )
 
 
+class ScoredToken(NamedTuple):
+    id: int
+    text: str  # what it added to the choice's text
+    offset: int  # of that, in characters
+    logprobs: TokenLogprobs | None  # None for a prompt's first token
+
+
 @dataclass(slots=True)
 class Delta:
     """More of one choice."""
 
     index: int
     text: str = ""
-    scored: Iterable[ScoredToken] = ()
+    scored: Sequence[ScoredToken] = ()
     finish_reason: str | None = None
     stop_string: str | None = None
     cumulative_logprob: float | None = None

@@ -1,9 +1,10 @@
 """Admit, prepare, submit, reply."""
 
+import sys
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
 
 from ...backends.worker import check_interrupt
 from ..engine import Engine, Job, Stream
@@ -13,9 +14,8 @@ from ..metrics import RequestMetrics
 from ..text.grammar_compiler import GrammarCompiler
 from ..text.grammars import GrammarSource, GrammarWriter
 from ..text.model_text import ModelText
-from ..text.tokenizer import Prompt
 from .adapters import Adapters
-from .admission import Admission
+from .admission import Admission, Ticket
 from .choice import Choice, Echo
 from .lanes import Lanes
 from .preparation import Preparer
@@ -25,6 +25,21 @@ from .request import Request
 
 class UnknownModelError(LookupError):
     """A request names neither the model nor one of its adapters."""
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """A request that has passed its checks and has its place in the queue. It holds none of the request's text."""
+
+    arrived: float
+    jobs: list[Job]
+    choices: list[Choice]
+    n: int
+    length_penalty: float | None
+    grammar: GrammarSource | None
+    kept_bytes: int  # of an echo and of tools, which reading the reply needs
+    ticket: Ticket
+    scope: ExitStack  # holds the ticket and the adapter; close it if `generate` is never entered
 
 
 class Service:
@@ -48,37 +63,47 @@ class Service:
         self._grammars = grammars
         self._lanes = Lanes("text")
 
-    @asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[Reply]:
-        """Whatever is wrong with the request is raised on entry. Leaving the scope aborts what is unfinished."""
+    async def admit(self, request: Request) -> Admitted:
+        """Raises whatever is wrong with the request, but for its grammar. The request can be dropped afterwards."""
         arrived = time.monotonic()
         self.check_model(request.model)  # an adapter may have been unloaded since the route looked
-        async with AsyncExitStack() as scope:
+        with ExitStack() as scope:
             adapter = scope.enter_context(self.adapters.using(request.model))
             sequences = request.n * len(request.inputs)
             ticket = scope.enter_context(self._admission.place(request.priority, request.caller, sequences))
-            jobs, choices, source = await self._lanes.run(request.size, lambda: self._prepare(request, adapter))
-            if source is not None:
-                grammar = await scope.enter_async_context(self._grammars.compiled(source))
+            jobs, choices, grammar, kept = await self._lanes.run(request.size, lambda: self._prepare(request, adapter))
+            return Admitted(
+                arrived, jobs, choices, request.n, request.length_penalty, grammar, kept, ticket, scope.pop_all()
+            )
+
+    @asynccontextmanager
+    async def generate(self, admitted: Admitted) -> AsyncIterator[Reply]:
+        """Leaving the scope aborts what is unfinished."""
+        async with AsyncExitStack() as scope:
+            scope.enter_context(admitted.scope)
+            jobs = admitted.jobs
+            if admitted.grammar is not None:
+                grammar = await scope.enter_async_context(self._grammars.compiled(admitted.grammar))
                 jobs = [replace(job, grammar=grammar) for job in jobs]
 
             def seated() -> None:
-                self._admission.seated(ticket)
-                self._metrics.seated(time.monotonic() - arrived)
+                self._admission.seated(admitted.ticket)
+                self._metrics.seated(time.monotonic() - admitted.arrived)
 
-            ticket.stream = stream = scope.enter_context(self._submit(request, jobs))
+            admitted.ticket.stream = stream = scope.enter_context(self._submit(admitted, jobs))
             stream.on_seated = seated
-            reply = Reply(stream, choices, request.n, self._metrics, arrived)
+            reply = Reply(stream, admitted.choices, admitted.n, self._metrics, admitted.arrived)
             try:
                 yield reply
             finally:
+                admitted.ticket.stream = None  # they refer to each other
                 self._metrics.aborted(len(jobs) - len(reply.finish_reasons))
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name and name not in self.adapters.by_name:
             raise UnknownModelError(f"the model {name[:200]!r} does not exist; this server has {self.model_name!r}")
 
-    async def tokenize(self, request: Request) -> list[Prompt]:
+    async def tokenize(self, request: Request) -> list[Sequence[int]]:
         """The prompts that `generate` would run, even where they do not fit the context."""
         return await self._lanes.run(request.size, lambda: self._preparer.tokenize(request))
 
@@ -89,16 +114,19 @@ class Service:
         self._lanes.stop()
         await self._grammars.close()
 
-    def _submit(self, request: Request, jobs: list[Job]) -> AbstractContextManager[Stream]:
-        if request.length_penalty is None:
+    def _submit(self, admitted: Admitted, jobs: list[Job]) -> AbstractContextManager[Stream]:
+        if admitted.length_penalty is None:
             return self.engine.submit(jobs)
-        return search_beams(self.engine, jobs[:: request.n], request.n, request.length_penalty)
+        return search_beams(self.engine, jobs[:: admitted.n], admitted.n, admitted.length_penalty)
 
-    def _prepare(self, request: Request, adapter: Adapter) -> tuple[list[Job], list[Choice], GrammarSource | None]:
+    def _prepare(self, request: Request, adapter: Adapter) -> tuple[list[Job], list[Choice], GrammarSource | None, int]:
         prompts = self._preparer.prepare(request)
+        tools = [tool.for_parser() for tool in request.tool_use.tools]
+        kept_bytes = sum(100 + len(key) for tool in tools for key in (tool.parameters or {})["properties"])
         jobs, choices = [], []
         for prepared in prompts:
             echo = Echo.of(prepared.prompt, self.text) if request.echo else None
+            kept_bytes += sys.getsizeof(echo.text) if echo else 0
             for choice in range(request.n):
                 check_interrupt()
                 jobs.append(
@@ -113,8 +141,9 @@ class Service:
                         shared_tokens=len(prepared.prompt.tokens) - 1 if request.n > 1 else 0,
                     )
                 )
-                choices.append(Choice(request, prepared, self.text, echo))
-        if not request.has_grammar:
-            return jobs, choices, None
-        writer, call_format = GrammarWriter(self._grammars.special_id), self.text.chat.call_format
-        return jobs, choices, writer.write(request.output_format, request.tool_use, call_format, prompts[0].reasoning)
+                choices.append(Choice(request, prepared, self.text, tools, echo))
+        grammar = None
+        if request.has_grammar:
+            writer, call_format = GrammarWriter(self._grammars.special_id), self.text.chat.call_format
+            grammar = writer.write(request.output_format, request.tool_use, call_format, prompts[0].reasoning)
+        return jobs, choices, grammar, kept_bytes

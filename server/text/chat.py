@@ -2,15 +2,16 @@
 
 import secrets
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ...sampling import InvalidParameterError
 from .json_reader import JsonError, JsonReader
 from .markers import MarkerGuard
 from .reasoning import Reasoning, reasoning_after
-from .template import ChatTemplate
+from .template import MAX_RENDERED, ChatTemplate
 from .tokenizer import Prompt, Tokenizer
 from .tools.formats import Tool
 from .tools.prompting import ToolPrompter
@@ -37,7 +38,7 @@ class ChatEncoder:
         self._tools = ToolPrompter(template)
         self.call_format = self._tools.format
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, max_length: int = MAX_RENDERED) -> str:
         """The prompt's text, in which users' markers are still disguised."""
         for name in (*_RESERVED, *self._template.special_tokens):
             if name in conversation.variables:
@@ -46,10 +47,11 @@ class ChatEncoder:
         messages = [self._adapt(message, arguments) for message in conversation.messages]
         ending = secrets.token_hex(8) if conversation.continue_final_message else ""
         messages[-1]["content"] += ending
+        template = partial(self._template.render, max_length=min(max_length, MAX_RENDERED))
         try:
-            rendered = self._through_template(conversation, messages)
+            rendered = self._through(template, conversation, messages)
         except InvalidParameterError:
-            rendered = self._through_template(conversation, plain_turns(messages))
+            rendered = self._through(template, conversation, plain_turns(messages))
         if not rendered:
             raise InvalidParameterError("messages", "the model's chat template makes an empty prompt of these messages")
         if ending and ending not in rendered:
@@ -65,15 +67,15 @@ class ChatEncoder:
     def reasoning_after(self, prompt: Prompt) -> Reasoning:
         return reasoning_after(prompt.text or "", self._source)
 
-    def _through_template(self, conversation: Conversation, messages: list[dict[str, Any]]) -> str:
+    def _through(
+        self, template: Callable[[dict[str, Any]], str], conversation: Conversation, messages: list[dict[str, Any]]
+    ) -> str:
         variables = {
             **conversation.variables,
             **self._tools.variables(messages, conversation.tools),
             "add_generation_prompt": conversation.add_generation_prompt,
         }
-        if self._allow_markers:
-            return self._template.render(variables)
-        return self._guard.render(self._template.render, variables)
+        return template(variables) if self._allow_markers else self._guard.render(template, variables)
 
     def _adapt(self, message: dict[str, Any], arguments: JsonReader) -> dict[str, Any]:
         adapted = dict(message)

@@ -33,23 +33,24 @@ class GrammarCompiler:
         self._obstacle = "no vocabulary has been loaded"
         self._quick_trials = Trials(QUICK_SECONDS)
         self._long_trials = Trials(MAX_SECONDS)
-        self._known_quick: OrderedDict[bytes, Verdict] = OrderedDict()  # by digest, least recently used first
+        self._known: OrderedDict[bytes, tuple[Verdict, Worker]] = OrderedDict()  # by digest, least recently used first
         self._memory = Budget(BUDGET_BYTES)
 
         stack_bytes = 2 * grammar_trial.STACK_BYTES  # an overflow would kill the server
-        self._for_known = Worker("slotserve-grammar", stack_bytes=stack_bytes)
-        self._for_new = Worker("slotserve-new-grammar")
-        self._for_costly = Worker("slotserve-costly-grammar", stack_bytes=stack_bytes)
+        self._quick_trier = Worker("slotserve-quick-trial")
+        self._long_trier = Worker("slotserve-long-trial")
+        self._fixed_compiler = Worker("slotserve-fixed-grammar")
+        self._quick_compiler = Worker("slotserve-quick-grammar", stack_bytes=stack_bytes)
+        self._long_compiler = Worker("slotserve-long-grammar", stack_bytes=stack_bytes)
 
     def load_vocabulary(self, vocab_size: int, end_ids: frozenset[int]) -> None:
         """It holds the GIL for up to seconds, so it belongs to start-up. Without it, every grammar is refused."""
         if not end_ids:
             self._obstacle = "it needs an end token, and this model's files name none"
             return
-        inner = self._tokenizer.inner
         try:
-            size = max(vocab_size, inner.get_vocab_size())
-            self._vocabulary = LLTokenizer(inner.to_str(), n_vocab=size, eos_token=min(end_ids))
+            size = max(vocab_size, self._tokenizer.inner.get_vocab_size())
+            self._vocabulary = LLTokenizer(self._tokenizer.for_llguidance(), n_vocab=size, eos_token=min(end_ids))
         except ValueError as error:
             self._obstacle = str(error)
 
@@ -66,42 +67,45 @@ class GrammarCompiler:
         """
         if (vocabulary := self._vocabulary) is None:
             raise _unenforceable(source, self._obstacle)
-        verdict, worker = await self._quick_verdict(source), self._for_known
-        if not verdict.finished:
-            worker = self._for_costly
-            verdict = await worker.run(lambda: _tried(self._long_trials, source))
+        verdict, compiler = await self._judge(source)
+        if verdict.problem:
+            raise _unenforceable(source, verdict.problem)
         if not verdict.finished:
             raise InvalidParameterError(
                 source.field,
                 f"{source.field} is too costly to enforce: compiling it takes more than {MAX_SECONDS:g} s "
                 f"or {grammar_trial.MEMORY_BYTES // 2**20} MiB",
             )
-        size = verdict.size if verdict.size > UNCOUNTED_BYTES else 0
-        if size:
-            await self._memory.take(size)
-        try:
-            yield await worker.run(lambda: _compile(source, vocabulary))
-        finally:
-            self._memory.free(size)
+        with self._memory.claim(verdict.size if verdict.size > UNCOUNTED_BYTES else 0) as claim:
+            await claim.granted.wait()
+            yield await compiler.run(lambda: _compile(source, vocabulary))
 
     async def close(self) -> None:
         """End the trials' processes. Call it once no request is left."""
-        closing = [self._for_new.run(self._quick_trials.close), self._for_costly.run(self._long_trials.close)]
-        for worker in (self._for_known, self._for_new, self._for_costly):
+        closing = [self._quick_trier.run(self._quick_trials.close), self._long_trier.run(self._long_trials.close)]
+        compilers = (self._fixed_compiler, self._quick_compiler, self._long_compiler)
+        for worker in (self._quick_trier, self._long_trier, *compilers):
             worker.stop()
         await asyncio.wait(closing, timeout=1)
 
-    async def _quick_verdict(self, source: GrammarSource) -> Verdict:
+    async def _judge(self, source: GrammarSource) -> tuple[Verdict, Worker]:
+        """How a grammar's trial went, and the thread for grammars of that cost."""
         if source.is_fixed:
-            return Verdict(True)
+            return Verdict(True), self._fixed_compiler
         digest = blake2b(f"{source.kind} {source.text}".encode()).digest()
-        verdict = self._known_quick.pop(digest, None)
-        verdict = verdict or await self._for_new.run(lambda: _tried(self._quick_trials, source))
+        self._known[digest] = known = self._known.pop(digest, None) or await self._try(source)
+        if len(self._known) > _REMEMBERED:
+            self._known.popitem(last=False)
+        return known
+
+    async def _try(self, source: GrammarSource) -> tuple[Verdict, Worker]:
+        def run(trials: Trials) -> Verdict:
+            return trials.run(source.kind, source.without_token_ids, check_interrupt)
+
+        verdict = await self._quick_trier.run(lambda: run(self._quick_trials))
         if verdict.finished:
-            self._known_quick[digest] = verdict
-        if len(self._known_quick) > _REMEMBERED:
-            self._known_quick.popitem(last=False)
-        return verdict
+            return verdict, self._quick_compiler
+        return await self._long_trier.run(lambda: run(self._long_trials)), self._long_compiler
 
 
 def _compile(source: GrammarSource, vocabulary: LLTokenizer) -> Grammar:
@@ -109,13 +113,6 @@ def _compile(source: GrammarSource, vocabulary: LLTokenizer) -> Grammar:
         return Grammar(source.kind, source.text, compile_grammar(source.kind, source.text, vocabulary))
     except ValueError as error:
         raise _unenforceable(source, str(error)) from None
-
-
-def _tried(trials: Trials, source: GrammarSource) -> Verdict:
-    verdict = trials.run(source.kind, source.without_token_ids, check_interrupt)
-    if verdict.problem:
-        raise _unenforceable(source, verdict.problem)
-    return verdict
 
 
 def _unenforceable(source: GrammarSource, problem: str) -> InvalidParameterError:

@@ -35,8 +35,8 @@ class MarkerGuard:
         self._edges = "".join(edge for edge in ends | bars if not (edge.isalnum() or edge.isspace()))
         self._edges_or_markers = re.compile(_any_of({*markers, *self._edges}) or "(?!)")
         # The template may rely on seeing the words that it uses itself, such as `tool_calls` beside [TOOL_CALLS].
-        known = {*_ROLES, "", *re.findall(r"\w+", self._markers.sub(" ", template_source))}
-        self._names = {marker.strip(self._edges).casefold() for marker in markers} - known
+        words = re.findall(r"""(?<=\.)\w+|(?<=['"])\w+(?=['"])""", self._markers.sub(" ", template_source))
+        self._names = set(map(_letters, markers)) - set(map(_letters, [*_ROLES, *words, ""]))
 
     def render(self, template: Callable[[Variables], str], variables: Variables) -> str:
         """Run `template` so that every marker in its result is its own.
@@ -65,7 +65,7 @@ class MarkerGuard:
         for index, place in [*encoded.markers, (len(encoded.ids), slice(len(rendered), None))]:
             marker = encoded.ids[index : index + 1]
             if marker and self._tokenizer.markers[marker[0]] not in rendered[place]:
-                is_suspect = True  # the normalizer made it, from wide or capital letters
+                is_suspect |= self._tokenizer.spells(rendered[place], marker[0])  # in wide or capital letters
                 continue
             stretch = rendered[start : place.start]
             if is_suspect or self._secret in stretch:
@@ -104,12 +104,14 @@ class MarkerGuard:
     def _blank(self, text: str) -> str:
         if self._is_one_of(self._names, text):
             return "?" * len(text)
+        if len(text) > _SCANNED_AT_ONCE:  # one emoji makes each copy of it four times as large
+            text = text.encode("ascii", "replace").decode()
         for edge in self._edges:
             text = text.replace(edge, "?")
         return text
 
     def _is_one_of(self, names: set[str], text: str) -> bool:
-        return len(name := text.strip()) <= self._longest and name.casefold() in names
+        return bool(names) and len(name := text.strip()) <= self._longest and _letters(name) in names
 
     def _markers_in(self, text: str) -> list[str]:
         return [sys.intern(match[0]) for match in self._matches(self._markers, text)]
@@ -123,6 +125,11 @@ class MarkerGuard:
                 yield match
                 end = match.end()
             position = end
+
+
+def _letters(text: str) -> str:
+    """What stays of a name however a template tidies it."""
+    return "".join(filter(str.isalnum, text)).casefold()
 
 
 def _with_strings(variables: Variables, change: Callable[[str], str]) -> Variables:

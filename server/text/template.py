@@ -1,7 +1,7 @@
 """A model's chat template, found wherever its files keep it and run in a sandbox."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +18,7 @@ from ...backends.worker import check_interrupt
 from ...sampling import InvalidParameterError
 
 MAX_RENDERED = 2**24  # characters; a template may repeat what it is given
+MAX_INDENTED = 2**22
 
 
 class ChatTemplate:
@@ -32,24 +33,18 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(f"{file}: the chat template is not valid, at line {error.lineno}: {error}") from None
 
-    def render(self, variables: Mapping[str, Any]) -> str:
+    def render(self, variables: Mapping[str, Any], max_length: int = MAX_RENDERED) -> str:
         name = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise InvalidParameterError(
                 "messages", "this model has no chat template; use /v1/completions, or start with --chat-template"
             )
-        parts, length = [], 0
         try:
-            for part in self._templates[name].generate({**self.special_tokens, **variables}):
-                parts.append(part)
-                length += len(part)
-                if length > MAX_RENDERED:
-                    _refuse(f"the prompt would have more than {MAX_RENDERED} characters")
+            return _joined(self._templates[name].generate({**self.special_tokens, **variables}), max_length)
         except Exception as error:  # a template is a program, and fails as one on input that it did not expect
             raise InvalidParameterError(
                 "messages", f"the model's chat template refused the messages: {error}"
             ) from None
-        return "".join(parts)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -110,7 +105,20 @@ def _read(file: Path) -> str:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes for HTML and sorts keys, and models were trained on neither."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    if options.get("indent") is None:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    # Indenting a deep value can make it a hundred times as long.
+    return _joined(json.JSONEncoder(ensure_ascii=ensure_ascii, **options).iterencode(value), MAX_INDENTED)
+
+
+def _joined(parts: Iterable[str], max_length: int) -> str:
+    kept, length = [], 0
+    for part in parts:
+        kept.append(part)
+        length += len(part)
+        if length > max_length:
+            _refuse(f"they would take more than {max_length} characters")
+    return "".join(kept)
 
 
 def _refuse(message: str) -> NoReturn:

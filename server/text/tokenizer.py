@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +40,7 @@ class Tokenizer:
             self.inner = tokenizers.Tokenizer.from_file(str(file))
         except Exception as error:  # the library raises nothing narrower
             raise CheckpointError(f"{file}: cannot be read as a tokenizer: {error}") from None
+        self._file = None if self.inner.truncation or self.inner.padding else file.absolute()
         self.inner.no_truncation()
         self.inner.no_padding()
         self._added = self.inner.get_added_tokens_decoder()
@@ -54,25 +55,34 @@ class Tokenizer:
     def prompt(self, text: str, *, add_special_tokens: bool, limit: int = sys.maxsize) -> Prompt:
         """The tokens stop soon after `limit`."""
         before, after = self._special_tokens if add_special_tokens else ([], [])
-        encoded = self.encode(text, limit)
+        encoded = self._encode(self.inner, text, limit, {})
         return Prompt([*before, *encoded.ids, *after], text, len(before), len(after), encoded.is_partial)
 
     def encode(self, text: str, limit: int = sys.maxsize) -> Encoded:
         """With markers as control tokens. The tokens stop soon after `limit`."""
-        return self._encode(self.inner, text, limit)
+        return self._encode(self.inner, text, limit, self.markers)
 
     def encode_as_text(self, text: str) -> list[int]:
         """With markers as plain text."""
-        encoded = self._encode(self._without_markers, text, sys.maxsize)
+        encoded = self._encode(self._without_markers, text, sys.maxsize, self.markers)
         ids: list[int] = []
         position = 0
         for index, place in encoded.markers:  # a vocabulary can hold a marker as an ordinary word too
-            marker = self.markers[encoded.ids[index]]
-            if marker in self._normalized(text[place]):  # and is not just the token for unknown characters
+            if self.spells(text[place], encoded.ids[index]):
+                marker = self.markers[encoded.ids[index]]
                 ids += encoded.ids[position:index]
                 ids += [piece.id for character in marker for piece in self.inner.model.tokenize(character)]
                 position = index + 1
         return ids + encoded.ids[position:]
+
+    def for_llguidance(self) -> str:
+        """The file's path, which is quicker, or the tokenizer as JSON where the file has settings that we drop."""
+        return str(self._file or self.inner.to_str())
+
+    def spells(self, text: str, marker: int) -> bool:
+        """Whether a text holds a marker once it is normalized. Unknown characters do not spell their own token."""
+        normalizer = self.inner.normalizer
+        return self.markers[marker] in (text if normalizer is None else normalizer.normalize_str(text))
 
     def bytes_of(self, token: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary."""
@@ -80,7 +90,8 @@ class Tokenizer:
             known = self._bytes[token] = self._look_up(token)
         return known
 
-    def _encode(self, tokenizer: tokenizers.Tokenizer, text: str, limit: int) -> Encoded:
+    def _encode(self, tokenizer: tokenizers.Tokenizer, text: str, limit: int, to_place: Container[int]) -> Encoded:
+        """`to_place` are the markers whose places are wanted. Each takes far more memory than its token."""
         ids: list[int] = []
         markers: list[tuple[int, slice]] = []
         for window, indices in token_runs(tokenizer, text, limit):
@@ -88,13 +99,10 @@ class Tokenizer:
             markers += [
                 (len(ids) + offset, window.characters(indices.start + offset))
                 for offset, id_ in enumerate(run)
-                if id_ in self.markers
+                if id_ in to_place
             ]
             ids += run
         return Encoded(ids, markers, is_partial=window.start + window.size < len(text))
-
-    def _normalized(self, text: str) -> str:
-        return text if self.inner.normalizer is None else str(self.inner.normalizer.normalize_str(text))
 
     @cached_property
     def _special_tokens(self) -> tuple[list[int], list[int]]:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import sys
+import threading
 
 import pytest
 
@@ -56,7 +57,7 @@ async def test_costly_schemas_hold_up_no_ordinary_one_and_end_with_their_clients
                 task.cancel()
             await asyncio.wait(costly)
             await until(lambda process=process: is_gone(process) and not api.server.state.open_requests)
-            await api.server.state.service._grammars._for_costly.run(lambda: None)
+            await api.server.state.service._grammars._long_trier.run(lambda: None)
         await api.post(CHAT, **ASK, response_format={"type": "json_object"})
         await api.post(CHAT, **ASK, guided_regex="a")
         process = trial_processes(api)[0]
@@ -104,6 +105,17 @@ async def test_a_grammar_that_is_merely_large_is_served_and_a_known_one_is_not_t
         await api.post(CHAT, **ASK, guided_regex="[cd]+")
         monkeypatch.setattr(grammar_trial.Trials, "run", None)
         await api.post(CHAT, **ASK, guided_regex="[ab]+")
+        await api.post(CHAT, **ASK, guided_json=large)
+
+
+async def test_json_object_waits_behind_no_other_grammar(plain_model):
+    async with serving(plain_model, threads=1) as api:
+        compiler, release = api.server.state.service._grammars, threading.Event()
+        workers = (compiler._quick_trier, compiler._long_trier, compiler._quick_compiler, compiler._long_compiler)
+        held = [worker.run(lambda: release.wait(60)) for worker in workers]
+        await api.post(CHAT, **ASK, response_format={"type": "json_object"})
+        release.set()
+        assert all(await asyncio.gather(*held))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there does a trial know its size")
@@ -115,7 +127,7 @@ async def test_large_grammars_in_use_share_a_budget(plain_model, monkeypatch, co
         memory = api.server.state.service._grammars._memory
         first = await api.session.post(COMPLETIONS, json={**large, "max_tokens": 8000})
         second = asyncio.create_task(api.stream(COMPLETIONS, **large, max_tokens=1))
-        await until(lambda: memory._freed._waiters)
+        await until(lambda: memory.waiting)
         await api.post(CHAT, **ASK, guided_regex="a+")
         assert len(compiled) == 2
         first.close()

@@ -13,7 +13,7 @@ import pytest
 
 from slotserve.server.api import intake
 from slotserve.server.api.completions import CompletionBody
-from tests.support.http import COMPLETIONS, raw_connection, serving, until
+from tests.support.http import CHAT, COMPLETIONS, raw_connection, serving, until
 from tests.support.plain import save_plain_adapter
 from tests.support.scripted import Scripted
 
@@ -24,22 +24,14 @@ def body(size, **fields):
     return json.dumps({"prompt": "a", "max_tokens": 1, "padding": " " * size, **fields}).encode()
 
 
-def head(length, *lines):
-    return "\r\n".join(
-        [f"POST {COMPLETIONS} HTTP/1.1", "Host: x", f"Content-Length: {length}", *lines, "", ""]
-    ).encode()
+def head(length, *lines, path=COMPLETIONS):
+    return "\r\n".join([f"POST {path} HTTP/1.1", "Host: x", f"Content-Length: {length}", *lines, "", ""]).encode()
 
 
 async def status(api, data, **headers):
     async with api.session.post(COMPLETIONS, data=io.BytesIO(data), headers=headers) as response:
         await response.read()
         return response.status
-
-
-@pytest.fixture
-def small_budgets(monkeypatch):
-    monkeypatch.setattr(intake, "MIN_RAW_BYTES", 0)
-    monkeypatch.setattr(intake, "MIN_DECODED_BYTES", 0)
 
 
 @pytest.fixture
@@ -87,45 +79,73 @@ async def test_nothing_is_inflated_before_the_key_is_checked_or_past_the_limit(p
     assert sum(inflated) > MIB
 
 
-async def test_unfinished_bodies_share_a_budget_and_give_way(plain_model, small_budgets):
-    async with serving(plain_model, Scripted(plain_model, "a"), max_body_bytes=MIB) as api, AsyncExitStack() as stack:
-        raw, readers = api.server.state.intake.raw, []
-        for count in range(1, 21):
+async def test_unfinished_bodies_share_a_budget_and_give_way(plain_model, monkeypatch):
+    monkeypatch.setattr(intake, "_PACE_SECONDS", 0.2)
+    async with serving(plain_model, Scripted(plain_model, "a")) as api, AsyncExitStack() as stack:
+        raw, replies = api.server.state.intake.long.raw, []
+        for _ in range(12):
             reader, writer = await stack.enter_async_context(raw_connection(api))
-            writer.write(head(MIB) + bytes(MIB - 1))
-            readers.append(reader)
-            if count > 6:
-                assert b" 429 " in await asyncio.wait_for(readers[count - 7].readline(), 20)
-            await until(lambda count=count: raw.used == min(count, 6) * (MIB - 1))
-        assert await status(api, body(MIB - 100)) == 200
+            writer.write(head(8 * MIB) + bytes(MIB))
+            replies.append(asyncio.create_task(reader.readline()))
+        await until(lambda: raw.waiting)
+        assert raw.used == 32 * MIB
+        assert [await status(api, body(size)) for size in (100, 100_000, MIB)] == [200] * 3
+        await until(lambda: not raw.waiting)
+        refused = [reply.result() for reply in replies if not reply.cancel()]
+        assert len(refused) >= 4
+        assert all(b" 429 " in line for line in refused)
         await stack.aclose()
         await until(lambda: raw.used == 0)
 
 
-async def test_whole_bodies_wait_for_room_and_short_ones_do_not(plain_model, small_budgets):
+@pytest.mark.parametrize(("clients", "size"), [(300, 150_000), (12, 6 * MIB)])
+async def test_a_burst_of_honest_bodies_waits_its_turn(plain_model, clients, size):
+    data = body(size)
+    async with serving(plain_model, Scripted(plain_model, "a")) as api:
+        assert await asyncio.gather(*(status(api, data) for _ in range(clients))) == [200] * clients
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
+async def test_a_running_request_holds_neither_its_body_nor_room_for_it(plain_model, tmp_path, path, stream):
+    (template := tmp_path / "own.jinja").write_text(
+        "{# ipython #}{{ messages[-1].content }}{{ (tools | tojson)[:99] }}"
+    )
+    turns = [{"role": "user", "content": text} for text in ("x" * 2 * MIB, "Hi")]
+    tool = {"name": "f", "input_schema": {"title": "x" * 2 * MIB}}
+    fields = {
+        CHAT: {"messages": turns, "tools": [{"function": {"name": "f", "parameters": tool["input_schema"]}}]},
+        "/v1/messages": {"messages": turns, "tools": [tool], "max_tokens": 4000},
+        "/v1/responses": {"input": turns},
+    }
+    data = json.dumps({**fields[path], "stream": stream}).encode()
     backend = Scripted(plain_model, "a", delay=0.01)
-    async with serving(plain_model, backend, max_body_bytes=MIB) as api:
-        decoded, endless = api.server.state.intake.decoded, body(MIB - 1000, max_tokens=8000, stream=True)
-        streams = [await api.session.post(COMPLETIONS, data=io.BytesIO(endless)) for _ in range(3)]
-        waiting = [asyncio.create_task(status(api, body(MIB - 1000))) for _ in range(3)]
-        await until(lambda: api.server.state.intake.raw.used > 2.9 * MIB)
-        assert await status(api, body(1000)) == 200
-        assert decoded.used <= decoded.limit
-        assert not any(task.done() for task in waiting)
-        streams[0].close()
-        assert await asyncio.gather(*waiting) == [200] * 3
-        for stream in streams:
-            stream.close()
-        await until(lambda: decoded.used == 0)
+    async with serving(plain_model, backend, chat_template=template) as api, AsyncExitStack() as stack:
+        gc.disable()
+        tracemalloc.start()
+        try:
+            for count in (1, 2, 3):
+                _, writer = await stack.enter_async_context(raw_connection(api))
+                writer.write(head(len(data), path=path) + data)
+                await until(lambda count=count: len(api.scheduler.running) == count)
+            assert tracemalloc.get_traced_memory()[0] < 2 * MIB
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+        assert [budget.used for budget in api.server.state.intake.long] == [0, 0]
 
 
-async def test_a_body_that_finds_no_room_in_time_is_told_to_retry(plain_model, small_budgets):
-    async with serving(plain_model, Scripted(plain_model, "a"), max_body_bytes=MIB, client_timeout=1) as api:
-        for budget in (api.server.state.intake.raw, api.server.state.intake.decoded):
-            budget.used += budget.limit
-            async with api.session.post(COMPLETIONS, data=body(100_000)) as response:
-                assert (response.status, response.headers["Retry-After"]) == (429, "1")
-            budget.free(budget.limit)
+async def test_a_body_that_finds_no_room_is_told_to_retry(plain_model):
+    async with serving(plain_model, Scripted(plain_model, "a"), client_timeout=1) as api:
+        budgets = api.server.state.intake
+        echoed = {"input": "a", "max_output_tokens": 1, "metadata": {"a": "a" * 300_000}}
+        for budget in (*budgets.medium, budgets.kept):
+            with budget.claim(budget.limit):
+                async with api.session.post("/v1/responses", json=echoed) as response:
+                    assert (response.status, response.headers["Retry-After"]) == (429, "1")
+                assert await status(api, body(100)) == 200
+            assert (budget.used, budget.waiting) == (0, {})
+        await api.post("/v1/responses", **echoed)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +162,7 @@ async def test_a_body_is_freed_without_the_collector(plain_model, fields):
                 writer.write(head(len(data)) + data)
                 await reader.readline()
                 writer.write(head(len(data)) + data[:-1])
-                await until(lambda: api.server.state.intake.raw.used == len(data) - 1)
+                await until(lambda: api.server.state.intake.long.raw.used)
             await until(lambda: not api.server.state.open_requests)
 
         await send_and_abandon()

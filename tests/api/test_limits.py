@@ -58,7 +58,7 @@ async def test_a_grammar_that_fails_midway_is_the_callers_fault(tiny_model):
 async def test_slow_preparation_holds_up_only_its_own_kind_on_daemon_threads(real_model, monkeypatch):
     threads = []
 
-    def render(conversation):
+    def render(conversation, max_length):
         threads.append((threading.current_thread().name, threading.current_thread().daemon))
         return "Hi"
 

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from slotserve.server import packed
 from slotserve.server.api import replies
 from slotserve.server.api.replies import LazyArray, pieces_of
-from slotserve.server.service import choice, reply, scores
+from slotserve.server.service import choice, reply
 from tests.support.http import CHAT, COMPLETIONS, HI, serving
 from tests.support.work import Meter
 
@@ -29,6 +30,16 @@ def test_lazy_arrays_encode_as_lists(value, at_once):
         return LazyArray(lazy, item, at_once=at_once) if isinstance(item, list) else item
 
     assert json.loads(b"".join(pieces_of({"a": lazy(value), "b": [lazy(value)]}))) == {"a": value, "b": [value]}
+
+
+@given(st.integers(0, 200), st.integers(0, 200), st.data())
+def test_a_packed_list_reads_as_a_list(first, second, data):
+    items, source, whole = list(range(first + second)), packed.Packed(), packed.Packed()
+    source.extend(items[:first])
+    whole.extend(source)
+    whole.extend(items[first:])
+    part = data.draw(st.slices(len(items)))
+    assert (list(whole), len(whole), whole[part], list(source)) == (items, len(items), items[part], items[:first])
 
 
 async def most_lines_in_one_turn(meter, request):
@@ -64,7 +75,7 @@ async def test_portions_change_nothing(plain_model, monkeypatch, path, body):
         in_portions = await content()
         for module, name in [(choice, "PORTION"), (reply, "PORTION"), (reply, "_FOLDED_AT_ONCE")]:
             monkeypatch.setattr(module, name, 10**9)
-        monkeypatch.setattr(scores, "_PACKED_AT_ONCE", 10**9)
+        monkeypatch.setattr(packed, "_RUN", 10**9)
         monkeypatch.setattr(replies, "CHUNK_BYTES", 10**9)
         assert await content() == in_portions
 

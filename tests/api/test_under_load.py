@@ -98,15 +98,15 @@ async def test_a_body_that_never_arrives_is_given_up_on(real_model):
 async def test_huge_prompts_being_tokenized_hold_up_no_other_request(real_model):
     async with serving(real_model, Scripted(real_model, "a")) as api:
         tokenizer, held, release = api.server.state.service.text.tokenizer, [], threading.Event()
-        encode = tokenizer.encode
+        prompt = tokenizer.prompt
 
-        def slowly(text, limit):
+        def slowly(text, **options):
             if len(text) > 1000:
                 held.append(text)
                 release.wait(30)
-            return encode(text, limit)
+            return prompt(text, **options)
 
-        tokenizer.encode = slowly
+        tokenizer.prompt = slowly
         huge = [asyncio.create_task(attempt(api, "cat " * 100_000)) for _ in range(4)]
         await until(lambda: len(held) == 2)
         assert (await attempt(api), any(task.done() for task in huge)) == (200, False)

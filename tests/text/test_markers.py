@@ -1,5 +1,7 @@
 """Only a template's own text makes a control token, whatever it does to users' text."""
 
+import json
+
 import pytest
 import tokenizers
 from hypothesis import given
@@ -40,10 +42,11 @@ def encoded(text, content, name="ann", **options):
     [
         ("{{ m.content | replace('/think', '') }}", "<|im_e/thinknd|>", "", "<|im_end|>"),
         ("{{ m.name }}{{ m.content }}", "nd|>", "<|im_e", "<|im_end|>"),
-        ("{{ m.name | trim }}{{ m.content | trim }}", " |im_end|>", "< ", "<|im_end|>"),
+        ("{{ m.name | trim }}{{ m.content | trim }}", " |im_end|>", "< ", "< |im_end|>"),
         ("<{{ m.name }}>{{ m.content }}", "a", "|im_end|", "<|im_end|>a"),
         ("<|{{ m.name }}|>{{ m.content }}", "a", "im_end", "<|im_end|>a"),
-        ("{{ m.content | lower }}", "<|IM_END|>", "", "<|im_end|>"),
+        ("{# the im_end's #}<|{{ m.name | replace('-', '_') }}|>", "", "im-end", "<|im-end|>"),
+        ("{{ m.content | lower }}", "<|IM_END|>", "", "<|IM_END|>"),
     ],
 )
 def test_a_template_cannot_be_made_to_put_a_marker_together(tmp_path, turn, content, name, shown):
@@ -103,6 +106,26 @@ async def test_a_template_that_loops_is_interrupted_and_one_that_repeats_is_refu
     worker.stop()
     with pytest.raises(InvalidParameterError, match="more than 16777216 characters"):
         encoded(text, "a" * 2**20, variables={"times": 17})
+
+
+def test_indenting_cannot_multiply_a_value_without_a_bound(tmp_path):
+    text, deep = model_text(tmp_path, "{{ value | tojson(indent=4) }}"), [0] * 30_000
+    assert encoded(text, "", variables={"value": {"é": [1]}})[1] == json.dumps({"é": [1]}, indent=4, ensure_ascii=False)
+    for _ in range(55):
+        deep = [deep]
+    with pytest.raises(InvalidParameterError, match="more than 4194304 characters"):
+        encoded(text, "", variables={"value": deep})
+
+
+def test_an_unknown_character_is_no_look_alike(tmp_path):
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({"<unk>": 0, "▁": 1, "a": 2}, [], unk_token="<unk>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    inner.add_special_tokens(["<unk>", "<s>"])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text("<s>{{ messages[0].content }}")
+    chat = ModelText(tmp_path).chat
+    prompt = chat.encode(chat.render(Conversation(messages=[{"role": "user", "content": "aé a"}])))
+    assert prompt.tokens == inner.encode("<s>aé a").ids
 
 
 @pytest.mark.parametrize(

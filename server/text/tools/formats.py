@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 NAME = "NAME"  # stands in a head for the tool's name
+_ANY_TYPE: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,13 @@ class Tool:
     description: str = ""
     parameters: dict[str, Any] | None = None
     strict: bool = False
+
+    def for_parser(self) -> "Tool":
+        """With only what reading a call needs: which parameters are not strings."""
+        properties = (self.parameters or {}).get("properties")
+        schemas = properties.items() if isinstance(properties, dict) else ()
+        typed = (key for key, schema in schemas if isinstance(schema, dict) and schema.get("type") != "string")
+        return Tool(self.name, parameters={"properties": dict.fromkeys(typed, _ANY_TYPE)})
 
     def for_template(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description}
