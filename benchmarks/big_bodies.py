@@ -5,6 +5,7 @@ They are made from the types that validate the bodies, so a new field is covered
 
 import random
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,6 +22,7 @@ _BASES = {
     "TokenizeBody": {"messages": _HI},
 }
 _UNITS = [".", "1", " ", "a", "cat ", "<|", "<|im_end|>", "é🙂", "\\", "\n", "[1e308,"]
+_DISTINCT = 20_000  # items; a longer list repeats them, which is quicker to make
 _SPARE_BYTES = 1024  # for the rest of the body
 
 
@@ -51,7 +53,7 @@ def cases(seed: int = 0) -> Iterator[Case]:
             shapes = [
                 *_fields(inspect.type_info(route.body), rng, base),
                 *(_member(rng.choice(list(_anything(rng))), name, base) for name in others),
-                Shape("unknown names", lambda size, base=base: {**_keys(size // 12, 0), **base}),
+                Shape("unknown names", lambda size, base=base: dict.fromkeys(map(str, range(size // 45))) | base),
             ]
             yield from (Case(route.path, shape) for shape in shapes)
 
@@ -98,18 +100,21 @@ def _member(shape: Shape, name: str, rest: dict[str, Any]) -> Shape:
 
 def _items(kind: inspect.ListType, rng: random.Random) -> Iterator[Shape]:
     for label, item in _typical(kind.item_type):
-
-        def many(size: int, most: int = 2**63, item: Callable[[int, int], Any] = item) -> list[Any]:
-            count = min(size // (len(msgspec.json.encode(item(10**6, 0))) + 1), most)
-            room = size // count - len(msgspec.json.encode(item(10**6, 0))) - 1
-            return [item(index, room) for index in range(count)]
-
+        many = partial(_list_of, item)
         yield Shape(f"[many {label}]", many, kind.max_length)
         yield Shape(f"[{label} of 2 kB]", lambda size, many=many: many(size, size // 2048), is_counted=True)
         if kind.max_length < 2**20:
-            yield Shape(f"[{label} to the limit]", lambda size, many=many: many(size, kind.max_length))
+            yield Shape(f"[{label} to the limit]", partial(many, most=kind.max_length))
     for shape in _shapes(kind.item_type, rng):
         yield shape._replace(label=f"[]{shape.label}", make=lambda size, shape=shape: [shape.make(size)])
+
+
+def _list_of(item: Callable[[int, int], Any], size: int, most: int = 2**63) -> Raw:
+    """As many items as fit, or else `most` that are padded to fill the size."""
+    least = len(msgspec.json.encode(item(_DISTINCT, 0))) + 1
+    count = min(size // least, most)
+    run = msgspec.json.encode([item(index, size // count - least) for index in range(min(count, _DISTINCT))])[1:-1]
+    return Raw(b"[%b]" % b",".join([run] * max(count // _DISTINCT, 1)))
 
 
 def _typical(kind: inspect.Type) -> Iterator[tuple[str, Callable[[int, int], Any]]]:
@@ -139,7 +144,7 @@ def _typical(kind: inspect.Type) -> Iterator[tuple[str, Callable[[int, int], Any
 
                 yield value or kind.cls.__name__, item
         case _:
-            yield "alike", lambda index, room: _least(kind)
+            yield "alike", lambda index, room: [1] if isinstance(kind, inspect.ListType) else kind.values[0]
 
 
 def _anything(rng: random.Random) -> Iterator[Shape]:
@@ -189,5 +194,6 @@ def _text(unit: str, size: int) -> str:
     return unit * (size // (len(msgspec.json.encode(unit)) - 2))
 
 
-def _keys(count: int, value: Any) -> dict[str, Any]:
-    return dict.fromkeys(map(str, range(count)), value)
+@cache
+def _keys(count: int, value: Any) -> Raw:
+    return Raw(msgspec.json.encode(dict.fromkeys(map(str, range(count)), value)))

@@ -126,6 +126,10 @@ def combinations(embeds: bool) -> Iterator[tuple[str, Callable[[str], object]]]:
         yield "2,048 long texts", one("/v1/embeddings", input=["1" * 4000] * 2048, **cut)
         return
     scored = {"logprobs": True, "top_logprobs": 20}
+    wide = "a <b> " * 1_390_000 + "\N{SLIGHTLY SMILING FACE}"  # Python then takes four bytes for each character
+    yield "a wide message", one(CHAT, messages=[{"role": "user", "content": wide}])
+    yield "a wide tool", one(CHAT, messages=HI, tools=[{"function": {"name": "f", "description": wide}}])
+    yield "markers", one("/tokenize", prompt="<|im_end|>" * 830_000, return_token_strs=True)
     yield "salt, n=128", one(COMPLETIONS, prompt="a", cache_salt="x" * 4096, n=128)
     yield "whole context, n=128", one(COMPLETIONS, prompt=[300] * (CONTEXT - 2), n=128, max_tokens=2, echo=True)
     yield "echo of spaces, n=128", one(COMPLETIONS, prompt=" " * 200_000, n=128, max_tokens=2, echo=True)
