@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard backends/cpu/kernels/*)
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup
 # These are typed against torch, so `check` leaves them to `lint`, even where torch is installed.
-NEED_TORCH := backends/(ascend|parallel|torch|trtllm)/
+NEED_TORCH := backends/(ascend|torch|trtllm)/
 
 .PHONY: serve check test test-deploy lint style
 

@@ -3,7 +3,8 @@
 from .batch import Batch, SlotResult
 from .errors import BackendError, CheckpointError, StartupError
 from .interface import Backend, BackendOptions, CacheGroup, Capability, Limits, LoadConfig, Probe, Speculation
-from .stepping import Runner, StepBackend
+from .runtime.backend import StepBackend
+from .runtime.runner import Runner
 
 __all__ = [
     "Backend",

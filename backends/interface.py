@@ -13,7 +13,7 @@ import msgspec
 from ..sampling import HostSlots, LogitsProcessor, SamplingParams
 from .batch import Batch, SlotResult
 from .errors import StartupError
-from .seats import Seat
+from .machine.ranks import Seat
 
 
 class Capability(enum.Enum):

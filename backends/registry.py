@@ -1,11 +1,16 @@
-"""Finding backends through their entry points, and choosing one."""
+"""Finding backends through their entry points, choosing one, and reading its options."""
 
+import contextlib
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import msgspec
 
 from .errors import StartupError
-from .interface import Backend, Probe
+from .interface import Backend, BackendOptions, Probe
 
 GROUP = "slotserve.backends"
 
@@ -31,6 +36,42 @@ def choose(name: str) -> tuple[str, type[Backend]]:
     reason = "the best that can run here" if name == "auto" else "as asked"
     logger.info("backend %s, %s: %s", plugin.name, reason, plugin.probe.detail)
     return plugin.name, plugin.backend
+
+
+def variable_prefix(backend: str) -> str:
+    return f"SLOTSERVE_{backend.upper().replace('-', '_')}_"
+
+
+def parse_options(
+    backend: str, declared: type[BackendOptions], flags: Sequence[str], environment: Mapping[str, str]
+) -> BackendOptions:
+    """Read a backend's options from `NAME=VALUE` flags, which win, and from variables. Unknown ones are errors."""
+    prefix = variable_prefix(backend)
+    texts = {name.removeprefix(prefix).lower(): text for name, text in environment.items() if name.startswith(prefix)}
+    for flag in flags:
+        name, equals, text = flag.partition("=")
+        if not equals:
+            raise StartupError(f"--backend-option takes NAME=VALUE, got {flag!r}")
+        texts[name.replace("-", "_")] = text
+
+    types = {field.name: field.type for field in msgspec.structs.fields(declared)}
+    values = {}
+    for name, text in texts.items():
+        where = f"option {name!r} ({prefix}{name.upper()})"
+        if name not in types:
+            raise StartupError(f"backend {backend!r} has no {where}; it has: {', '.join(types) or 'none'}")
+        try:
+            values[name] = _convert(text, types[name])
+        except msgspec.ValidationError as error:
+            raise StartupError(f"backend {backend!r}, {where}: {text!r} is not valid: {error}") from None
+    return declared(**values)
+
+
+def _convert(text: str, kind: Any) -> Any:
+    if text.startswith("["):
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.json.decode(text, type=kind)
+    return msgspec.convert(text, kind, strict=False)
 
 
 def _named(name: str) -> Plugin:

@@ -11,8 +11,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from slotserve.backends import host
-from slotserve.backends.checkpoint import read_architecture
+from slotserve.backends.machine import host
+from slotserve.backends.model.families import read_architecture
 from slotserve.server.bench.load import measure
 from slotserve.server.bench.workloads import WORKLOADS, Workload, make_prompts
 from slotserve.server.hub import resolve_model

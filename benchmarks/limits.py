@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from slotserve.backends import host
-from slotserve.backends.checkpoint import Architecture
+from slotserve.backends.machine import host
+from slotserve.backends.model.architecture import Architecture
 from slotserve.server.bench.workloads import Workload
 
 

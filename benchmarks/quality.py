@@ -12,7 +12,7 @@ import numpy as np
 
 from slotserve.backends import LoadConfig
 from slotserve.backends.cpu.backend import CpuBackend, CpuOptions
-from slotserve.backends.selfcheck import trial_batch
+from slotserve.backends.runtime.selfcheck import trial_batch
 from slotserve.sampling import NumpyArrays
 from slotserve.server.hub import resolve_model
 from slotserve.server.text.tokenizer import Tokenizer

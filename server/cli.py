@@ -85,7 +85,7 @@ def _verify(flags: argparse.Namespace) -> None:
 
 def _follow_under_torchrun(settings: ModelSettings) -> None:
     """Returns only on rank 0, or without torchrun."""
-    from ..backends.seats import torchrun_seat
+    from ..backends.machine.ranks import torchrun_seat
     from .loading import create_backend, follower_config
 
     seat = torchrun_seat()

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..backends import Backend, LoadConfig, Speculation, StartupError, StepBackend, registry
-from ..backends.checkpoint import read_architecture
-from ..backends.features.lora_files import check_adapter_config
-from ..backends.options import parse_options
-from ..backends.worker import Worker
+from ..backends.checkpoint.adapters import check_adapter_config
+from ..backends.machine.threads import Worker
+from ..backends.model.families import read_architecture
+from ..backends.registry import parse_options
 from ..sampling import LogitsProcessor
 from .hub import Part, Source, find
 from .settings import ModelSettings, ServeSettings, VerifySettings

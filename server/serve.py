@@ -5,7 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 
-from ..backends import Backend, BackendError, Capability, host
+from ..backends import Backend, BackendError, Capability
+from ..backends.machine import host
 from ..sampling import LogitsProcessor
 from .api.listener import listen
 from .api.state import State

@@ -42,10 +42,10 @@ def test_only_a_tests_own_needs_leave_it_out(tmp_path):
         "conftest.py": 'pytest_plugins = ["tests.support.quick"]',
         "test_cases.py": CASES,
         "test_whole_file.py": "import transformers\ndef test_in_file(): pass",
-        "some_backend/test_vendor.py": "def test_in_folder(): pass",
+        "backends/torch/test_vendor.py": "def test_in_folder(): pass",
     }
     for name, text in files.items():
-        (tests / name).parent.mkdir(exist_ok=True)
+        (tests / name).parent.mkdir(parents=True, exist_ok=True)
         (tests / name).write_text(text)
     command = [sys.executable, "-m", "pytest", "tests", "--quick", "--verbose", "--tb=no"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120).stdout

@@ -8,14 +8,14 @@ from msgspec import Meta
 
 from ...sampling import Arrays, HostSlots
 from ..batch import Batch, SlotResult
-from ..checkpoint import Architecture
 from ..errors import BackendError, StartupError
 from ..interface import BackendOptions, Limits, LoadConfig, Probe
+from ..machine.ranks import Seat
 from ..model import Decoder, Ops
-from ..parallel import ParallelBackend
-from ..precision import choose_precision
-from ..runner import Runner
-from ..seats import Seat
+from ..model.architecture import Architecture
+from ..runtime.precision import choose_precision
+from ..runtime.runner import Runner
+from ..torch.parallel import ParallelBackend
 from . import vendor
 
 if TYPE_CHECKING:

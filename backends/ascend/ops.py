@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from ...sampling import Arrays, NumpyArrays
 from ..batch import Batch
-from ..checkpoint import Activation, Architecture
 from ..model import Attention, AttentionShape, Embedding, Function, Rotary, Weight
-from ..selfcheck import trial_batch
+from ..model.architecture import Activation, Architecture
+from ..runtime.selfcheck import trial_batch
 from ..torch.arrays import TorchArrays
 from ..torch.ops import TorchEmbedding, TorchOps
 from .attention_310p import NzAttention

@@ -1,20 +1,6 @@
-"""Reading a model folder: its architecture and its weights."""
+"""Reads the files of a model or an adapter. It knows nothing of what is built from them."""
 
-from .architecture import Activation, Architecture, Experts, LayerShape
-from .families import FAMILIES, read_architecture
 from .fields import Fields
-from .rope import Rope
-from .weights import Weights, open_weights
+from .weights import Weight, Weights, open_weights
 
-__all__ = [
-    "FAMILIES",
-    "Activation",
-    "Architecture",
-    "Experts",
-    "Fields",
-    "LayerShape",
-    "Rope",
-    "Weights",
-    "open_weights",
-    "read_architecture",
-]
+__all__ = ["Fields", "Weight", "Weights", "open_weights"]

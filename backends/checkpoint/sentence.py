@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import CheckpointError
-from .architecture import Architecture
 from .fields import Fields
 from .weights import open_weights, stays_inside
 
@@ -55,8 +54,9 @@ class SentenceSettings:
     normalise: bool = False
     max_length: int | None = None
 
-    def needs_whole_prompts(self, architecture: Architecture) -> bool:
-        return architecture.encoder is not None or self.modes != ("lasttoken",)
+    @property
+    def last_token_only(self) -> bool:
+        return self.modes == ("lasttoken",)
 
     def pool(self, states: Floats) -> NDArray[np.float32]:
         vector = np.concatenate([_MODES[mode][1](states) for mode in self.modes])

@@ -12,6 +12,8 @@ from safetensors import SafetensorError, safe_open
 from ..errors import CheckpointError
 from .fields import Fields
 
+Weight = NDArray[Any]  # bfloat16, float16 or float32, on the host
+
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
@@ -49,7 +51,7 @@ class Weights:
         _, file, stored_name = self._places[name]
         return tuple(file.get_slice(stored_name).get_shape())
 
-    def read(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> NDArray[Any]:
+    def read(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Weight:
         """The tensor of that shape, or only a `part` of it, in the dtype it is stored in."""
         if name not in self._places:
             raise CheckpointError(f"{self._source}: tensor {name} is missing")
@@ -61,7 +63,7 @@ class Weights:
             raise CheckpointError(
                 f"{path}: tensor {name} is {header.get_shape()}; the model's config.json implies {list(shape)}"
             )
-        tensor: NDArray[Any] = header[part] if part else file.get_tensor(stored_name)
+        tensor: Weight = header[part] if part else file.get_tensor(stored_name)
         return tensor
 
 

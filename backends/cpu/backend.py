@@ -5,13 +5,14 @@ from typing import Literal
 import numpy as np
 
 from ...sampling import Arrays, NumpyArrays
-from .. import host
-from ..checkpoint import Architecture
 from ..errors import StartupError
 from ..interface import BackendOptions, LoadConfig, Probe, Speculation
+from ..machine import host
 from ..model import Decoder, Ops
+from ..model.architecture import Architecture
 from ..model.reference import NumpyOps
-from ..stepping import Runner, StepBackend
+from ..runtime.backend import StepBackend
+from ..runtime.runner import Runner
 from .arrays import KernelArrays
 from .library import Library, built_levels, processor_has
 from .ops import KernelOps

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import host
+from ..machine import host
 
 
 class CacheMemory:

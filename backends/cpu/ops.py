@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import host
 from ..batch import Batch, Ints
-from ..checkpoint import Activation, Experts
 from ..errors import StartupError
+from ..machine import host
 from ..model import (
     Attention,
     AttentionShape,
@@ -25,6 +24,7 @@ from ..model import (
     Rotary,
     Weight,
 )
+from ..model.architecture import Activation, Experts
 from .cache import CacheMemory
 from .library import Library
 from .panels import Format, Packer, Panels, padded

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import host
+from ..machine import host
 from ..model import Weight
 from .library import Library
 

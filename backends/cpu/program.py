@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import host
+from ..machine import host
 from .library import Library
 from .panels import padded
 

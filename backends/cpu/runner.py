@@ -7,7 +7,7 @@ from typing import Any
 
 from ..batch import Batch, Ints
 from ..model import Decoder, Function
-from ..runner import Head, Pass, Runner
+from ..runtime.runner import Head, Pass, Runner
 from .ops import KernelOps
 from .program import Matrix, Program
 

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ..batch import Ints
-from ..checkpoint import Architecture, Experts, LayerShape, Weights
+from ..checkpoint import Weights
+from .architecture import Architecture, Experts, LayerShape
+from .loader import Parts
 from .ops import Attention, AttentionShape, Function, Ops, Rotary, Step, Tensor
-from .parts import Parts
 
 LayerBuilder = Callable[
     [int, "Callable[[Ops], Layer]"], "Layer"

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..checkpoint import Architecture, Weights
-from ..checkpoint.architecture import EncoderLayout
+from ..checkpoint import Weights
+from .architecture import Architecture, EncoderLayout
 from .decoder import Decoder, unchanged
+from .loader import Parts
 from .ops import Attention, AttentionShape, Function, Ops, Step, Tensor
-from .parts import Parts
 
 
 class Encoder(Decoder):

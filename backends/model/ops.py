@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from ..batch import Batch, Ints
-from ..checkpoint import Activation, Experts
+from .architecture import Activation, Experts
 
 Tensor = Any  # `[tokens, features]`, in the backend's own type
 Step = Any  # whatever `Ops.prepare` makes of a batch

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import host
 from ..batch import Batch, Ints
-from ..checkpoint import Activation, Experts
+from ..machine import host
+from .architecture import Activation, Experts
 from .ops import (
     Attention,
     AttentionShape,

@@ -10,7 +10,7 @@ from paddle.nn import functional
 from ...sampling.arrays import MASKED
 from ..batch import Batch, Ints
 from ..model import AttentionShape
-from ..model.padding import WORKING_ELEMENTS, PaddedGroup, plan_padded
+from ..runtime.padding import WORKING_ELEMENTS, PaddedGroup, plan_padded
 from .arrays import upload
 from .device import Device
 from .step import PaddleStep

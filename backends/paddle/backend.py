@@ -6,15 +6,16 @@ from typing import Annotated
 import msgspec
 
 from ...sampling import Arrays, HostSlots
-from .. import host
 from ..batch import Batch, SlotResult
-from ..checkpoint import Architecture
 from ..errors import BackendError, StartupError
 from ..interface import BackendOptions, Limits, LoadConfig, Probe
+from ..machine import host
+from ..machine.threads import Worker
 from ..model import Decoder, Ops
-from ..precision import choose_precision
-from ..stepping import Runner, StepBackend
-from ..worker import Worker
+from ..model.architecture import Architecture
+from ..runtime.backend import StepBackend
+from ..runtime.precision import choose_precision
+from ..runtime.runner import Runner
 from . import install
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import paddle
 from paddle import Tensor
 
-from .. import host
 from ..errors import StartupError
-from ..precision import ALL_DTYPES, WITHOUT_BFLOAT16
+from ..machine import host
+from ..runtime.precision import ALL_DTYPES, WITHOUT_BFLOAT16
 from .install import INSTALL_GPU, one_line
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from ..batch import Batch
 from ..model import AttentionShape
-from ..model.padding import WORKING_ELEMENTS, Index
+from ..runtime.padding import WORKING_ELEMENTS, Index
 from .arrays import upload
 from .attention import PaddedAttention, PagedAttention, Plan, joined
 from .device import Device

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module, metadata
 
-from .. import nvidia
 from ..errors import StartupError
 from ..interface import Probe
+from ..machine import nvidia
 
 _VENDOR_INDEX = "https://www.paddlepaddle.org.cn/packages/stable/cu126/"
 INSTALL_GPU = f"pip install 'paddlepaddle-gpu>=3.1,<4' -i {_VENDOR_INDEX}"

@@ -10,7 +10,6 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from ..batch import Batch, Ints
-from ..checkpoint import Activation, Experts
 from ..model import (
     Attention,
     AttentionShape,
@@ -24,8 +23,9 @@ from ..model import (
     Weight,
     WeightMover,
 )
-from ..model.padding import Index
-from ..selfcheck import SelfCheck
+from ..model.architecture import Activation, Experts
+from ..runtime.padding import Index
+from ..runtime.selfcheck import SelfCheck
 from .arrays import upload
 from .attention import PagedAttention, joined
 from .device import Device

@@ -3,9 +3,9 @@
 import logging
 
 from ..model import Decoder
-from ..model.padding import WORKING_ELEMENTS
-from ..profiling import filler_batch, prompt_spans, run_costliest
-from ..stepping import Runner
+from ..runtime.padding import WORKING_ELEMENTS
+from ..runtime.profiling import filler_batch, prompt_spans, run_costliest
+from ..runtime.runner import Runner
 from .arrays import PaddleArrays
 from .device import Gpu
 

@@ -1,5 +1,5 @@
 from ..batch import Batch
-from ..memo import StepMemo
+from ..runtime.memo import StepMemo
 
 
 class PaddleStep(StepMemo):

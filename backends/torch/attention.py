@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from ..batch import Ints
 from ..model import AttentionShape
-from ..model.padding import plan_padded
+from ..runtime.padding import plan_padded
 from .arrays import upload
 from .step import TorchStep
 

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 
 from ...sampling import Arrays, HostSlots
 from ..batch import Batch, SlotResult
-from ..checkpoint import Architecture
 from ..errors import BackendError, StartupError
 from ..interface import Limits, LoadConfig, Probe
+from ..machine.ranks import Seat
 from ..model import Decoder, Ops
-from ..parallel import ParallelBackend
-from ..runner import Runner
-from ..seats import Seat
+from ..model.architecture import Architecture
+from ..runtime.runner import Runner
 from .options import TorchOptions
+from .parallel import ParallelBackend
 from .probe import probe
 
 logger = logging.getLogger(__name__)

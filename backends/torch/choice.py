@@ -3,9 +3,9 @@
 import torch
 from msgspec.structs import replace
 
-from .. import nvidia
 from ..errors import StartupError
-from ..seats import Seat
+from ..machine import nvidia
+from ..machine.ranks import Seat
 from .cuda.device import Cuda
 from .device import Cpu, Device, Mps
 from .options import TorchOptions

@@ -2,11 +2,11 @@
 
 import torch
 
-from .. import host
-from ..checkpoint import Architecture
+from ..machine import host
 from ..model import Decoder
-from ..precision import ALL_DTYPES, WITHOUT_BFLOAT16, choose_precision
-from ..stepping import Runner
+from ..model.architecture import Architecture
+from ..runtime.precision import ALL_DTYPES, WITHOUT_BFLOAT16, choose_precision
+from ..runtime.runner import Runner
 from .ops import TorchOps
 from .options import TorchOptions
 

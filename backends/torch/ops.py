@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import host
 from ..batch import Batch, Ints
-from ..checkpoint import Activation, Experts
+from ..machine import host
 from ..model import (
     Attention,
     AttentionShape,
@@ -24,7 +23,8 @@ from ..model import (
     Weight,
     WeightMover,
 )
-from ..selfcheck import SelfCheck
+from ..model.architecture import Activation, Experts
+from ..runtime.selfcheck import SelfCheck
 from .arrays import upload
 from .attention import PortableAttention
 from .moving import TorchMover

@@ -5,8 +5,8 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-from .. import nvidia
 from ..interface import Probe
+from ..machine import nvidia
 
 CUDA_BUILD_REMEDY = "this torch is built without CUDA; pip uninstall torch, then pip install 'slotserve[torch]'"
 _INSTALL = "torch is not installed; pip install 'slotserve[torch]'"

@@ -8,8 +8,8 @@ import torch
 from ...sampling import Arrays
 from ..batch import Batch
 from ..model import Decoder
-from ..profiling import Spans, filler_batch, prompt_spans, run_costliest
-from ..stepping import Runner
+from ..runtime.profiling import Spans, filler_batch, prompt_spans, run_costliest
+from ..runtime.runner import Runner
 from .arrays import TorchArrays
 from .ops import TorchOps
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batch import Batch
-from ..memo import StepMemo
+from ..runtime.memo import StepMemo
 from .arrays import upload
 
 

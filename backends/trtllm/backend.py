@@ -12,7 +12,7 @@ from ..checkpoint import Fields
 from ..checkpoint.heads import task_head
 from ..errors import BackendError, CheckpointError, StartupError
 from ..interface import Backend, BackendOptions, Limits, LoadConfig, Probe
-from ..nvidia import gpu_count
+from ..machine.nvidia import gpu_count
 from .checkpoint_route import CheckpointRoute
 from .checks import check_runtime
 from .engine_config import is_engine, read_engine_config

@@ -9,7 +9,7 @@ from typing import Any
 from ...sampling import TokenLogprobs
 from ..errors import StartupError
 from ..interface import Capability, Limits, LoadConfig
-from ..sizing import context_length
+from ..runtime.sizing import context_length
 from .request import Request
 
 logger = logging.getLogger(__name__)

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backends import LoadConfig, Runner
-from ...backends.checkpoint import open_weights, read_architecture
-from ...backends.features import pooling, windows
-from ...backends.features.lora import AdaptedPass
+from ...backends.checkpoint import open_weights
 from ...backends.model import Decoder, Encoder
+from ...backends.model.families import read_architecture
 from ...backends.model.reference import NumpyOps
-from ...backends.selfcheck import trial_batch
+from ...backends.runtime import embed, windows
+from ...backends.runtime.lora import AdaptedPass
+from ...backends.runtime.selfcheck import trial_batch
 from ...sampling import Draws, NumpyArrays, SamplingParams, SlotBuffer, rules
 from ...sampling.noise import draw_keys
 
@@ -27,8 +28,8 @@ class Reference:
     def __init__(self, config: LoadConfig, length: int) -> None:
         self._config, self._length = config, length
         architecture = read_architecture(config.model)
-        self._pooling = pooling.settings_for(config, architecture)
-        architecture = windows.narrowed(pooling.headless(architecture, self._pooling), config)
+        self._pooling = embed.settings_for(config, architecture)
+        architecture = windows.narrowed(embed.headless(architecture, self._pooling), config)
         with open_weights(config.model) as weights:
             kind = Encoder if architecture.encoder else Decoder
             self._decoder = kind(architecture, weights, NumpyOps(block_size=length), length)

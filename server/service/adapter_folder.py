@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ...backends.features.lora_files import CONFIG, WEIGHTS
+from ...backends.checkpoint.adapters import CONFIG, WEIGHTS
 from ...sampling import InvalidParameterError
 
 MAX_PATH_CHARACTERS = 4096

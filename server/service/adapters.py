@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ...backends import Backend, StartupError
-from ...backends.features.lora_files import adapter_digest, check_limits
+from ...backends.checkpoint.adapters import adapter_digest, check_limits
 from ...sampling import InvalidParameterError
 from ..engine.job import BASE_MODEL, MAX_ADAPTERS, Adapter
 from .adapter_folder import AdapterFolder

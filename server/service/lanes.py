@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ...backends import host
-from ...backends.worker import OvertimeError, Worker
+from ...backends.machine import host
+from ...backends.machine.threads import OvertimeError, Worker
 from ...sampling import InvalidParameterError
 
 T = TypeVar("T")

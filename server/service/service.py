@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
-from ...backends.worker import check_interrupt
+from ...backends.machine.threads import check_interrupt
 from ..engine import Engine, Job, Stream
 from ..engine.beams import search_beams
 from ..engine.job import Adapter

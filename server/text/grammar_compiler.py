@@ -9,7 +9,7 @@ from hashlib import blake2b
 
 from llguidance import LLTokenizer
 
-from ...backends.worker import Worker, check_interrupt
+from ...backends.machine.threads import Worker, check_interrupt
 from ...sampling import Grammar, InvalidParameterError
 from ..budget import Budget
 from . import grammar_trial

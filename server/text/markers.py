@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from ...backends.worker import check_interrupt
+from ...backends.machine.threads import check_interrupt
 from ...sampling import InvalidParameterError
 from .tokenizer import Prompt, Tokenizer
 

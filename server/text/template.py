@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...backends import CheckpointError
 from ...backends.checkpoint import Fields
-from ...backends.worker import check_interrupt
+from ...backends.machine.threads import check_interrupt
 from ...sampling import InvalidParameterError
 
 MAX_RENDERED = 2**24  # characters; a template may repeat what it is given

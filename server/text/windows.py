@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import tokenizers
 
-from ...backends.worker import check_interrupt
+from ...backends.machine.threads import check_interrupt
 
 WINDOW = 2**16  # characters
 MAX_WINDOW = 2**18

@@ -15,7 +15,7 @@ from slotserve.backends.cpu import CpuBackend
 from slotserve.sampling import Grammar, NumpyArrays, SamplingParams, following
 from slotserve.sampling.turns import TurnTaker
 from slotserve.server.engine import Job
-from tests.features.test_speculation import save_medusa
+from tests.backends.runtime.test_speculation import save_medusa
 from tests.support.checkpoints import SHAPE, save_tiny
 from tests.support.engines import complete, generate, running_engine
 from tests.support.http import until

@@ -4,7 +4,7 @@ import numpy as np
 
 from slotserve.backends.model import AttentionShape
 from slotserve.backends.model.reference import NumpyOps
-from slotserve.backends.selfcheck import trial_batch
+from slotserve.backends.runtime.selfcheck import trial_batch
 
 VARIANTS = {
     "plain": {"window": None},

@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 
 from slotserve.backends import BackendError
-from slotserve.backends.worker import Worker
+from slotserve.backends.machine.threads import Worker
 from slotserve.server import cli, serve
 from tests.support.scripted import Scripted
 

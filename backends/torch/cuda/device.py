@@ -2,10 +2,10 @@ import logging
 
 import torch
 
-from ...checkpoint import Architecture
 from ...errors import BackendError, StartupError
 from ...model import Decoder
-from ...stepping import Runner
+from ...model.architecture import Architecture
+from ...runtime.runner import Runner
 from ..device import Device
 from ..ops import TorchOps
 from ..runner import ProfiledRunner

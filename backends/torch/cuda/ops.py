@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...batch import Batch
-from ...checkpoint import Activation, Architecture
 from ...model import Attention, AttentionShape, Function, Rotary, Weight
+from ...model.architecture import Activation, Architecture
 from ..ops import TorchOps
 from ..step import TorchStep
 from .attention import SPAN, TritonAttention

@@ -1,1 +1,0 @@
-"""What every step backend gains from being written against `Ops`. `StepBackend` composes these."""

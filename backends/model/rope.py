@@ -1,0 +1,124 @@
+"""Rotary position embeddings: a config's scaling rule, turned into a table of cosines and sines."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..checkpoint.fields import Fields
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # one for each rotated pair
+    magnitude: float = 1.0
+    max_length: int | None = None  # set where scaling reaches past max_position_embeddings
+    short_length: int | None = None  # a context longer than this uses `long_frequencies` throughout
+    long_frequencies: tuple[float, ...] = ()
+
+    def table(self, length: int) -> Floats:
+        """`[length, 2 * pairs]`: cosines, then sines. Angles round to float32, as they did in training."""
+        is_long = self.short_length is not None and length > self.short_length
+        frequencies = np.array(self.long_frequencies if is_long else self.frequencies, np.float32)
+        angles = np.arange(length, dtype=np.float32)[:, None] * frequencies
+        return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.magnitude, np.float32)
+
+
+def read_rope(config: Fields, parameters: Fields, head_size: int, theta_field: str = "rope_theta") -> Rope:
+    """`parameters` is the config's `rope_parameters` or, in the older layout, its `rope_scaling`."""
+    theta = parameters.number("rope_theta", config.number(theta_field, 10_000.0))
+    share = parameters.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    rotated = int(head_size * share)
+    if rotated % 2 or not 0 < rotated <= head_size:
+        raise config.error("head_dim", f"and partial_rotary_factor rotate {rotated} of {head_size} features")
+    type_field = "type" if "rope_type" not in parameters else "rope_type"
+    kind = parameters.get(type_field, str, "default")
+    if kind not in _SCALINGS:
+        raise parameters.error(type_field, f"is {kind!r}; supported: {', '.join(_SCALINGS)}")
+    exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
+    frequencies = np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
+    return _SCALINGS[kind](frequencies, parameters.with_defaults(rope_theta=theta), config)
+
+
+def _rope(frequencies: NDArray[np.floating]) -> Rope:
+    return Rope(tuple(frequencies.tolist()))
+
+
+def _original_length(parameters: Fields, config: Fields) -> int:
+    name = "original_max_position_embeddings"
+    return config.count(name, parameters.count(name, config.count("max_position_embeddings")))
+
+
+def _unscaled(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
+    return _rope(frequencies)
+
+
+def _linear(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
+    return _rope(frequencies / parameters.number("factor"))
+
+
+def _llama3(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
+    low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
+    turns = _original_length(parameters, config) * frequencies / (2 * math.pi)
+    kept = np.clip((turns - low) / max(high - low, 1e-6), 0, 1)
+    return _rope(frequencies * kept + frequencies / parameters.number("factor") * (1 - kept))
+
+
+def _yarn(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
+    original, pairs = _original_length(parameters, config), len(frequencies)
+    factor = parameters.number("factor", config.count("max_position_embeddings") / original)
+
+    def pair_that_turns(turns: float) -> float:
+        return pairs * math.log(original / (turns * 2 * math.pi)) / math.log(parameters.number("rope_theta"))
+
+    def magnitude_at(weight: float) -> float:
+        return 0.1 * weight * math.log(max(factor, 1)) + 1
+
+    first, last = (
+        pair_that_turns(parameters.number("beta_fast", 32)),
+        pair_that_turns(parameters.number("beta_slow", 1)),
+    )
+    if parameters.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    stretched = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
+    upper, lower = parameters.get("mscale", float, 0), parameters.get("mscale_all_dim", float, 0)
+    magnitude = magnitude_at(upper) / magnitude_at(lower) if upper and lower else magnitude_at(1)
+    return replace(
+        _rope(frequencies * (1 - stretched) + frequencies / factor * stretched),
+        magnitude=parameters.number("attention_factor", magnitude),
+        max_length=int(original * factor),
+    )
+
+
+def _longrope(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
+    def scaled(name: str) -> tuple[float, ...]:
+        factors = np.array(parameters.get(name, list[float]), np.float32)
+        if factors.shape != frequencies.shape or not (factors > 0).all():
+            raise parameters.error(name, f"must hold {len(frequencies)} positive numbers")
+        return tuple((frequencies / factors).tolist())
+
+    original = _original_length(parameters, config)
+    factor = parameters.number("factor", config.count("max_position_embeddings") / original)
+    magnitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
+    return Rope(
+        scaled("short_factor"),
+        magnitude=parameters.number("attention_factor", magnitude),
+        short_length=original,
+        long_frequencies=scaled("long_factor"),
+    )
+
+
+_SCALINGS: dict[str, Callable[[Floats, Fields, Fields], Rope]] = {
+    "default": _unscaled,
+    "dynamic": _unscaled,  # it changes nothing within max_position_embeddings, which is as far as we serve it
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "su": _longrope,
+}

@@ -1,0 +1,1 @@
+"""What every step backend shares: sizing, self-checks and the features that `StepBackend` composes."""

@@ -1,0 +1,60 @@
+"""Plans attention as a few dense, padded problems, for a framework that has no paged operator."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..batch import Batch
+from ..model.ops import AttentionShape
+
+Index = NDArray[np.int64]
+
+_QUERIES_PER_PIECE = 256
+WORKING_ELEMENTS = 2**26  # gathered keys, values and scores of one group; only a single piece can exceed it
+
+
+class PaddedGroup(NamedTuple):
+    """Pieces of about one size. Padding repeats a piece's own last query or key, so it never reads a stale entry."""
+
+    query_rows: Index  # [pieces, queries], into the batch's tokens
+    query_positions: Index  # [pieces, queries]
+    entries: Index  # [pieces, keys], as `block * block_size + offset`
+    key_positions: Index  # [pieces, keys]
+    real_keys: NDArray[np.bool_]  # [pieces, keys]
+
+
+class PaddedPlan(NamedTuple):
+    groups: list[PaddedGroup]
+    order: Index  # for each token, its row once the groups' outputs are flattened and concatenated
+
+
+def plan_padded(batch: Batch, shape: AttentionShape, block_size: int) -> PaddedPlan:
+    """A piece is a run of one sequence's tokens. Pieces are grouped by size, which keeps padding under a half."""
+    sequences = batch.token_sequences
+    first_rows = np.flatnonzero((np.arange(len(sequences)) - batch.starts[sequences]) % _QUERIES_PER_PIECE == 0)
+    queries = np.diff(first_rows, append=len(sequences))
+    owners, first_positions = sequences[first_rows], batch.positions[first_rows].astype(np.int64)
+    ends = first_positions + queries if shape.causal else batch.context_lengths[owners].astype(np.int64)
+    skipped = np.maximum(first_positions - shape.window + 1 - shape.sinks, 0) if shape.window else np.zeros_like(ends)
+    keys = ends - skipped
+
+    groups, order, done = [], np.zeros(len(sequences), np.int64), 0
+    classes = np.ceil(np.log2(queries)) * 64 + np.ceil(np.log2(np.maximum(keys, 128)))
+    for members in (np.flatnonzero(classes == size) for size in np.unique(classes)):
+        cost = keys[members].max() * (queries[members].max() * shape.heads + 2 * shape.kv_heads * shape.head_size)
+        at_once = max(WORKING_ELEMENTS // int(cost), 1)
+        for pieces in np.split(members, range(at_once, len(members), at_once)):
+            rows = first_rows[pieces, None] + _padded_range(queries[pieces])
+            positions = _padded_range(keys[pieces])
+            real_keys = positions == np.arange(positions.shape[1])
+            positions += np.where(positions >= shape.sinks, skipped[pieces, None], 0)
+            blocks = batch.block_tables[shape.group][owners[pieces, None], positions // block_size].astype(np.int64)
+            entries = blocks * block_size + positions % block_size
+            groups.append(PaddedGroup(rows, batch.positions[rows].astype(np.int64), entries, positions, real_keys))
+            order[rows.ravel()] = np.arange(done, done := done + rows.size)
+    return PaddedPlan(groups, order)
+
+
+def _padded_range(counts: Index) -> Index:
+    return np.asarray(np.minimum(np.arange(counts.max()), counts[:, None] - 1), np.int64)

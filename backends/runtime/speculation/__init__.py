@@ -1,0 +1,37 @@
+"""Speculative decoding. A draft token is kept only if the sampler draws it too, so the output never changes."""
+
+from collections.abc import Callable
+
+from ...checkpoint import Fields
+from ...interface import LoadConfig
+from ...model.architecture import Architecture
+from ..runner import Runner
+from .draft_model import DraftModel, read_draft
+from .medusa import Medusa
+from .ngram import NgramLookup
+from .proposer import Proposer
+from .speculator import Speculator
+
+__all__ = ["Proposer", "Speculator", "check", "create_proposer"]
+
+
+def check(config: LoadConfig, target: Architecture) -> None:
+    """Refuse a draft model or Medusa heads by their config alone."""
+    if config.speculation is None or config.speculation.path is None:
+        return
+    if config.speculation.kind == "medusa":
+        Fields.read(config.speculation.path / "config.json").count("medusa_num_heads")
+    else:
+        read_draft(config, config.speculation.path, target)
+
+
+def create_proposer(
+    config: LoadConfig, target: Runner, load_runner: Callable[[LoadConfig, Architecture], Runner]
+) -> Proposer | None:
+    if config.speculation is None:
+        return None
+    if config.speculation.path is None:
+        return NgramLookup()
+    if config.speculation.kind == "medusa":
+        return Medusa(config.speculation.path, target)
+    return DraftModel(config, config.speculation.path, target, load_runner)

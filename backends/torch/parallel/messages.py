@@ -1,0 +1,117 @@
+"""What rank 0 and a follower say to each other, and the socket that carries it.
+
+A plain socket, unlike a collective, may idle for ever, and tells each end at once when the other has gone.
+"""
+
+import contextlib
+import socket
+import struct
+from collections.abc import Iterator
+from dataclasses import fields
+
+import msgspec
+import numpy as np
+
+from ...batch import Batch, Ints
+from ...model.architecture import Architecture
+
+_LENGTH = struct.Struct("!Q")
+
+
+class Array(msgspec.Struct, array_like=True):
+    shape: tuple[int, ...]
+    data: bytes
+
+    @classmethod
+    def of(cls, array: Ints) -> "Array":
+        return cls(array.shape, np.asarray(array, np.int32).tobytes())
+
+    def unpack(self) -> Ints:
+        return np.frombuffer(self.data, np.int32).reshape(self.shape).copy()
+
+
+class Load(msgspec.Struct, tag=True):
+    """Answered by `Loaded`."""
+
+    model: Architecture
+    length: int
+    commit: str | None = None  # of rank 0's model
+
+
+class Loaded(msgspec.Struct, tag=True):
+    terms: str  # what every rank must have in common
+    block_bytes: int
+
+
+class Join(msgspec.Struct, tag=True):
+    port: int | None  # of rank 0's store; None under torchrun, which has its own
+    max_tokens: int
+    max_logit_rows: int
+
+
+class Measure(msgspec.Struct, tag=True):
+    """Answered by `Measured`."""
+
+
+class Measured(msgspec.Struct, tag=True):
+    free: int
+
+
+class Allocate(msgspec.Struct, tag=True):
+    """Answered by `Allocated`."""
+
+    blocks: int
+
+
+class Allocated(msgspec.Struct, tag=True):
+    pass
+
+
+class Copy(msgspec.Struct, tag=True):
+    copies: Array
+
+
+class Forward(msgspec.Struct, tag=True):
+    arrays: dict[str, Array]
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Forward":
+        """Grammars and cache salts stay behind: the model reads neither."""
+        values = {field.name: getattr(batch, field.name) for field in fields(batch)}
+        return cls({name: Array.of(value) for name, value in values.items() if isinstance(value, np.ndarray)})
+
+    def unpack(self) -> Batch:
+        arrays = {name: array.unpack() for name, array in self.arrays.items()}
+        return Batch(**arrays, grammars={}, cache_salts={})
+
+
+class Logits(msgspec.Struct, tag=True):
+    rows: Array  # of the last `Forward`
+
+
+class Stop(msgspec.Struct, tag=True):
+    pass
+
+
+class Failed(msgspec.Struct, tag=True):
+    reason: str
+
+
+Message = Load | Loaded | Join | Measure | Measured | Allocate | Allocated | Copy | Forward | Logits | Stop | Failed
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def frame(message: Message) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+def read_messages(link: socket.socket) -> Iterator[Message]:
+    """Until the other end has gone."""
+    with contextlib.suppress(OSError, struct.error), link.makefile("rb") as stream:
+        while True:
+            (length,) = _LENGTH.unpack(stream.read(_LENGTH.size))
+            body = stream.read(length)
+            if len(body) < length:
+                return
+            yield _decoder.decode(body)

@@ -1,0 +1,63 @@
+"""Makes the backend's own launches compile for a GPU that is not here, and prints what was built, as JSON."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from slotserve.backends.model import AttentionShape
+from slotserve.backends.runtime.selfcheck import trial_batch
+from slotserve.backends.torch.cuda import ops
+from slotserve.backends.torch.cuda.attention import TritonAttention
+from slotserve.backends.torch.cuda.step import DecodeBuffers, KernelStep, StaticStep
+
+CPU = torch.device("cpu")
+# Llama 3 8B, a head size and a group that are not powers of two, and the widest tiles.
+CASES = [(torch.bfloat16, 32, 8, 128), (torch.float16, 14, 2, 96), (torch.float32, 4, 1, 256)]
+
+
+def launch_all(dtype, heads, kv_heads, head_size, window, step):
+    shape = AttentionShape(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=1.0, window=window, group=0)
+    attention = TritonAttention(shape, 16, CPU, dtype, processors=8)
+    attention.allocate(1)
+    fused = torch.zeros(len(step.positions), (heads + 2 * kv_heads) * head_size, dtype=dtype)
+    queries, keys, values = fused.split([count * head_size for count in (heads, kv_heads, kv_heads)], dim=1)
+    attention(*ops._rotate(torch.zeros(9, head_size, dtype=dtype), head_size, queries, keys, step), values, step)
+    ops._gate(fused, "silu" if dtype == torch.bfloat16 else "gelu_tanh")
+
+
+def main(capability):
+    target = GPUTarget("cuda", capability, 32)
+    driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    built, run = {}, JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        built[kernel.hash] = {
+            "name": kernel.name,
+            "shared": kernel.metadata.shared,
+            "cubin": len(kernel.asm["cubin"]),
+            "target": next(line.split()[1] for line in kernel.asm["ptx"].splitlines() if line.startswith(".target")),
+            "tensor_cores": "mma" in kernel.asm["ptx"],
+        }
+
+    JITFunction.run = compile_only
+    for case in CASES:
+        launch_all(*case, 19, KernelStep(trial_batch([(0, 40), (5, 1)], 16), CPU, 16))
+    first = len(built)
+    for case in CASES:
+        for spans in ([(0, 1)], [(255, 1), (0, 33), (9, 1)]):
+            launch_all(*case, None, KernelStep(trial_batch(spans, 16), CPU, 16))
+        for rows in (1, 3, 16):
+            launch_all(*case, 4096, StaticStep(DecodeBuffers(17, 1, 512, 16, CPU), rows))
+    json.dump({"kernels": list(built.values()), "recompiled": len(built) - first}, sys.stdout)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,114 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from slotserve.backends.machine.host import untouched
+from slotserve.backends.model import AttentionShape
+from slotserve.backends.model.reference import NumpyOps
+from slotserve.backends.runtime.selfcheck import trial_batch
+from tests.support.attention import VARIANTS, assert_attention_matches
+from tests.support.checkpoints import save_tiny
+
+from .helpers import download, triton_ops
+from .stand_in import HAS_GPU
+
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
+PRECISIONS = list(TOLERANCES)[: 3 if HAS_GPU else 2]  # the interpreter has no bfloat16 arithmetic
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    save_tiny(folder, "llama")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ops(folder, kernel_device):
+    return triton_ops(folder, kernel_device, processors=7)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_attention(ops, variant, warnings):
+    assert_attention_matches(ops, ops.weight, download, variant, head_size=40)
+    assert warnings() == []  # or it was the portable operator that passed
+
+
+@pytest.mark.parametrize(
+    ("precision", "heads", "kv_heads", "head_size", "processors"),
+    [("float32", 2, 2, 8, 1), ("float32", 20, 1, 96, 9), *((each, 7, 1, 256, 4) for each in PRECISIONS)],
+)
+def test_attention_reads_only_what_it_sees(kernel_device, precision, heads, kv_heads, head_size, processors):
+    """Prompts come before and after decoding, and every entry behind the window or past the end holds NaN."""
+    from slotserve.backends.torch.cuda.attention import TritonAttention
+    from slotserve.backends.torch.cuda.step import KernelStep
+
+    shape = AttentionShape(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=0.1, group=1, window=70, sinks=2)
+    dtype, rng = getattr(torch, precision), np.random.default_rng(0)
+    ours, theirs = TritonAttention(shape, 16, kernel_device, dtype, processors), NumpyOps().attention(shape)
+    ours.allocate(64)
+    theirs.allocate(64)
+    ours.keys.fill_(torch.nan)
+    ours.values.fill_(torch.nan)
+
+    spans = [(200, 19), (300, 1), (3, 2)]
+    history = trial_batch([(0, first) for first, _ in spans], 16, groups=2)
+    keys, values = rng.standard_normal((2, len(history.tokens), kv_heads * head_size), np.float32)
+    theirs(np.zeros((len(keys), heads * head_size), np.float32), keys, values, history)
+    seen = shape.sees(history.context_lengths[history.token_sequences], history.positions)
+    entries = torch.from_numpy(history.cache_entries(1, 16)[seen]).to(kernel_device)
+    for cache, content in ((ours.keys, keys), (ours.values, values)):
+        cache.flatten(0, 1).flatten(1)[entries] = torch.from_numpy(content[seen]).to(kernel_device, dtype)
+
+    batch = trial_batch(spans, 16, groups=2)
+    batch.block_tables[0] = 0
+    inputs = [rng.standard_normal((22, count * head_size), np.float32) for count in (heads, kv_heads, kv_heads)]
+    uploaded = (torch.from_numpy(each).to(kernel_device, dtype) for each in inputs)
+    result = ours(*uploaded, KernelStep(batch, kernel_device, 16))
+    np.testing.assert_allclose(download(result), theirs(*inputs, batch), atol=TOLERANCES[precision], rtol=0)
+
+
+def test_a_cache_of_more_than_2_31_elements(kernel_device):
+    from slotserve.backends.torch.cuda.attention import TritonAttention
+    from slotserve.backends.torch.cuda.step import KernelStep
+
+    shape = AttentionShape(heads=1, kv_heads=1, head_size=64, scale=0.1, group=0, window=None)
+    ours, theirs = TritonAttention(shape, 16, kernel_device, torch.float16, 1), NumpyOps().attention(shape)
+    far = 2**31 // (16 * 64)
+    ours.allocate(1)
+    theirs.allocate(4)
+    ours.keys, ours.values = (beyond_int32(kernel_device, (far + 4) * 16 * 64) for _ in range(2))
+    batch = trial_batch([(0, 9)], 16)
+    inputs = np.random.default_rng(0).standard_normal((3, 9, 64), np.float32)
+    step = KernelStep(replace(batch, block_tables=batch.block_tables + far), kernel_device, 16)
+    result = ours(*torch.from_numpy(inputs).to(kernel_device, torch.float16), step)
+    np.testing.assert_allclose(download(result), theirs(*inputs, batch), atol=1e-2, rtol=0)
+    np.testing.assert_allclose(download(ours.keys[(far + 3) * 16 * 64 :][: 9 * 64]), inputs[1].ravel(), atol=1e-2)
+
+
+def beyond_int32(device, count):
+    if HAS_GPU:
+        if torch.cuda.mem_get_info()[0] < 3 * count:
+            pytest.skip("needs 11 GiB of GPU memory")
+        return torch.zeros(count, dtype=torch.float16, device=device)
+    return torch.from_numpy(untouched([count], np.float16))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_rows_wider_than_one_program(tmp_path, kernel_device, precision, warnings):
+    save_tiny(tmp_path, "llama", num_hidden_layers=1, head_dim=184, intermediate_size=1100)
+    ops, reference, rng = triton_ops(tmp_path, kernel_device, precision), NumpyOps(), np.random.default_rng(0)
+    close = {"atol": TOLERANCES[precision], "rtol": TOLERANCES[precision]}
+    fused = rng.standard_normal((4, 2200), np.float32)
+    gated = ops.gate(ops.weight(fused), "silu")
+    np.testing.assert_allclose(download(gated), reference.gate(fused, "silu"), **close)
+
+    table, widths = rng.uniform(-1, 1, (30, 2 * 46)).astype(np.float32), [6 * 184, 2 * 184, 728]
+    batch = trial_batch([(27, 3), (4, 1)], 16)
+    results = ops.rotary(table, 184)(*ops.split(ops.weight(fused), widths)[:2], ops.prepare(batch))
+    expected = reference.rotary(table, 184)(*reference.split(fused, widths)[:2], batch)
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(download(result), wanted, **close)
+    assert warnings() == []
