@@ -3,8 +3,8 @@
 import asyncio
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import ClassVar, Literal, NoReturn
 
@@ -13,7 +13,7 @@ import msgspec
 from ..sampling import HostSlots, LogitsProcessor, SamplingParams
 from .batch import Batch, SlotResult
 from .errors import StartupError
-from .machine.ranks import Seat
+from .machine.ranks import RankInfo
 
 
 class Capability(enum.Enum):
@@ -106,6 +106,18 @@ class LoadConfig:
             if (value or default) and value != default:
                 raise StartupError(f"the {backend} backend does not support {_FLAGS.get(name, _flag(name))}")
 
+    def refuse_all_but(self, backend: str, honoured: Collection[str]) -> None:
+        """Raise `StartupError` if any setting is set that is not among the `honoured`."""
+        settings = (each.name for each in fields(self) if each.name not in ("model", "commit"))
+        self.refuse(backend, *(name for name in settings if name not in honoured))
+
+
+# Those that a plugin could know of before it could list its own. Never add to them.
+_FIRST_SETTINGS = frozenset(
+    "dtype threads max_num_seqs max_num_batched_tokens max_model_len kv_cache_tokens logits_processors task "
+    "quantization attention_window sink_tokens gpu_weights_percent speculation adapters dynamic_adapters "
+    "tensor_parallel_size pipeline_parallel_size expert_parallel".split()
+)
 
 _FLAGS = {
     "adapters": "--lora-modules",
@@ -122,7 +134,7 @@ def _flag(name: str) -> str:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers that attend to the same span, and so share one block table."""
+    """Layers that have the same attention window, and so share one block table."""
 
     blocks: int
     window: int | None = None  # a token sees this many tokens, itself included
@@ -155,6 +167,8 @@ class Backend(ABC):
 
     Options: ClassVar[type[BackendOptions]] = BackendOptions
     default_speculation: ClassVar[Speculation | None] = None  # where the operator names none
+    # The fields of `LoadConfig` that it honours. Any other that is set is refused before the backend sees it.
+    honours: ClassVar[frozenset[str]] = _FIRST_SETTINGS
 
     def __init__(self, options: BackendOptions | None = None) -> None:
         self.options = self.Options() if options is None else options
@@ -191,7 +205,7 @@ class Backend(ABC):
         """Awaited from `load` to `close`. Raise `BackendError` for a failure that comes even when no step runs."""
         await asyncio.Event().wait()
 
-    def follow(self, config: LoadConfig, seat: Seat) -> NoReturn:
+    def follow(self, config: LoadConfig, seat: RankInfo) -> NoReturn:
         """Called instead of `load` on torchrun's ranks other than 0. End the process when rank 0 ends."""
         raise StartupError("this backend does not run under torchrun; torch and ascend do")
 

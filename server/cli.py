@@ -85,10 +85,10 @@ def _verify(flags: argparse.Namespace) -> None:
 
 def _follow_under_torchrun(settings: ModelSettings) -> None:
     """Returns only on rank 0, or without torchrun."""
-    from ..backends.machine.ranks import torchrun_seat
+    from ..backends.machine.ranks import torchrun_rank
     from .loading import create_backend, follower_config
 
-    seat = torchrun_seat()
+    seat = torchrun_rank()
     if seat is None or seat.rank == 0:
         return
     _, backend = create_backend(settings)

@@ -10,7 +10,7 @@ from ...sampling import Arrays, HostSlots
 from ..batch import Batch, SlotResult
 from ..errors import BackendError, StartupError
 from ..interface import BackendOptions, Limits, LoadConfig, Probe
-from ..machine.ranks import Seat
+from ..machine.ranks import RankInfo
 from ..model import Decoder, Ops
 from ..model.architecture import Architecture
 from ..runtime.precision import choose_precision
@@ -52,7 +52,7 @@ class AscendBackend(ParallelBackend):
             return Probe(False, f"{found}, but no torch-npu; {vendor.INSTALL}", rank=_RANK, idle_device=True)
         return Probe(True, found, rank=_RANK)
 
-    def open_device(self, config: LoadConfig, seat: Seat) -> None:
+    def open_device(self, config: LoadConfig, seat: RankInfo) -> None:
         self._npu = vendor.open_npu(self.options.device + seat.local_rank)
 
         import torch
@@ -60,7 +60,7 @@ class AscendBackend(ParallelBackend):
         if config.threads is not None:
             torch.set_num_threads(config.threads)
 
-    def require_device(self, seat: Seat) -> None:
+    def require_device(self, seat: RankInfo) -> None:
         vendor.require_npu(self._npu.api, self.options.device + seat.local_rank)
 
     def create_device_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:

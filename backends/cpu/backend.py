@@ -34,7 +34,7 @@ class CpuBackend(StepBackend):
     Options = CpuOptions
     options: CpuOptions
 
-    refuses = tuple(name for name in StepBackend.refuses if name != "quantization")
+    honours = StepBackend.honours | {"quantization"}
     default_speculation = Speculation("ngram")
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 96  # enough to fill the multipliers; more only lengthens the gaps in a stream

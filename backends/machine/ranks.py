@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """A process's place among all the ranks, and among those on its host."""
 
     rank: int = 0
@@ -14,9 +14,9 @@ class Seat:
     local_ranks: int = 1
 
 
-def torchrun_seat() -> Seat | None:
+def torchrun_rank() -> RankInfo | None:
     """None unless torchrun has started this process as one of several."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
-    seat = Seat(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+    seat = RankInfo(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
     return seat if seat.ranks > 1 else None

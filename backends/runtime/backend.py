@@ -45,12 +45,9 @@ class StepBackend(Backend):
 
     default_max_num_seqs: ClassVar[int] = 256
     default_max_num_batched_tokens: ClassVar[int] = 2048
-    # Fields of `LoadConfig` that only a backend itself can honour.
-    refuses: ClassVar[tuple[str, ...]] = (
-        "quantization",
-        "tensor_parallel_size",
-        "pipeline_parallel_size",
-        "expert_parallel",
+    honours = frozenset(
+        "dtype threads max_num_seqs max_num_batched_tokens max_model_len kv_cache_tokens logits_processors task "
+        "attention_window sink_tokens gpu_weights_percent speculation adapters dynamic_adapters".split()
     )
 
     def __init__(self, options: BackendOptions | None = None) -> None:
@@ -83,7 +80,7 @@ class StepBackend(Backend):
 
     def check_settings(self, config: LoadConfig) -> None:
         """Refuse what needs no device to be seen. Both `check_config` and `load` begin with it."""
-        config.refuse(self.name, *self.refuses)
+        config.refuse_all_but(self.name, self.honours)
 
     async def check_config(self, config: LoadConfig) -> None:
         await self._worker.run(lambda: self._rehearse(config, self._plan(config)))

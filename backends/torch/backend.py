@@ -7,7 +7,7 @@ from ...sampling import Arrays, HostSlots
 from ..batch import Batch, SlotResult
 from ..errors import BackendError, StartupError
 from ..interface import Limits, LoadConfig, Probe
-from ..machine.ranks import Seat
+from ..machine.ranks import RankInfo
 from ..model import Decoder, Ops
 from ..model.architecture import Architecture
 from ..runtime.runner import Runner
@@ -65,7 +65,7 @@ class TorchBackend(ParallelBackend):
     def create_device_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
         return self._device.create_runner(decoder, max_tokens, max_logit_rows)
 
-    def open_device(self, config: LoadConfig, seat: Seat) -> None:
+    def open_device(self, config: LoadConfig, seat: RankInfo) -> None:
         try:
             import torch
         except (ImportError, OSError) as error:
@@ -80,7 +80,7 @@ class TorchBackend(ParallelBackend):
         self._device = choose_device(self.options, seat)
         self._device.select()
 
-    def require_device(self, seat: Seat) -> None:
+    def require_device(self, seat: RankInfo) -> None:
         from .choice import choose_device
 
         choose_device(self.options, seat)

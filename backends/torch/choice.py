@@ -5,16 +5,16 @@ from msgspec.structs import replace
 
 from ..errors import StartupError
 from ..machine import nvidia
-from ..machine.ranks import Seat
+from ..machine.ranks import RankInfo
 from .cuda.device import Cuda
 from .device import Cpu, Device, Mps
 from .options import TorchOptions
 from .probe import CUDA_BUILD_REMEDY
 
-_ALONE = Seat()
+_ALONE = RankInfo()
 
 
-def choose_device(options: TorchOptions, seat: Seat = _ALONE) -> Device:
+def choose_device(options: TorchOptions, seat: RankInfo = _ALONE) -> Device:
     """The ranks of a host take consecutive GPUs, from the one that the option names."""
     kind, _, index = (_best_kind() if options.device == "auto" else options.device).partition(":")
     if seat.ranks > 1:

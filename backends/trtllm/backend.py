@@ -34,6 +34,10 @@ _INSTALL = "pip install 'slotserve[trtllm]'"
 class TrtllmBackend(Backend):
     Options = TrtllmOptions
     options: TrtllmOptions
+    honours = frozenset(
+        "dtype max_num_seqs max_num_batched_tokens max_model_len kv_cache_tokens task attention_window sink_tokens "
+        "gpu_weights_percent speculation adapters tensor_parallel_size pipeline_parallel_size expert_parallel".split()
+    )
 
     def __init__(self, options: BackendOptions | None = None) -> None:
         super().__init__(options)
@@ -78,7 +82,7 @@ class TrtllmBackend(Backend):
             )
         if config.task == "embed" or (config.task == "auto" and (config.model / "modules.json").exists()):
             raise StartupError("the trtllm backend gives no embeddings; use --backend torch, or --task generate")
-        config.refuse("trtllm", "threads", "quantization", "logits_processors", "dynamic_adapters")
+        config.refuse_all_but("trtllm", self.honours)
         model = Fields.read(config.model / "config.json")
         route: Route
         if is_engine(model):

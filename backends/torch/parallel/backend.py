@@ -14,7 +14,7 @@ from ...checkpoint import open_weights
 from ...errors import BackendError, StartupError
 from ...interface import Capability, Limits, LoadConfig
 from ...machine import host
-from ...machine.ranks import Seat, torchrun_seat
+from ...machine.ranks import RankInfo, torchrun_rank
 from ...model import Decoder, Ops
 from ...model.architecture import Architecture
 from ...model.families import read_architecture
@@ -39,15 +39,15 @@ _LEAVE_SECONDS = 5
 class ParallelBackend(StepBackend):
     """With one rank, this is a plain `StepBackend`."""
 
-    refuses = ("quantization",)
+    honours = StepBackend.honours | {"tensor_parallel_size", "pipeline_parallel_size", "expert_parallel"}
 
-    _seat = Seat()
+    _seat = RankInfo()
     _team: Team | None = None  # only on rank 0 of several
     _store: "Store | None" = None
     _joined: "Shard | None" = None
 
     @abstractmethod
-    def open_device(self, config: LoadConfig, seat: Seat) -> None:
+    def open_device(self, config: LoadConfig, seat: RankInfo) -> None:
         """Import the framework and select the seat's device. Called first, on the thread that will use it."""
 
     @abstractmethod
@@ -58,13 +58,13 @@ class ParallelBackend(StepBackend):
     def create_device_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
         """As `create_runner`, for this rank's part of the model."""
 
-    def require_device(self, seat: Seat) -> None:
+    def require_device(self, seat: RankInfo) -> None:
         """Raise `StartupError` if another rank of this host would find no device. Called after `open_device`."""
 
     async def check_config(self, config: LoadConfig) -> None:
         await self._worker.run(lambda: self._plan(config))  # before the framework, which is slow to import
         ranks = Layout.of(config).ranks
-        seat = torchrun_seat() or Seat(0, ranks, 0, ranks)
+        seat = torchrun_rank() or RankInfo(0, ranks, 0, ranks)
         await self._worker.run(lambda: self.take_seat(config, seat))
         await self._worker.run(lambda: self.require_device(replace(seat, local_rank=seat.local_ranks - 1)))
         await super().check_config(config)
@@ -73,7 +73,7 @@ class ParallelBackend(StepBackend):
         layout = Layout.of(config)
         await self._worker.run(lambda: self._plan(config))  # before the framework is imported, or a rank started
         if layout.ranks == 1:
-            await self._worker.run(lambda: self.take_seat(config, Seat()))
+            await self._worker.run(lambda: self.take_seat(config, RankInfo()))
             return await super().load(config)
         self._team = team = Team()
         try:
@@ -83,7 +83,7 @@ class ParallelBackend(StepBackend):
             raise StartupError(str(error)) from None
         return replace(limits, capabilities=limits.capabilities - {Capability.ADAPTERS})
 
-    def follow(self, config: LoadConfig, seat: Seat) -> NoReturn:
+    def follow(self, config: LoadConfig, seat: RankInfo) -> NoReturn:
         self.check_settings(config)
         self.take_seat(config, seat)
 
@@ -127,7 +127,7 @@ class ParallelBackend(StepBackend):
         local = self.create_device_runner(decoder, max_tokens, max_logit_rows)
         return self._lead(local, self._team) if self._team else local
 
-    def take_seat(self, config: LoadConfig, seat: Seat) -> None:
+    def take_seat(self, config: LoadConfig, seat: RankInfo) -> None:
         self._seat = seat
         if seat.ranks > 1 and config.threads is None:
             config = replace(config, threads=max(host.usable_cores() // seat.local_ranks, 1))
@@ -153,7 +153,7 @@ class ParallelBackend(StepBackend):
 
     def check_settings(self, config: LoadConfig) -> None:
         super().check_settings(config)
-        layout, seat = Layout.of(config), torchrun_seat()
+        layout, seat = Layout.of(config), torchrun_rank()
         if seat and seat.ranks != layout.ranks:
             raise StartupError(
                 f"torchrun has started {seat.ranks} ranks, but --tensor-parallel-size times "
@@ -175,15 +175,15 @@ class ParallelBackend(StepBackend):
                 raise StartupError(f"{flag} does not work on a model that is split across devices; leave it out")
 
     async def _gather(self, config: LoadConfig, team: Team) -> None:
-        if seat := torchrun_seat():
+        if seat := torchrun_rank():
             await self._worker.run(lambda: self._await_followers(config, seat, team))
             return
         ranks, plain = Layout.of(config).ranks, replace(config, logits_processors=())
         for rank in range(1, ranks):
-            team.spawn((type(self), self.options, plain, Seat(rank, ranks, rank, ranks)))
-        await self._worker.run(lambda: self.take_seat(config, Seat(0, ranks, 0, ranks)))
+            team.spawn((type(self), self.options, plain, RankInfo(rank, ranks, rank, ranks)))
+        await self._worker.run(lambda: self.take_seat(config, RankInfo(0, ranks, 0, ranks)))
 
-    def _await_followers(self, config: LoadConfig, seat: Seat, team: Team) -> None:
+    def _await_followers(self, config: LoadConfig, seat: RankInfo, team: Team) -> None:
         self.take_seat(config, seat)
 
         from .collectives import torchrun_store

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed import PrefixStore, Store, TCPStore, rendezvous  # type: ignore[attr-defined]
 
-from ...machine.ranks import torchrun_seat
+from ...machine.ranks import torchrun_rank
 from .layout import Layout
 
 __all__ = ["Collectives", "Store", "host_store", "reach_store", "torchrun_store"]
@@ -43,7 +43,7 @@ class Collectives:
         self._stage: distributed.ProcessGroup | None = None
 
     def join(self, store: Store, device: torch.device) -> None:
-        layout, seat = self._layout, torchrun_seat()
+        layout, seat = self._layout, torchrun_rank()
         if seat is None or seat.local_ranks == seat.ranks:
             for library in _LIBRARIES.values():
                 os.environ[f"{library.upper()}_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ...errors import StartupError
 from ...interface import LoadConfig
-from ...machine.ranks import Seat
+from ...machine.ranks import RankInfo
 from . import messages
 from .messages import Message, frame, read_messages
 from .team import summary
@@ -38,7 +38,9 @@ class Follower:
         self._listener = threading.Thread(target=self._listen, name="slotserve-link", daemon=True)
         self._listener.start()
 
-    def run(self, backend: "ParallelBackend", config: LoadConfig, seat: Seat, store: "Store | None" = None) -> NoReturn:
+    def run(
+        self, backend: "ParallelBackend", config: LoadConfig, seat: RankInfo, store: "Store | None" = None
+    ) -> NoReturn:
         """Under torchrun there is a `store`, and the device is open already."""
         try:
             if store is None:
@@ -53,7 +55,7 @@ class Follower:
         self._listener.join()
         raise AssertionError("the listener ends the process")
 
-    def _follow(self, backend: "ParallelBackend", config: LoadConfig, seat: Seat, store: "Store | None") -> None:
+    def _follow(self, backend: "ParallelBackend", config: LoadConfig, seat: RankInfo, store: "Store | None") -> None:
         from .collectives import reach_store
 
         load = self._expect(messages.Load)

@@ -8,7 +8,7 @@ import socket
 from typing import TYPE_CHECKING
 
 from ...errors import StartupError
-from ...machine.ranks import Seat
+from ...machine.ranks import RankInfo
 
 if TYPE_CHECKING:
     from .collectives import Store
@@ -20,7 +20,7 @@ _RANK_BYTES = 4
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 20_000}
 
 
-def accept_followers(store: "Store", seat: Seat) -> list[socket.socket]:
+def accept_followers(store: "Store", seat: RankInfo) -> list[socket.socket]:
     """In order of rank. The port is open only until all have come."""
     token, links = secrets.token_hex(16).encode(), {}
     with _listen(_leader_host(seat)) as listener:
@@ -38,7 +38,7 @@ def accept_followers(store: "Store", seat: Seat) -> list[socket.socket]:
     return [links[rank] for rank in range(1, seat.ranks)]
 
 
-def reach_leader(store: "Store", seat: Seat) -> socket.socket:
+def reach_leader(store: "Store", seat: RankInfo) -> socket.socket:
     host, (port, token) = _leader_host(seat), store.get("link").split()
     try:
         link = socket.create_connection((host, int(port)), _GREETING_SECONDS)
@@ -48,7 +48,7 @@ def reach_leader(store: "Store", seat: Seat) -> socket.socket:
     return _tuned(link)
 
 
-def _leader_host(seat: Seat) -> str:
+def _leader_host(seat: RankInfo) -> str:
     return "127.0.0.1" if seat.local_ranks == seat.ranks else os.environ["MASTER_ADDR"]
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from slotserve.backends import LoadConfig, Speculation, StartupError
-from slotserve.backends.machine.ranks import Seat
+from slotserve.backends.machine.ranks import RankInfo
 from slotserve.backends.torch.choice import choose_device
 from slotserve.backends.torch.options import TorchOptions
 from tests.support.engines import cpu
@@ -101,7 +101,7 @@ async def test_ranks_that_differ(checkpoint):
 def test_each_rank_takes_its_local_gpu_without_graphs(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    seat = Seat(rank=3, ranks=4, local_rank=1, local_ranks=2)
+    seat = RankInfo(rank=3, ranks=4, local_rank=1, local_ranks=2)
     assert choose_device(TorchOptions(), seat).place == torch.device("cuda", 1)
     device = choose_device(TorchOptions(device="cuda:2"), seat)
     assert (device.place, device.options.cuda_graphs) == (torch.device("cuda", 3), False)
