@@ -17,7 +17,10 @@ NUCLEUS_HALVINGS = 24
 
 
 class Arrays(ABC):
-    """Floats are float32. Reductions and indices run along the last axis of `[rows, columns]` arrays."""
+    """One framework's array operations.
+
+    Floats are float32. Reductions and indices run along the last axis of `[rows, columns]` arrays.
+    """
 
     shares_host_memory = False
 
@@ -52,15 +55,15 @@ class Arrays(ABC):
 
     @abstractmethod
     def row_max(self, array: Array) -> Array:
-        """`[rows, 1]`."""
+        """Each row's largest value, as `[rows, 1]`."""
 
     @abstractmethod
     def row_sum(self, array: Array) -> Array:
-        """`[rows, 1]`."""
+        """Each row's sum, as `[rows, 1]`."""
 
     @abstractmethod
     def argmax(self, array: Array) -> Array:
-        """`[rows, 1]`, with ties to the lowest index."""
+        """The index of each row's largest value, as `[rows, 1]`. Ties go to the lowest index."""
 
     @abstractmethod
     def top(self, array: Array, count: int) -> tuple[Array, Array]:
@@ -93,7 +96,7 @@ class Arrays(ABC):
         return shifted - self.log(self.row_sum(self.exp(shifted)))
 
     def kth_largest(self, array: Array, counts: NDArray[np.int64]) -> Array:
-        """`[rows, 1]`. `counts` is on the host, and a row whose count is 0 may give anything."""
+        """Each row's k-th largest value, as `[rows, 1]`. `counts` holds k, on the host. A k of 0 may give anything."""
         best, _ = self.top(array, int(counts.max()))
         return self.take(best, self.upload(np.maximum(counts - 1, 0)[:, None]))
 
@@ -105,6 +108,7 @@ class Arrays(ABC):
         best = self.row_max(logits)
         weights = self.where(logits >= floor, self.exp(logits - best), 0.0)
         wanted = top_p * self.row_sum(weights)
+        # The cut is `best + depth`. It starts at its lowest, and rises by each halved step that still keeps enough.
         depth = top_p * 0.0 - NUCLEUS_DEPTH
         for halving in range(1, NUCLEUS_HALVINGS + 1):
             trial = depth + NUCLEUS_DEPTH / 2**halving
@@ -118,6 +122,7 @@ class Arrays(ABC):
         return self.argmax(self.where(logits >= floor, logits + noise, MASKED))
 
     def gumbel(self, keys: Array, vocab_size: int) -> Array:
+        """Gumbel noise for each row and token: -log(-log(1 - u)), where u is the token's hash scaled into (0, 1)."""
         hashes = self.hashes(keys, self.arange(vocab_size)[None, :])
         # Small hashes win. log1p keeps their resolution, which very unlikely tokens depend on.
         return -self.log(-self.log1p((self.to_float(hashes) + 0.5) * -HASH_TO_UNIT))

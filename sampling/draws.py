@@ -26,6 +26,7 @@ class Draws:
     lengths: NDArray[Any]
 
     def subset(self, rows: NDArray[Any]) -> "Draws":
+        """The draws of some of the rows."""
         return Draws(self.arrays, self.host, self.device, self.slots[rows], self.lengths[rows])
 
     @cached_property
@@ -51,7 +52,8 @@ class Draws:
     def history(self, *, with_prompt: bool) -> tuple[Array, Array]:
         """Each row's token ids, padded by repeating its last token, and a mask of the entries that are not padding."""
         counts = self.lengths if with_prompt else self.output_lengths
+        first = self.per_row((self.lengths - counts).astype(np.int64))
         last = self.per_row(self.lengths.astype(np.int64) - 1)
-        index = self.per_row((self.lengths - counts).astype(np.int64)) + self.arrays.arange(int(counts.max()))[None, :]
-        real = index <= last
-        return self.device.token_ids[self.device_slots[:, None], self.arrays.where(real, index, last)], real
+        positions = first + self.arrays.arange(int(counts.max()))[None, :]  # as wide as the longest row
+        real = positions <= last
+        return self.device.token_ids[self.device_slots[:, None], self.arrays.where(real, positions, last)], real

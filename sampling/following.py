@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .round_robin import RoundRobinExecutor
 from .slots import HostSlots
-from .turns import TurnTaker
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 # In seconds of processor time. A usual mask takes well under the allowance.
 _ALLOWANCE = 0.0005
 _COSTLY_DEBT = 0.003
-_MAX_DEBT = 0.02  # so that some forty cheap masks make up for any past
+_MAX_DEBT = 0.02  # capped, so that about forty cheap masks make any grammar cheap again
 _CONSUMED_AT_ONCE = 64  # llguidance holds the GIL while it consumes, and a resumed output can be long
 
 
 class Mask(NamedTuple):
+    """The tokens that a grammar allows next."""
+
     bits: bytes  # one for each token
     accepting: bool  # the output may end here
     error: str | None  # the output has left the grammar, or the grammar has passed one of llguidance's limits
@@ -31,7 +33,7 @@ class Mask(NamedTuple):
 class SharedGrammar:
     """A compiled grammar, for all the sequences that follow it.
 
-    Its copies share one lexer, and llguidance waits for that with the GIL held. So they take turns by `lock` instead.
+    Its copies share one lexer. llguidance would wait for that lexer with the GIL held, so they wait on `lock` first.
     """
 
     def __init__(self, start: "LLMatcher") -> None:
@@ -44,13 +46,18 @@ class SharedGrammar:
         return self._debt > _COSTLY_DEBT
 
     def charge(self, seconds: float) -> None:
+        """Record the processor time that one mask took."""
         self._debt = min(max(self._debt + seconds - _ALLOWANCE, 0.0), _MAX_DEBT)
 
 
 class Follower:
-    """Keeps a matcher at the end of whatever output it is asked about, so preemption and drafts need no care."""
+    """Computes one sequence's masks.
 
-    def __init__(self, grammar: SharedGrammar, slots: HostSlots, slot: int, background: TurnTaker) -> None:
+    Its matcher is moved, back or forward, to whatever output the slot holds. So preemption and rejected drafts need
+    no handling of their own.
+    """
+
+    def __init__(self, grammar: SharedGrammar, slots: HostSlots, slot: int, background: RoundRobinExecutor) -> None:
         self.grammar = grammar
         self._slots = slots
         self._slot = slot
@@ -63,7 +70,7 @@ class Follower:
     def mask_at(self, length: int) -> Mask | None:
         """The mask after the row's first `length` tokens, or None if it is not ready.
 
-        A costly grammar has one only at the row's own length, so that drafts cannot displace the one that counts.
+        A costly grammar has a mask only after the committed tokens. A draft's mask would replace that request.
         """
         if self.grammar.is_costly:
             if length != self._slots.length.item(self._slot):
@@ -71,13 +78,14 @@ class Follower:
             requested = self.request()
             return requested.result() if requested.done() else None
         if self._requested is not None:  # from when the grammar was costly
-            requested, self._requested = self._requested, None
+            requested = self._requested
+            self._requested = None
             if not requested.cancel() and length == self._requested_length:
                 return requested.result()
         return self._compute(self._output(length))
 
     def request(self) -> "Future[Mask | None]":
-        """Have the mask at the row's own length computed in the background, unless that has been asked for."""
+        """Start computing the mask after the committed tokens in the background, unless that has begun."""
         length = self._slots.length.item(self._slot)
         if self._requested is None or length != self._requested_length:
             call = partial(self._compute_if_wanted, self._output(length).copy())
@@ -86,6 +94,7 @@ class Follower:
         return self._requested
 
     def cancel(self) -> None:
+        """Drop the background request, if it has not started."""
         if self._requested is not None:
             self._requested.cancel()
 
@@ -93,7 +102,7 @@ class Follower:
         return self._slots.token_ids[self._slot, self._slots.prompt_length.item(self._slot) : length]
 
     def _compute_if_wanted(self, output: NDArray[np.int32]) -> Mask | None:
-        """After the last request has left there is no further step, and so nobody to call `cancel`."""
+        """Skip the mask of a finished sequence. Only a later step would `cancel` it, and there may be none."""
         return None if self._slots.finished.item(self._slot) else self._compute(output)
 
     def _compute(self, output: NDArray[np.int32]) -> Mask:
@@ -107,6 +116,7 @@ class Follower:
         return mask
 
     def _matcher_after(self, output: NDArray[np.int32]) -> "LLMatcher":
+        """Roll the matcher back to where `output` parts from what it has consumed, then consume the rest."""
         if self._matcher is None:
             self._matcher = self.grammar.start.deep_copy()
         shared = min(len(output), len(self._consumed))
@@ -118,7 +128,7 @@ class Follower:
             tokens = output[shared : shared + _CONSUMED_AT_ONCE].tolist()
             consumed = self._matcher.try_consume_tokens(tokens)
             shared += consumed
-            if consumed < len(tokens):
+            if consumed < len(tokens):  # a draft that the grammar does not allow
                 break
         self._consumed = output[:shared].copy()
         return self._matcher

@@ -12,29 +12,29 @@ from numpy.typing import NDArray
 from .arrays import MASKED, Array
 from .draws import Draws
 from .following import Follower, Mask, SharedGrammar
+from .round_robin import RoundRobinExecutor
 from .slots import HostSlots
-from .turns import TurnTaker
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 # How long after its start a step still waits for costly masks.
 _WAIT_SECONDS = 0.002
-_IDLE_WAIT_SECONDS = 0.02  # where every sequence needs one; a new request waits this long too
+_IDLE_WAIT_SECONDS = 0.02  # if every sequence needs one; it also delays a request that arrives meanwhile
 
 
 class Grammar(NamedTuple):
+    """A constraint on a sequence's output."""
+
     kind: Literal["json", "regex", "lark"]  # a JSON schema, a regular expression, or llguidance's Lark
     source: str
     compiled: "LLMatcher | None" = None  # at its start, and only ever copied
 
 
-class GrammarProblem(str):
-    """Why a row failed, where the fault lies with the grammar that its request gave."""
-
-
 class GrammarMasks:
-    """Cheap masks are computed when they are needed. Costly ones are computed on another thread while the model runs,
+    """Holds each constrained sequence to its grammar, by masking its logits.
+
+    Cheap masks are computed when they are needed. Costly ones are computed on another thread while the model runs,
     and a row whose mask is not ready in time is deferred. So a costly grammar slows only the sequences that follow it.
     """
 
@@ -42,13 +42,14 @@ class GrammarMasks:
         self._slots = slots
         self._followers: dict[int, Follower] = {}
         self._grammars: WeakValueDictionary[int, SharedGrammar] = WeakValueDictionary()  # by the compiled one's id
-        self._background = TurnTaker("slotserve-masks")
+        self._background = RoundRobinExecutor("slotserve-masks")
         self._awaited: dict[int, futures.Future[Mask | None]] = {}  # in the current step, by slot
         self._deadline = 0.0
 
-    def seat(self, slots: Sequence[int], grammars: Mapping[int, Grammar]) -> None:
-        """`slots` hold new sequences, and those in `grammars` are constrained. Forgets the sequences that have left."""
-        for slot in (*slots, *(slot for slot in self._followers if self._slots.finished.item(slot))):
+    def assign(self, changed: Sequence[int], grammars: Mapping[int, Grammar]) -> None:
+        """Forget the sequences that have finished or whose slots have `changed`, and start following `grammars`."""
+        finished = [slot for slot in self._followers if self._slots.finished.item(slot)]
+        for slot in (*changed, *finished):
             if follower := self._followers.pop(slot, None):
                 follower.cancel()
         for slot, grammar in grammars.items():
@@ -74,16 +75,18 @@ class GrammarMasks:
 
     def apply(self, logits: Array, draws: Draws) -> tuple[dict[int, str], frozenset[int]]:
         """Mask `logits` in place. Gives what went wrong, by row, and the rows whose masks are not ready."""
+        if not self._followers:
+            return {}, frozenset()
         masks = {}
         problems: dict[int, str] = {}
         deferred = []
-        for row, slot in enumerate(draws.slots.tolist() if self._followers else ()):
+        for row, slot in enumerate(draws.slots.tolist()):
             if (follower := self._followers.get(slot)) is None:
                 continue
             if (mask := follower.mask_at(draws.lengths.item(row))) is None:
                 deferred.append(row)
             elif mask.error is not None:
-                problems[row] = GrammarProblem(f"the grammar could not be followed: {mask.error}")
+                problems[row] = f"the grammar could not be followed: {mask.error}"
             else:
                 masks[row] = np.unpackbits(np.frombuffer(mask.bits, np.uint8), count=logits.shape[1], bitorder="little")
                 if mask.accepting:  # llguidance knows of only one end token

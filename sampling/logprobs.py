@@ -13,19 +13,23 @@ LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for an impossible token; JSON has 
 
 
 class TokenLogprobs(NamedTuple):
+    """One token's logprob, and the best alternatives at its position."""
+
     logprob: float
     top: tuple[tuple[int, float], ...] = ()  # (token id, logprob), best first
 
 
 def reported_distribution(logits: Array, draws: Draws) -> Array:
     """Log-softmax of the raw logits, as changed by `temp_scaled_logprobs` and `top_p_normalized_logprobs`."""
-    arrays, host, device = draws.arrays, draws.host, draws.device
-    if host.temp_scaled_logprobs[draws.slots].any():
-        temperature = draws.column(device.temperature)
-        logits = logits / arrays.where(draws.column(device.temp_scaled_logprobs) & (temperature > 0), temperature, 1.0)
-    if host.top_p_normalized_logprobs[draws.slots].any():
+    arrays = draws.arrays
+    if draws.host.temp_scaled_logprobs[draws.slots].any():
+        temperature = draws.column(draws.device.temperature)
+        logits = logits / arrays.where(
+            draws.column(draws.device.temp_scaled_logprobs) & (temperature > 0), temperature, 1.0
+        )
+    if draws.host.top_p_normalized_logprobs[draws.slots].any():
         floor = truncation.top_p(logits, draws, truncation.open_floor(draws))
-        floor = arrays.where(draws.column(device.top_p_normalized_logprobs), floor, MASKED)
+        floor = arrays.where(draws.column(draws.device.top_p_normalized_logprobs), floor, MASKED)
         logits = arrays.where(logits >= floor, logits, MASKED)
     return arrays.log_softmax(logits)
 
@@ -41,6 +45,7 @@ def pack(distribution: Array, tokens: Array, draws: Draws) -> Array:
 
 
 def unpack(packed: NDArray[Any], draws: Draws) -> list[TokenLogprobs]:
+    """Read the rows that `pack` made, keeping as many alternatives as each asked for."""
     width = packed.shape[1] // 2
     values = np.fmax(packed[:, : width + 1], LOWEST_LOGPROB).tolist()
     ids = packed[:, width + 1 :].astype(np.int64).tolist()

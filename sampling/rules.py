@@ -17,6 +17,7 @@ class LogitsProcessor(Protocol):
 
 
 def min_tokens(logits: Array, draws: Draws) -> None:
+    """Bar the stop ids of rows whose output is still too short."""
     early = draws.output_lengths < draws.host.min_tokens[draws.slots]
     counts = np.where(early, draws.host.stop_count[draws.slots], 0).astype(np.int64)
     if width := int(counts.max()):
@@ -26,34 +27,42 @@ def min_tokens(logits: Array, draws: Draws) -> None:
 
 
 def logit_bias(logits: Array, draws: Draws) -> None:
+    """Add each row's biases. The unused entries of its table add 0 to token 0."""
     if width := int(draws.host.bias_count[draws.slots].max()):
-        ids, values = draws.table(draws.device.bias_ids, width), draws.table(draws.device.bias_values, width)
+        ids = draws.table(draws.device.bias_ids, width)
+        values = draws.table(draws.device.bias_values, width)
         draws.arrays.add_at(logits, ids, values)
 
 
 def repetition_penalty(logits: Array, draws: Draws) -> None:
+    """Scale the logits of the tokens in the prompt or the output, once each."""
     if (draws.host.repetition_penalty[draws.slots] != 1).any():
-        arrays, penalty = draws.arrays, draws.column(draws.device.repetition_penalty)
+        arrays = draws.arrays
+        penalty = draws.column(draws.device.repetition_penalty)
         seen, _ = draws.history(with_prompt=True)
         values = arrays.take(logits, seen)
         arrays.put(logits, seen, arrays.where(values < 0, values * penalty, values / penalty))
 
 
 def frequency_penalty(logits: Array, draws: Draws) -> None:
+    """Subtract the penalty for each time that a token is in the output."""
     if (draws.host.frequency_penalty[draws.slots] * draws.output_lengths).any():
         seen, real = draws.history(with_prompt=False)
         draws.arrays.add_at(logits, seen, draws.arrays.to_float(real) * -draws.column(draws.device.frequency_penalty))
 
 
 def presence_penalty(logits: Array, draws: Draws) -> None:
+    """Subtract the penalty from the tokens in the output, once each."""
     if (draws.host.presence_penalty[draws.slots] * draws.output_lengths).any():
         arrays = draws.arrays
         seen, real = draws.history(with_prompt=False)
+        # A row with no output yet is all padding, which repeats its last prompt token.
         penalty = arrays.where(real[:, :1], draws.column(draws.device.presence_penalty), 0.0)
         arrays.put(logits, seen, arrays.take(logits, seen) - penalty)
 
 
 def temperature(logits: Array, draws: Draws) -> None:
+    """Divide by the temperature, except in greedy rows."""
     asked = draws.host.temperature[draws.slots]
     if ((asked != 0) & (asked != 1)).any():
         divisor = draws.column(draws.device.temperature)

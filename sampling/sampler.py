@@ -16,10 +16,22 @@ from .noise import draw_keys
 from .slots import NO_LOGPROBS, HostSlots, SlotBuffer
 
 
+class Failure(NamedTuple):
+    """Why a row's token must not be used."""
+
+    message: str
+    caller_at_fault: bool
+
+
+_NOT_FINITE = Failure("the model's logits are not finite numbers", caller_at_fault=False)
+
+
 class Drawn(NamedTuple):
+    """What the sampler gives for one step's rows of logits."""
+
     tokens: list[int]
     logprobs: dict[int, TokenLogprobs]  # by row, for the rows that asked
-    failed: dict[int, str]  # by row, why its token is not to be used
+    failed: dict[int, Failure]  # by row
     deferred: frozenset[int] = frozenset()  # rows whose grammar's mask was not ready, and whose tokens mean nothing
 
 
@@ -61,7 +73,8 @@ class Sampler:
         problems, deferred = self.grammars.apply(logits, draws)
         asking = np.flatnonzero(self._host.logprob_count[slots] != NO_LOGPROBS)
         if len(asking):
-            asking_draws, asking_rows = draws.subset(asking), arrays.upload(asking)
+            asking_draws = draws.subset(asking)
+            asking_rows = arrays.upload(asking)
             distribution = logprobs.reported_distribution(logits[asking_rows], asking_draws)
 
         for rule in self._rules:
@@ -73,13 +86,15 @@ class Sampler:
             parts.append(logprobs.pack(distribution, tokens[asking_rows], asking_draws))
         flat = arrays.download(arrays.concat([part.reshape((1, -1)) for part in parts]))[0]
 
-        (ids, chosen_logits), packed = flat[: 2 * len(slots)].reshape(2, -1), flat[2 * len(slots) :]
+        ids, chosen_logits, packed = np.split(flat, [len(slots), 2 * len(slots)])
         reported = logprobs.unpack(packed.reshape(len(asking), -1), asking_draws) if len(asking) else []
         unusable = np.flatnonzero(~(np.abs(chosen_logits) < -MASKED))
+        failed = dict.fromkeys(unusable.tolist(), _NOT_FINITE)
+        failed |= {row: Failure(problem, caller_at_fault=True) for row, problem in problems.items()}
         return Drawn(
             tokens=ids.astype(np.int64).tolist(),
             logprobs=dict(zip(asking.tolist(), reported, strict=True)),
-            failed=dict.fromkeys(unusable.tolist(), "the model's logits are not finite numbers") | problems,
+            failed=failed,
             deferred=deferred,
         )
 

@@ -59,6 +59,7 @@ class SlotBuffer(Generic[A]):
 
     @staticmethod
     def allocate(slots: int, max_length: int) -> "HostSlots":
+        """A buffer on the host, with every row free."""
         arrays = []
         for column in fields(SlotBuffer):
             width = column.metadata["width"]
@@ -76,12 +77,14 @@ class SlotBuffer(Generic[A]):
         return SlotBuffer(*map(convert, self.columns()))
 
     def reset(self: "HostSlots", slot: int) -> None:
+        """Free a row, and give its fields their defaults."""
         self.token_ids[slot, : self.length.item(slot)] = 0  # not the whole context, whose pages may be untouched
         for column in fields(self):
             if column.metadata["width"] != _CONTEXT:
                 getattr(self, column.name)[slot] = column.metadata["default"]
 
     def fork(self: "HostSlots", source: int, target: int) -> None:
+        """Copy one row over another."""
         for array in self.columns():
             array[target] = array[source]
 
@@ -118,7 +121,7 @@ class SlotBuffer(Generic[A]):
         seed = drawn_seed if params.seed is None else params.seed
         if seed is None:
             seed = secrets.randbits(64)
-        self.seed[slot] = (seed + 2**63) % 2**64 - 2**63
+        self.seed[slot] = (seed + 2**63) % 2**64 - 2**63  # the same 64 bits, signed
         self.seeded[slot] = params.seed is not None
         self.choice[slot] = choice
         self.logprob_count[slot] = NO_LOGPROBS if params.logprobs is None else params.logprobs
@@ -137,12 +140,13 @@ HostSlots = SlotBuffer[NDArray[Any]]
 
 
 def _untouched_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """NumPy would ask for huge pages, and the first token written to a row would then cost the whole row's memory."""
+    """Zeros that take memory a small page at a time, as they are written. `np.zeros` would ask for huge pages."""
     count = math.prod(shape)
     pages = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), access=mmap.ACCESS_COPY)
     return np.frombuffer(pages, dtype, count).reshape(shape)
 
 
 def _fill(row: NDArray[Any], values: Sequence[float]) -> int:
+    """Write `values` at the start of `row`, and return how many they are."""
     row[: len(values)] = values
     return len(values)

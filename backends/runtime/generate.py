@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ...sampling import Arrays, HostSlots, LogitsProcessor, Sampler, TokenLogprobs
-from ...sampling.grammar import GrammarProblem
 from ...sampling.sampler import Drawn
 from ..batch import Batch, Ints, SlotResult
 from .runner import Pass, Runner
@@ -32,7 +31,7 @@ class Generator:
         if self._sampler is None:
             self._sampler = Sampler(self._arrays, slots, self._processors)
         self._sampler.sync(batch.changed_slots, batch.token_slots, batch.positions, batch.tokens)
-        self._sampler.grammars.seat(batch.changed_slots.tolist(), batch.grammars)
+        self._sampler.grammars.assign(batch.changed_slots.tolist(), batch.grammars)
         self._sampler.grammars.start_step(batch.token_slots[batch.draw_at], len(batch.slots))
         return self._sampler
 
@@ -79,6 +78,6 @@ def take(result: SlotResult, drawn: Drawn, rows: range) -> None:
     result.tokens = drawn.tokens[rows.start : rows.stop]
     if rows.start in drawn.logprobs:
         result.logprobs = [drawn.logprobs[row] for row in rows]
-    if drawn.failed:
-        result.error = next((drawn.failed[row] for row in rows if row in drawn.failed), None)
-        result.caller_at_fault = isinstance(result.error, GrammarProblem)
+    if drawn.failed and (failures := [drawn.failed[row] for row in rows if row in drawn.failed]):
+        result.error = failures[0].message
+        result.caller_at_fault = failures[0].caller_at_fault

@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from slotserve.backends import Speculation
 from slotserve.backends.cpu import CpuBackend
 from slotserve.sampling import Grammar, NumpyArrays, SamplingParams, following
-from slotserve.sampling.turns import TurnTaker
+from slotserve.sampling.round_robin import RoundRobinExecutor
 from slotserve.server.engine import Job
 from tests.backends.runtime.test_speculation import save_medusa
 from tests.support.checkpoints import SHAPE, save_tiny
@@ -233,7 +233,7 @@ async def test_no_deferral_changes_a_bit(model, metered, monkeypatch, backend, p
 
 
 def test_a_grammar_with_many_masks_takes_turns_with_one_that_has_few():
-    background, gate, order = TurnTaker("test"), threading.Event(), []
+    background, gate, order = RoundRobinExecutor("test"), threading.Event(), []
     background.submit("gate", lambda: gate.wait(30))
     calls = [background.submit(owner, lambda owner=owner: order.append(owner)) for owner in "aaaabbc"]
     gate.set()

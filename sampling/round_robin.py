@@ -1,4 +1,4 @@
-"""One background thread, shared fairly."""
+"""The standard library's thread pool, with one thread and a fair order of calls."""
 
 import threading
 from collections import OrderedDict, deque
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 R = TypeVar("R")
 
 
-class TurnTaker:
+class RoundRobinExecutor:
     """Runs one call of each owner in turn, so that an owner with many does not hold up an owner with one.
 
     The thread starts with the first call, and ends when this object is freed.
@@ -18,21 +18,23 @@ class TurnTaker:
     def __init__(self, name: str) -> None:
         self._executor = ThreadPoolExecutor(1, name)
         self._lock = threading.Lock()
-        self._lines: OrderedDict[Hashable, deque[tuple[Callable[[], Any], Future[Any]]]] = OrderedDict()
+        self._queues: OrderedDict[Hashable, deque[tuple[Callable[[], Any], Future[Any]]]] = OrderedDict()
 
     def submit(self, owner: Hashable, function: Callable[[], R]) -> Future[R]:
+        """Queue a call behind the others of `owner`."""
         future: Future[R] = Future()
         with self._lock:
-            self._lines.setdefault(owner, deque()).append((function, future))
+            self._queues.setdefault(owner, deque()).append((function, future))
         self._executor.submit(self._run_next)
         return future
 
     def _run_next(self) -> None:
+        """Run the first call of the owner whose turn it is. The pool runs this once for each call submitted."""
         with self._lock:
-            owner, line = self._lines.popitem(last=False)
-            function, future = line.popleft()
-            if line:
-                self._lines[owner] = line
+            owner, queue = self._queues.popitem(last=False)
+            function, future = queue.popleft()
+            if queue:
+                self._queues[owner] = queue  # behind every other owner
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(function())
