@@ -1,7 +1,7 @@
 """The array primitives that the sampler is written against, so that it runs where the logits are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,9 @@ class Arrays(ABC):
 
     @abstractmethod
     def to_float(self, array: Array) -> Array: ...
+
+    @abstractmethod
+    def to_int32(self, array: Array) -> Array: ...
 
     @abstractmethod
     def concat(self, arrays: Sequence[Array]) -> Array: ...
@@ -80,6 +83,11 @@ class Arrays(ABC):
     @abstractmethod
     def add_at(self, array: Array, index: Array, values: Array) -> None:
         """Add in place, once for each time an index occurs."""
+
+    def start_download(self, array: Array) -> Callable[[], NDArray[Any]]:
+        """Begin a copy to the host, and return a function that waits for it on any thread. This one copies at once."""
+        copy = self.download(array)
+        return lambda: copy
 
     def assign(self, array: Array, index: tuple[Array, ...], values: Array) -> None:
         """`array[index] = values`, for an array of any dtype."""
@@ -145,6 +153,9 @@ class NumpyArrays(Arrays):
 
     def to_float(self, array: Array) -> Array:
         return array.astype(np.float32)
+
+    def to_int32(self, array: Array) -> Array:
+        return array.astype(np.int32)
 
     def concat(self, arrays: Sequence[Array]) -> Array:
         return np.concatenate(arrays, axis=1)

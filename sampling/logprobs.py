@@ -44,13 +44,12 @@ def pack(distribution: Array, tokens: Array, draws: Draws) -> Array:
     return arrays.concat(parts)
 
 
-def unpack(packed: NDArray[Any], draws: Draws) -> list[TokenLogprobs]:
-    """Read the rows that `pack` made, keeping as many alternatives as each asked for."""
+def unpack(packed: NDArray[Any], counts: NDArray[Any]) -> list[TokenLogprobs]:
+    """Read the rows that `pack` made, keeping `counts[i]` alternatives in row `i`."""
     width = packed.shape[1] // 2
     values = np.fmax(packed[:, : width + 1], LOWEST_LOGPROB).tolist()
     ids = packed[:, width + 1 :].astype(np.int64).tolist()
-    counts = draws.host.logprob_count[draws.slots].tolist()
     return [
         TokenLogprobs(row[0], tuple(zip(row_ids[:count], row[1:], strict=False)))
-        for row, row_ids, count in zip(values, ids, counts, strict=True)
+        for row, row_ids, count in zip(values, ids, counts.tolist(), strict=True)
     ]

@@ -1,6 +1,6 @@
 """The one sampler. It runs on the device that holds the logits, and makes one transfer to the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -65,13 +65,23 @@ class Sampler:
                 finished=arrays.upload(host.finished),
             )
 
-    @np.errstate(all="ignore")  # masked logits overflow harmlessly, and rows of NaN are reported in `failed`
     def sample(self, logits: Array, slots: NDArray[Any], lengths: NDArray[Any]) -> Drawn:
         """Draw the token after the first `lengths[i]` tokens of `slots[i]`. Overwrites `logits`."""
+        return self.launch(logits, slots, lengths)()
+
+    @np.errstate(all="ignore")  # masked logits overflow harmlessly, and rows of NaN are reported in `failed`
+    def launch(self, logits: Array, slots: NDArray[Any], lengths: NDArray[Any]) -> Callable[[], Drawn]:
+        """Queue all of `sample`'s work on the device, and return a function that waits for the result.
+
+        That function may run on any thread, and after the slots have changed. A device with its own copy of
+        `token_ids` also gets each id there, at `(slots[i], lengths[i])`, for the next step to read.
+        The host's copy is left to the engine.
+        """
         arrays = self._arrays
         draws = Draws(arrays, self._host, self._device, slots, lengths)
         problems, deferred = self.grammars.apply(logits, draws)
-        asking = np.flatnonzero(self._host.logprob_count[slots] != NO_LOGPROBS)
+        logprob_counts = self._host.logprob_count[slots]
+        asking = np.flatnonzero(logprob_counts != NO_LOGPROBS)
         if len(asking):
             asking_draws = draws.subset(asking)
             asking_rows = arrays.upload(asking)
@@ -80,23 +90,13 @@ class Sampler:
         for rule in self._rules:
             rule(logits, draws)
         tokens = self._draw(logits, draws)
+        self._store(tokens, draws)
 
         parts = [arrays.to_float(tokens), arrays.take(logits, tokens)]  # float32 holds ids up to 2**24 exactly
         if len(asking):
             parts.append(logprobs.pack(distribution, tokens[asking_rows], asking_draws))
-        flat = arrays.download(arrays.concat([part.reshape((1, -1)) for part in parts]))[0]
-
-        ids, chosen_logits, packed = np.split(flat, [len(slots), 2 * len(slots)])
-        reported = logprobs.unpack(packed.reshape(len(asking), -1), asking_draws) if len(asking) else []
-        unusable = np.flatnonzero(~(np.abs(chosen_logits) < -MASKED))
-        failed = dict.fromkeys(unusable.tolist(), _NOT_FINITE)
-        failed |= {row: Failure(problem, caller_at_fault=True) for row, problem in problems.items()}
-        return Drawn(
-            tokens=ids.astype(np.int64).tolist(),
-            logprobs=dict(zip(asking.tolist(), reported, strict=True)),
-            failed=failed,
-            deferred=deferred,
-        )
+        wait = arrays.start_download(arrays.concat([part.reshape((1, -1)) for part in parts]))
+        return lambda: _unpack(wait()[0], logprob_counts, problems, deferred)
 
     @np.errstate(all="ignore")
     def score(self, logits: Array, slots: NDArray[Any], lengths: NDArray[Any]) -> list[TokenLogprobs]:
@@ -104,7 +104,7 @@ class Sampler:
         draws = Draws(self._arrays, self._host, self._device, slots, lengths)
         targets = draws.per_row(self._host.token_ids[slots, lengths].astype(np.int64))
         packed = logprobs.pack(self._arrays.log_softmax(logits), targets, draws)
-        return logprobs.unpack(self._arrays.download(packed), draws)
+        return logprobs.unpack(self._arrays.download(packed), self._host.logprob_count[slots])
 
     def _draw(self, logits: Array, draws: Draws) -> Array:
         noisy = self._host.temperature[draws.slots] > 0
@@ -113,3 +113,31 @@ class Sampler:
         keys = draw_keys(self._host.seed[draws.slots], self._host.choice[draws.slots], draws.output_lengths)
         floor = truncation.lowest_kept(logits, draws)
         return self._arrays.draw(logits, floor, self._arrays.upload(keys), draws.per_row(noisy))
+
+    def _store(self, tokens: Array, draws: Draws) -> None:
+        """Write the drawn ids into the device's own `token_ids`. A sequence that fills its row has no next step."""
+        arrays = self._arrays
+        if arrays.shares_host_memory:
+            return
+        rows = np.flatnonzero(draws.lengths < self._host.token_ids.shape[1])
+        if len(rows):
+            places = arrays.upload(np.stack([rows, draws.slots[rows], draws.lengths[rows]]).astype(np.int64))
+            arrays.assign(self._device.token_ids, (places[1], places[2]), arrays.to_int32(tokens[places[0]])[:, 0])
+
+
+def _unpack(
+    flat: NDArray[Any], logprob_counts: NDArray[Any], problems: dict[int, str], deferred: frozenset[int]
+) -> Drawn:
+    """Read a step's one download: each row's id, then each id's logit, then the logprobs of the rows that asked."""
+    rows = len(logprob_counts)
+    unusable = np.flatnonzero(~(np.abs(flat[rows : 2 * rows]) < -MASKED))
+    failed = dict.fromkeys(unusable.tolist(), _NOT_FINITE)
+    failed |= {row: Failure(problem, caller_at_fault=True) for row, problem in problems.items()}
+    asking = np.flatnonzero(logprob_counts != NO_LOGPROBS)
+    reported = logprobs.unpack(flat[2 * rows :].reshape(len(asking), -1), logprob_counts[asking]) if len(asking) else []
+    return Drawn(
+        tokens=flat[:rows].astype(np.int64).tolist(),
+        logprobs=dict(zip(asking.tolist(), reported, strict=True)),
+        failed=failed,
+        deferred=deferred,
+    )

@@ -33,6 +33,9 @@ class PaddleArrays(Arrays):
     def to_float(self, array: Tensor) -> Tensor:
         return array.astype("float32")
 
+    def to_int32(self, array: Tensor) -> Tensor:
+        return array.astype("int32")
+
     def concat(self, arrays: Sequence[Tensor]) -> Tensor:
         return paddle.concat(list(arrays), axis=1)
 

@@ -1,6 +1,6 @@
 """The sampler's primitives, on a torch device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,15 @@ from torch import Tensor
 
 from ...sampling import Arrays
 
+_WITHOUT_PINNED_MEMORY = ("cpu", "mps")
+
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """Always a copy. Going by way of pinned memory lets the host run on while the device fetches it."""
     tensor = torch.from_numpy(np.array(array))
-    return tensor.to(device) if device.type in ("cpu", "mps") else tensor.pin_memory().to(device, non_blocking=True)
+    if device.type in _WITHOUT_PINNED_MEMORY:
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 class TorchArrays(Arrays):
@@ -27,11 +31,30 @@ class TorchArrays(Arrays):
     def download(self, array: Tensor) -> NDArray[Any]:
         return array.cpu().numpy()
 
+    def start_download(self, array: Tensor) -> Callable[[], NDArray[Any]]:
+        if self.device.type in _WITHOUT_PINNED_MEMORY:
+            return super().start_download(array)
+        module = torch.get_device_module(self.device)
+        copy = torch.empty(array.shape, dtype=array.dtype, pin_memory=True)
+        copy.copy_(array, non_blocking=True)
+        copied = module.Event()
+        copied.record()
+
+        def wait() -> NDArray[Any]:
+            module.set_device(self.device)  # a new thread would otherwise open device 0
+            copied.synchronize()  # unlike the stream, the event does not wait for steps launched since
+            return copy.numpy()
+
+        return wait
+
     def arange(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)
 
     def to_float(self, array: Tensor) -> Tensor:
         return array.float()
+
+    def to_int32(self, array: Tensor) -> Tensor:
+        return array.int()
 
     def concat(self, arrays: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(arrays), dim=1)

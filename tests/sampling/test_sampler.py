@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -182,7 +183,7 @@ def test_a_program_can_add_a_processor():
 @pytest.mark.parametrize("arrays", [NumpyArrays, Recording])
 def test_a_processor_reads_on_the_device_what_the_engine_last_wrote(arrays):
     seen, slots, row = [], SlotBuffer.allocate(2, 8), np.array([1])
-    sampler = Sampler(arrays(), slots, [lambda logits, draws: seen.append(draws.device)])
+    sampler = Sampler(arrays(), slots, [lambda logits, draws: seen.append(draws.device.map(np.copy))])
     for slot in range(2):
         slots.assign(slot, SamplingParams(), [5])
     sampler.sync(np.arange(2), row[:0], row[:0], row[:0])
@@ -192,6 +193,35 @@ def test_a_processor_reads_on_the_device_what_the_engine_last_wrote(arrays):
     sampler.sync(row[:0], row, np.array([1]), np.array([6]))
     sampler.sample(np.zeros((1, VOCABULARY), np.float32), row, slots.length[row])
     np.testing.assert_equal(seen[0].columns(), slots.columns())
+
+
+def test_steps_can_be_launched_before_the_host_has_any_of_their_tokens():
+    """Each step's penalties must see the ids of the steps before it, which only the device holds."""
+    params = SamplingParams(seed=3, temperature=0.1, presence_penalty=2, frequency_penalty=2, logprobs=2)
+    logits, rows = np.random.default_rng(0).random((2, VOCABULARY), np.float32), np.array([1, 0])
+
+    def start(arrays):
+        slots = SlotBuffer.allocate(2, 7)
+        slots.assign(0, params, [1, 2])
+        slots.assign(1, params, [3])
+        return slots, Sampler(arrays, slots)
+
+    slots, sampler = start(Recording())
+    before = slots.token_ids.copy()
+    waits = [sampler.launch(logits.copy(), rows, slots.length[rows] + step) for step in range(6)]
+    np.testing.assert_array_equal(slots.token_ids, before)
+    slots.reset(0)
+
+    slots, sampler = start(NumpyArrays())
+    expected = [sampler.sample(logits.copy(), rows, slots.length[rows])]
+    assert not slots.token_ids[:, 2:].any()
+    for _ in range(5):
+        for slot, token in zip(rows, expected[-1].tokens, strict=True):
+            slots.append(slot, token)
+        expected.append(sampler.sample(logits.copy(), rows, slots.length[rows]))
+    with ThreadPoolExecutor(1) as thread:
+        assert list(thread.map(lambda wait: wait(), waits)) == expected
+    assert len({drawn.tokens[0] for drawn in expected}) == 6
 
 
 @pytest.mark.parametrize(
