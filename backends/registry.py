@@ -68,7 +68,7 @@ def parse_options(
 
 
 def _convert(text: str, kind: Any) -> Any:
-    if text.startswith("["):
+    if text.lstrip().startswith(("[", "{")):
         with contextlib.suppress(msgspec.DecodeError):
             return msgspec.json.decode(text, type=kind)
     return msgspec.convert(text, kind, strict=False)
