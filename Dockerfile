@@ -1,7 +1,7 @@
 # One target for each backend, and one for the router: docker build --target cpu --tag slotserve:cpu .
 # A vendor's base brings its framework, so slotserve goes into that base's own Python.
 ARG CPU_BASE=docker.io/library/python:3.12-slim-bookworm
-ARG TORCH_BASE=docker.io/pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime
+ARG TORCH_BASE=docker.io/pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime
 ARG TRTLLM_BASE=nvcr.io/nvidia/tensorrt-llm/release:1.2.1
 ARG ASCEND_BASE=quay.io/ascend/cann:9.1.0-910b-ubuntu22.04-py3.12
 ARG PADDLE_BASE=ccr-2vdh3abv-pub.cnc.bj.baidubce.com/paddlepaddle/paddle:3.2.0-gpu-cuda12.6-cudnn9.5
@@ -37,7 +37,8 @@ CMD ["serve"]
 
 FROM ${TRTLLM_BASE} AS trtllm
 COPY --from=build /opt/slotserve /opt/slotserve
-RUN /opt/slotserve/install.sh trtllm
+# Without the extra, so that pip never replaces the base's own build of TensorRT-LLM.
+RUN /opt/slotserve/install.sh
 USER 10001:10001
 ENV SLOTSERVE_BACKEND=trtllm SLOTSERVE_HOST=0.0.0.0 HF_HOME=/models
 VOLUME /models
@@ -58,6 +59,8 @@ RUN env PIP_BREAK_SYSTEM_PACKAGES=1 ${TORCH_CPU_INDEX:+"PIP_INDEX_URL=$TORCH_CPU
         "import sys, torch; sys.exit(torch.version.cuda and 'this torch is a CUDA build; set TORCH_CPU_INDEX')" \
     && /opt/slotserve/install.sh ascend "torch-npu==${TORCH_NPU_VERSION}"
 USER 10001:10001
+# CANN's operator compiler writes in the working directory.
+WORKDIR /home/slotserve
 ENV SLOTSERVE_BACKEND=ascend SLOTSERVE_HOST=0.0.0.0 HF_HOME=/models
 VOLUME /models
 EXPOSE 8000

@@ -38,6 +38,15 @@ def test_each_backend_has_a_target_and_a_compose_service():
             assert f"\n{line}" in stages[backend], (backend, line)
 
 
+def test_the_vendor_wrapper_tells_nnal_its_abi_and_hides_the_command_from_the_scripts(tmp_path):
+    for name, folder in {"TOOLKIT": "ascend-toolkit", "NNAL": "nnal/atb"}.items():
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "set_env.sh").write_text(f'export {name}="[$*]"')
+    wrapper = (ROOT / "deploy/image/with-vendor-environment.sh").read_text().replace("/usr/local/Ascend", str(tmp_path))
+    command = ["bash", "-c", wrapper, "wrapper", "printenv", "TOOLKIT", "NNAL"]
+    assert subprocess.run(command, capture_output=True, text=True).stdout.split() == ["[]", "[--cxx_abi=1]"]
+
+
 def test_the_router_that_ships_is_the_one_that_is_tested():
     assert f"vllm-router=={version('vllm-router')}\n" in DOCKERFILE.read_text()
     command = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]["router"]["command"]
