@@ -26,6 +26,7 @@ pools:
     resourceName: huawei.com/Ascend910
     replicas: 2
     nodeSelector: {kubernetes.io/arch: arm64}
+    # schedulerName: volcano  # if the device plugin runs in its Volcano mode
     supplementalGroups: [1000]  # the group that owns /dev/davinci* on the nodes
     verify: true
     verifyArgs: [Qwen/Qwen3-0.6B]
@@ -42,4 +43,5 @@ pools:
 monitoring:
   podMonitor: true
   dashboard: true
+  labels: {release: kube-prometheus-stack}  # what your Prometheus selects PodMonitors by
   prometheusAddress: http://prometheus-operated.monitoring:9090

@@ -22,6 +22,9 @@ poolDefaults:
   tolerations: []
   affinity: {}
   runtimeClassName: ""
+  schedulerName: ""  # volcano, where the Ascend device plugin runs in that mode
+  podLabels: {}
+  podAnnotations: {}
   supplementalGroups: []
   env: {}  # any SLOTSERVE_ setting that the chart does not set itself
   envFrom: []
@@ -79,5 +82,5 @@ ingress:
 monitoring:
   podMonitor: false  # needs the Prometheus operator
   dashboard: false  # a ConfigMap for Grafana's sidecar
-  labels: {}  # for both
+  labels: {}  # for both; kube-prometheus-stack selects PodMonitors by its own `release` label
   prometheusAddress: ""  # where KEDA queries

@@ -48,6 +48,8 @@ def test_helm_lint_passes(flags):
         (one_pool(resourceName="gpu"), "resourceName"),
         (one_pool(backend="ascend"), "resourceName"),
         (one_pool(env={"SLOTSERVE_PORT": 9000}), "SLOTSERVE_PORT"),
+        (one_pool(podLabels={"slotserve/pool": "b"}), "slotserve/pool"),
+        (one_pool(podAnnotations={"count": 1}), "podAnnotations"),
         (one_pool(maxSurge=0), "maxUnavailable"),
         (one_pool(autoscaling={"enabled": True}), "prometheusAddress"),
         (one_pool(autoscaling={"minReplicas": 0}), "minReplicas"),
@@ -77,6 +79,25 @@ def test_a_pool_overrides_the_defaults_even_with_zero_or_false():
         assert variables(pod["containers"][0]).items() >= {"A": value, "B": "x"}.items()
 
 
+def test_a_pool_names_its_scheduler_and_adds_to_its_pods_metadata():
+    volcano = {
+        "schedulerName": "volcano",
+        "podLabels": {"ring-controller.atlas": "ascend-910b"},
+        "podAnnotations": {"scheduling.volcano.sh/queue-name": "llm", "prometheus.io/scrape": "false"},
+    }
+    objects = render(values={"pools": [{**POOL, **volcano}, {**POOL, "name": "b"}]})
+    pod = pod_of(objects, "llm-a")
+    selector = objects["Deployment", "llm-a"]["spec"]["selector"]["matchLabels"]
+    assert pod["spec"]["schedulerName"] == "volcano"
+    assert "ring-controller.atlas" not in selector  # a selector cannot change in an upgrade
+    assert pod["metadata"]["labels"] == selector | volcano["podLabels"]
+    assert pod["metadata"]["annotations"] == {"prometheus.io/port": "8000", **volcano["podAnnotations"]}
+
+    plain = pod_of(objects, "llm-b")
+    assert "schedulerName" not in plain["spec"]
+    assert plain["metadata"]["annotations"] == {"prometheus.io/port": "8000", "prometheus.io/scrape": "true"}
+
+
 def test_each_pool_has_its_device_its_key_and_time_to_drain(mixed):
     known = {f"SLOTSERVE_{setting.name.upper()}" for setting in fields(ServeSettings)}
     for name, device in (("nvidia", {"nvidia.com/gpu": 1}), ("ascend", {"huawei.com/Ascend910": 1}), ("cpu", {})):
@@ -95,6 +116,11 @@ def test_each_pool_has_its_device_its_key_and_time_to_drain(mixed):
 def test_keda_alone_sets_the_replicas_of_a_pool_that_scales(mixed):
     assert [name for kind, name in mixed if kind == "ScaledObject"] == ["llm-nvidia"]
     assert "replicas" not in mixed["Deployment", "llm-nvidia"]["spec"]
+
+
+def test_scaling_reports_workers_that_are_not_scraped(mixed):
+    assert mixed["ScaledObject", "llm-nvidia"]["spec"]["triggers"][0]["metadata"]["ignoreNullValues"] == "false"
+    assert "release" in mixed["PodMonitor", "llm"]["metadata"]["labels"]
 
 
 async def test_prometheus_answers_every_query_of_keda_and_the_dashboard(mixed, tiny_model, tmp_path):

@@ -26,5 +26,6 @@ spec:
         serverAddress: {{ $.Values.monitoring.prometheusAddress | quote }}
         query: sum(vllm:num_requests_waiting{namespace="{{ $.Release.Namespace }}",app_kubernetes_io_instance="{{ $.Release.Name }}",slotserve_pool="{{ .name }}"})
         threshold: "{{ int .autoscaling.waitingPerReplica }}"
+        ignoreNullValues: "false"  # workers that nobody scrapes are an error, and not an empty queue
 {{- end }}
 {{- end }}

@@ -21,9 +21,12 @@ spec:
     metadata:
       labels:
         {{- $labels | nindent 8 }}
+        {{- with .podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "8000"
+        {{- $scraping := dict "prometheus.io/scrape" "true" "prometheus.io/port" "8000" }}
+        {{- mergeOverwrite $scraping (.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false  # a Service's variables could pass for SLOTSERVE_ settings
@@ -34,6 +37,9 @@ spec:
       imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
       {{- with .runtimeClassName }}
       runtimeClassName: {{ quote . }}
+      {{- end }}
+      {{- with .schedulerName }}
+      schedulerName: {{ quote . }}
       {{- end }}
       securityContext:
         {{- include "slotserve.podSecurity" . | nindent 8 }}
