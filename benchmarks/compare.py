@@ -15,7 +15,7 @@ from slotserve.backends.machine import host
 from slotserve.backends.model.families import read_architecture
 from slotserve.server.bench.load import measure
 from slotserve.server.bench.workloads import WORKLOADS, Workload, make_prompts
-from slotserve.server.hub import resolve_model
+from slotserve.server.service.hub import resolve_model
 
 from .chart import draw
 from .limits import best_rate, measure_hardware

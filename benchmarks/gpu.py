@@ -14,7 +14,7 @@ from typing import Any
 
 from slotserve.server.bench.load import measure
 from slotserve.server.bench.workloads import WORKLOADS, Workload
-from slotserve.server.hub import resolve_model
+from slotserve.server.service.hub import resolve_model
 
 from .behaviour import SAMPLED
 from .servers import Running, slotserve

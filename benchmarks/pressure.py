@@ -29,7 +29,8 @@ from slotserve.backends import Backend, Batch, Capability, Limits, LoadConfig, P
 from slotserve.backends.checkpoint import Fields
 from slotserve.backends.interface import GENERATION, CacheGroup
 from slotserve.sampling import HostSlots, TokenLogprobs
-from slotserve.server import cli, serve
+from slotserve.server import cli
+from slotserve.server.service import loading
 from slotserve.server.settings import SMALL_MODEL
 
 from . import big_bodies
@@ -206,7 +207,7 @@ def run(server: Running, embeds: bool, flags: argparse.Namespace) -> list[tuple[
 
 def main() -> None:
     if sys.argv[1:2] == ["serve"]:
-        serve.create_backend = lambda settings: ("instant", Instant())
+        loading.create_backend = lambda settings: ("instant", Instant())
         return cli.main()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default=SMALL_MODEL)

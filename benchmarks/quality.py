@@ -14,7 +14,7 @@ from slotserve.backends import LoadConfig
 from slotserve.backends.cpu.backend import CpuBackend, CpuOptions
 from slotserve.backends.runtime.selfcheck import trial_batch
 from slotserve.sampling import NumpyArrays
-from slotserve.server.hub import resolve_model
+from slotserve.server.service.hub import resolve_model
 from slotserve.server.text.tokenizer import Tokenizer
 
 PIECE = 512

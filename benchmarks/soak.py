@@ -82,7 +82,7 @@ def checks(rounds: Sequence[Round], ledger: Counter[str], streams: int) -> Itera
     cut_short = ledger["left midway"] + ledger["stalled, dropped"]
     whole = ledger["finished"] + ledger["stalled, buffered"]
     least, most = whole + cut_short, whole + cut_short + ledger["left early"]
-    seated = int(metrics["vllm:request_queue_time_seconds_count"])
+    scheduled = int(metrics["vllm:request_queue_time_seconds_count"])
     server_errors = sum(value for name, value in metrics.items() if name.startswith("slotserve:http_requests_total/5"))
     peak, preemptions = min(one.peak_streams for one in rounds), metrics["vllm:num_preemptions_total"]
 
@@ -93,8 +93,8 @@ def checks(rounds: Sequence[Round], ledger: Counter[str], streams: int) -> Itera
     )
     yield not server_errors, f"no 5xx: {server_errors:.0f}"
     yield (
-        max(least, seated) <= finished + aborted <= most and finished >= whole,
-        f"every admitted request ended: {finished} finished and {aborted} aborted, of {seated} that got a slot; "
+        max(least, scheduled) <= finished + aborted <= most and finished >= whole,
+        f"every admitted request ended: {finished} finished and {aborted} aborted, of {scheduled} that got a slot; "
         f"the clients saw {whole} finish, and between {least} and {most} admitted",
     )
     yield aborted > 0, f"leaving aborts a request: {aborted} aborted"

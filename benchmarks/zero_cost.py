@@ -12,8 +12,8 @@ import uvloop
 from slotserve.backends import Backend, Batch, CacheGroup, Limits, LoadConfig, Probe, SlotResult
 from slotserve.sampling import HostSlots
 from slotserve.server import Server, ServeSettings
+from slotserve.server.serve import serve_until_signalled
 from slotserve.server.settings import add_flags, read_settings
-from slotserve.server.signals import serve_until_signalled
 
 PASSAGE = (
     "The ferry leaves at a quarter past six, when the harbour is still grey. Most of the passengers work at the "

@@ -1,18 +1,21 @@
 """The command line, the HTTP API, text handling and the engine."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .settings import ServeSettings
+from .settings import ModelSettings, ServeSettings
 
 if TYPE_CHECKING:
     from .serve import Server
+    from .service import Model
 
-__all__ = ["ServeSettings", "Server"]
+__all__ = ["Model", "ModelSettings", "ServeSettings", "Server"]
+
+# Imported on first use, so that `slotserve --help` loads neither, and a program that wants a Model loads no HTTP.
+_LAZY = {"Model": ".service", "Server": ".serve"}
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Server":
+    if name not in _LAZY:
         raise AttributeError(name)
-    from .serve import Server  # late, so that `slotserve --help` does not load the whole server
-
-    return Server
+    return getattr(import_module(_LAZY[name], __name__), name)

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from .bench import command as bench
 from .logs import start_logging
-from .settings import ModelSettings, ServeSettings, VerifySettings, add_flags, read_settings
+from .settings import LoadSettings, ServeSettings, VerifySettings, add_flags, read_settings
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -65,8 +65,7 @@ def _serve(flags: argparse.Namespace) -> None:
     gc.disable()  # imports make no garbage, and looking for some adds a tenth to their time
     import uvloop
 
-    from .serve import Server
-    from .signals import serve_until_signalled
+    from .serve import Server, serve_until_signalled
 
     gc.freeze()
     gc.enable()
@@ -83,16 +82,18 @@ def _verify(flags: argparse.Namespace) -> None:
         sys.exit(1)
 
 
-def _follow_under_torchrun(settings: ModelSettings) -> None:
-    """Returns only on rank 0, or without torchrun."""
+def _follow_under_torchrun(settings: LoadSettings) -> None:
+    """On torchrun's ranks other than 0, run the backend as a follower and never return. Elsewhere, do nothing."""
     from ..backends.machine.ranks import torchrun_rank
-    from .loading import create_backend, follower_config
 
-    seat = torchrun_rank()
-    if seat is None or seat.rank == 0:
+    rank_info = torchrun_rank()
+    if rank_info is None or rank_info.rank == 0:
         return
-    _, backend = create_backend(settings)
-    backend.follow(follower_config(settings, backend), seat)
+
+    from .service.loading import create_backend, follower_config
+
+    name, backend = create_backend(settings)
+    backend.follow(follower_config(settings, name, backend), rank_info)
 
 
 def _backends(flags: argparse.Namespace) -> None:

@@ -1,23 +1,20 @@
 """The server's life: listen, load, serve, drain, stop."""
 
 import asyncio
+import gc
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+import resource
+import signal
+import sys
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 
-from ..backends import Backend, BackendError, Capability
-from ..backends.machine import host
+from ..backends import Backend, BackendError
 from ..sampling import LogitsProcessor
 from .api.listener import listen
 from .api.state import State
-from .engine import Engine
-from .loading import create_backend, locate
-from .service import Service
-from .service.adapters import Adapters
+from .service import Model
 from .settings import ServeSettings
-from .text.grammar_compiler import GrammarCompiler
-from .text.model_text import ModelText
-from .watchdog import WatchedBackend
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +22,10 @@ _FAILURE_NOTICE_SECONDS = 2  # lets open streams get their error, and probes the
 
 
 class Server:
-    """`async with Server(settings) as server` listens, then loads the model; the scope's end stops it."""
+    """`async with Server(settings) as server` listens, then loads the model; the scope's end stops it.
+
+    A `backend` given here is used instead of the one that the settings name.
+    """
 
     def __init__(
         self,
@@ -34,35 +34,38 @@ class Server:
         backend: Backend | None = None,
         logits_processors: Sequence[LogitsProcessor] = (),
     ) -> None:
-        """A `backend` given here is used instead of the one that the settings name."""
-        self._settings, self._backend, self._processors = settings, backend, logits_processors
+        self._settings = settings
+        self._backend = backend
+        self._processors = logits_processors
         self.state = State(settings)
         self.url = ""
 
     async def __aenter__(self) -> "Server":
+        model = Model(
+            self._settings, backend=self._backend, logits_processors=self._processors, metrics=self.state.metrics
+        )
+        # On the way out the engine stops first, while open streams can still be told. The device, which may take
+        # long to free, goes last.
         async with AsyncExitStack() as stack:
-            given = self._backend
-            name, backend = (type(given).__name__, given) if given else create_backend(self._settings)
-            watched = WatchedBackend(backend, self._settings.stall_timeout)
-            stack.push_async_callback(watched.close)
-            stack.callback(self.state.lanes.stop)
+            stack.push_async_callback(model.close)
+            stack.callback(self.state.pools.stop)
             self.url = await listen(self.state, stack)
             logger.info("listening on %s, and loading %s", self.url, self._settings.model)
-            service = await self._load(name, watched)
-            stack.push_async_callback(service.close)
-            self._tasks = [asyncio.create_task(self._watch(work)) for work in (service.engine.run, watched.failure)]
-            stack.push_async_callback(self._stop_engine)
-            self.state.service = service
+            stack.push_async_callback(model.stop)
+            await model.load()
+            self.state.model = model
             self._cleanup = stack.pop_all()
-        logger.info("ready: %s at %s/v1", service.model_name, self.url)
+        logger.info("ready: %s at %s/v1", model.name, self.url)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()
 
     async def wait(self) -> None:
-        """Returns only by raising `BackendError`, once the backend has failed."""
-        await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+        """Serve until the backend fails, and then raise `BackendError`."""
+        assert self.state.model is not None
+        with suppress(BackendError):
+            await self.state.model.wait()
         await asyncio.sleep(_FAILURE_NOTICE_SECONDS)
         raise BackendError(self.state.failure)
 
@@ -75,46 +78,28 @@ class Server:
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self.state.until_idle(), self._settings.drain_timeout)
 
-    async def _load(self, backend_name: str, backend: WatchedBackend) -> Service:
-        settings = self._settings
-        config, text_folder = await locate(settings, backend.inner, self._processors)
-        limits, text = await asyncio.gather(
-            backend.load(config),
-            asyncio.to_thread(
-                ModelText,
-                text_folder,
-                chat_template=settings.chat_template,
-                allow_markers=settings.allow_control_markers,
-            ),
-        )
-        model_name = settings.served_model_name or settings.model
-        engine = Engine(backend, limits, text.end_ids(limits.vocab_size))
-        grammars = GrammarCompiler(text.tokenizer)
-        if Capability.GRAMMAR in limits.capabilities:
-            grammars.load_vocabulary(limits.vocab_size, engine.end_ids)
-        host.return_freed_memory()  # what reading the tokenizer's JSON took
-        adapters = await asyncio.to_thread(Adapters, backend, config.adapters, settings.lora_dir)
-        return Service(
-            model_name=model_name,
-            backend_name=backend_name,
-            text=text,
-            grammars=grammars,
-            engine=engine,
-            metrics=self.state.metrics.attach(model_name, backend_name, engine, backend, lambda: adapters.in_use),
-            adapters=adapters,
-            max_queue=settings.max_queue,
-        )
 
-    async def _watch(self, work: Callable[[], Awaitable[None]]) -> None:
-        try:
-            await work()
-        except Exception as error:
-            if self.state.failure is not None:  # the engine and the backend may both report it
-                return
-            self.state.failure = f"the backend has failed: {error}"
-            logger.error(self.state.failure, exc_info=error.__cause__ if isinstance(error, BackendError) else error)
+async def serve_until_signalled(server: Server) -> None:
+    """Run a server until it fails or is signalled. The first SIGTERM or SIGINT drains it, and a second stops it."""
+    _tune_process()
+    task = asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    with suppress(asyncio.CancelledError):
+        async with server:
+            gc.collect()
+            gc.freeze()  # what was loaded stays, so later collections need not walk it
+            with suppress(asyncio.CancelledError):
+                await server.wait()
+            if server.state.failure is None:
+                await server.drain()
+    if server.state.failure is not None:
+        raise BackendError(server.state.failure)
 
-    async def _stop_engine(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.wait(self._tasks)
+
+def _tune_process() -> None:
+    sys.setswitchinterval(0.001)  # a thread that renders a long prompt must not keep the GIL from the loop
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # each stream is a file, and the usual soft limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -9,7 +9,7 @@ from numbers import Real
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
-S = TypeVar("S", bound="ModelSettings")
+S = TypeVar("S", bound="LoadSettings")
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -58,11 +58,11 @@ def _word(text: str) -> str:
 
 _count = _number(int, 1, 2**31 - 1)
 _seconds = _number(float, 0, 1e6)
-_patience = _number(float, 0.01, 1e6)
+_timeout = _number(float, 0.01, 1e6)
 
 
 def _setting(default: Any, parse: Callable[[str], Any], description: str) -> Any:
-    """A tuple as the default makes the flag repeatable, and its variable a list split at whitespace."""
+    """Declare a setting. With a tuple as its default the flag can be repeated, and the variable is a list of words."""
     return field(default=default, metadata={"parse": parse, "help": description})
 
 
@@ -83,7 +83,9 @@ def _as_flag(value: object) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings:
+class LoadSettings:
+    """What a backend loads, and how. Every command that loads a model takes these."""
+
     model: str = _setting("", str, "a Hugging Face name, or a folder")
     revision: str | None = _setting(None, _word, "the branch, tag or commit of MODEL on the hub (default: main)")
     backend: str = _setting("auto", str, "a name that `slotserve backends` lists, or auto for the best one here")
@@ -114,7 +116,7 @@ class ModelSettings:
     enable_expert_parallel: bool = _setting(False, _switch, "give each tensor-parallel device whole experts")
 
     def __post_init__(self) -> None:
-        """A program's values are checked as flags are. Raises `ValueError`."""
+        """Check a program's values as flags are checked. Raises `ValueError`."""
         for setting in fields(self):
             try:
                 object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
@@ -123,34 +125,42 @@ class ModelSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeSettings(ModelSettings):
-    host: str = _setting("127.0.0.1", str, "the address to listen on")
-    port: int = _setting(8000, _number(int, 0, 65535), "the port to listen on; 0 takes a free one")
+class ModelSettings(LoadSettings):
+    """A `Model`'s settings: what it loads, and how it takes requests."""
+
     served_model_name: str | None = _setting(None, str, "the model's name in the API (default: MODEL)")
-    api_key: Sequence[str] = _setting((), _word, "require one of these keys; each counts as its own caller")
-    allowed_origins: Sequence[str] = _setting((), _word, "origins that browsers may call from, or * for any")
-    allowed_hosts: Sequence[str] = _setting((), _word, "answer only requests whose Host has one of these names")
     max_queue: int = _setting(1024, _count, "sequences that may wait for a slot; beyond that, 429")
-    max_body_bytes: int = _setting(8 * 2**20, _count, "the largest request body")
-    client_timeout: float = _setting(
-        60.0, _patience, "seconds for a client to send its body, or to take more of a reply"
-    )
-    stall_timeout: float = _setting(120.0, _patience, "seconds without progress before the backend counts as stuck")
-    shutdown_delay: float = _setting(0.0, _seconds, "seconds to keep taking requests after SIGTERM fails readiness")
-    drain_timeout: float = _setting(30.0, _seconds, "seconds for open requests to finish after that")
+    stall_timeout: float = _setting(120.0, _timeout, "seconds without progress before the backend counts as stuck")
     tokenizer: str | None = _setting(None, str, "where the tokenizer and template are, if not with MODEL")
     chat_template: Path | None = _setting(None, Path, "a Jinja file to use instead of the model's template")
     allow_control_markers: bool = _setting(False, _switch, "let markers typed in chat messages become control tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifySettings(ModelSettings):
+class ServeSettings(ModelSettings):
+    """A `Server`'s settings: its model's, and those for HTTP."""
+
+    host: str = _setting("127.0.0.1", str, "the address to listen on")
+    port: int = _setting(8000, _number(int, 0, 65535), "the port to listen on; 0 takes a free one")
+    api_key: Sequence[str] = _setting((), _word, "require one of these keys; each counts as its own caller")
+    allowed_origins: Sequence[str] = _setting((), _word, "origins that browsers may call from, or * for any")
+    allowed_hosts: Sequence[str] = _setting((), _word, "answer only requests whose Host has one of these names")
+    max_body_bytes: int = _setting(8 * 2**20, _count, "the largest request body")
+    client_timeout: float = _setting(
+        60.0, _timeout, "seconds for a client to send its body, or to take more of a reply"
+    )
+    shutdown_delay: float = _setting(0.0, _seconds, "seconds to keep taking requests after SIGTERM fails readiness")
+    drain_timeout: float = _setting(30.0, _seconds, "seconds for open requests to finish after that")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifySettings(LoadSettings):
     model: str = _setting(SMALL_MODEL, str, f"a Hugging Face name, or a folder (default: {SMALL_MODEL})")
     reference_model: str | None = _setting(None, str, "the checkpoint that MODEL was built from, if MODEL is an engine")
     report: Path = _setting(Path("slotserve-verify.json"), Path, "where to write the results as JSON")
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type[ModelSettings]) -> None:
+def add_flags(parser: argparse.ArgumentParser, kind: type[LoadSettings]) -> None:
     parser.epilog = (
         "Each flag also reads SLOTSERVE_<FLAG>, such as SLOTSERVE_MAX_MODEL_LEN; MODEL reads SLOTSERVE_MODEL."
     )
@@ -172,7 +182,7 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[ModelSettings]) -> Non
 
 
 def read_settings(kind: type[S], flags: argparse.Namespace, environment: Mapping[str, str]) -> S:
-    """Flags win over variables, and an empty variable counts as unset. Raises `argparse.ArgumentTypeError`."""
+    """Build settings from flags, which win, and non-empty variables. Raises `argparse.ArgumentTypeError`."""
     values = {}
     for setting in fields(kind):
         variable, parse = f"SLOTSERVE_{setting.name.upper()}", setting.metadata["parse"]

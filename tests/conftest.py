@@ -27,7 +27,7 @@ def plain_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_model():
-    from slotserve.server.hub import resolve_model
+    from slotserve.server.service.hub import resolve_model
 
     return resolve_model(REAL_MODEL)
 

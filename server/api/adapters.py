@@ -7,11 +7,11 @@ import msgspec
 from aiohttp import web
 
 from ...sampling import InvalidParameterError
-from ..service import Service
+from ..service import Model
+from ..service.fields.types import Name
 from .bodies import read_body
 from .errors import ApiError
-from .field_types import Name
-from .state import service_for
+from .state import model_for
 
 AdapterName = Annotated[str, msgspec.Meta(max_length=128, pattern=r"^[\w.:/-]+\Z")]
 
@@ -28,25 +28,25 @@ class UnloadAdapterBody(msgspec.Struct):
 
 async def load_adapter(http: web.Request) -> web.Response:
     """Load a LoRA adapter from inside --lora-dir."""
-    service, body = _service(http), await read_body(http, LoadAdapterBody)
-    if body.lora_name == service.model_name:
+    model, body = _adaptable_model(http), await read_body(http, LoadAdapterBody)
+    if body.lora_name == model.name:
         raise InvalidParameterError("lora_name", "lora_name is the base model's name")
     # Shielded, so that a client who leaves cannot stop it halfway.
-    await asyncio.shield(service.adapters.load(body.lora_name, body.lora_path, replace=bool(body.load_inplace)))
+    await asyncio.shield(model.adapters.load(body.lora_name, body.lora_path, replace=bool(body.load_inplace)))
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
 
 async def unload_adapter(http: web.Request) -> web.Response:
     """Unload a LoRA adapter. Requests that are using it finish with it."""
-    service, body = _service(http), await read_body(http, UnloadAdapterBody)
-    if body.lora_name not in service.adapters.by_name:
+    model, body = _adaptable_model(http), await read_body(http, UnloadAdapterBody)
+    if body.lora_name not in model.adapters.by_name:
         raise ApiError(404, f"no adapter is called {body.lora_name!r}", param="lora_name", code="model_not_found")
-    await asyncio.shield(service.adapters.unload(body.lora_name))
+    await asyncio.shield(model.adapters.unload(body.lora_name))
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
-def _service(http: web.Request) -> Service:
-    service = service_for(http)
-    if service.adapters.folder is None:
+def _adaptable_model(http: web.Request) -> Model:
+    model = model_for(http)
+    if model.adapters.folder is None:
         raise ApiError(403, "loading adapters while serving is off; start the server with --lora-dir")
-    return service
+    return model

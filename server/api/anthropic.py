@@ -9,7 +9,10 @@ import msgspec
 from aiohttp import web
 
 from ...sampling import InvalidParameterError
-from ..service import Admitted, Delta, Request, Service, Usage
+from ..service import Admitted, Delta, Model, Request, Usage
+from ..service.fields.formats import ResponseFormat
+from ..service.fields.messages import Parts, call_for_template, text_of
+from ..service.fields.types import ITEMS, MESSAGES, TOOLS, Name, Object, Stops, Text
 from ..text.chat import Conversation
 from ..text.grammars import ToolUse
 from ..text.json_reader import JsonError, JsonReader
@@ -18,11 +21,8 @@ from ..text.tools.formats import Tool
 from . import sse
 from .bodies import read_body, translate
 from .errors import ApiError
-from .field_types import ITEMS, MESSAGES, TOOLS, Name, Object, Stops, Text
-from .formats import ResponseFormat
-from .messages import Parts, call_for_template, text_of
 from .replies import json_response, long_json_response
-from .state import Answer, admit, generate, service_for, tokens_of
+from .state import Answer, admit, generate, model_for, tokens_of
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -162,23 +162,23 @@ class MessagesBody(msgspec.Struct, kw_only=True):
 async def messages(http: web.Request) -> Answer:
     """Continue a conversation, in Anthropic's API."""
     body = await read_body(http, MessagesBody)
-    service = service_for(http, body.model)
+    model = model_for(http, body.model)
     if body.max_tokens is None:
         raise InvalidParameterError("max_tokens", "max_tokens is required")
     head = {
         "id": f"msg_{secrets.token_hex(16)}",
         "type": "message",
         "role": "assistant",
-        "model": body.model or service.model_name,
+        "model": body.model or model.name,
     }
-    admitted = await admit(http, service, await translate(http, body.to_request))
+    admitted = await admit(http, model, await translate(http, body.to_request))
     if body.stream:
-        return sse.respond(http, _events(service, admitted, head), lambda error: [sse.named_event(error_body(error))])
-    return _whole(http, service, admitted, head)
+        return sse.respond(http, _events(model, admitted, head), lambda error: [sse.named_event(error_body(error))])
+    return _whole(http, model, admitted, head)
 
 
-async def _whole(http: web.Request, service: Service, admitted: Admitted, head: dict[str, Any]) -> web.StreamResponse:
-    async with generate(service, admitted) as reply:
+async def _whole(http: web.Request, model: Model, admitted: Admitted, head: dict[str, Any]) -> web.StreamResponse:
+    async with generate(model, admitted) as reply:
         (choice,) = await reply.whole()
     content: list[dict[str, Any]] = []
     arguments = JsonReader()
@@ -194,7 +194,7 @@ async def _whole(http: web.Request, service: Service, admitted: Admitted, head: 
 async def count_tokens(http: web.Request) -> web.Response:
     """Count a conversation's tokens, in Anthropic's API."""
     body = await read_body(http, MessagesBody)
-    (tokens,) = await tokens_of(http, service_for(http, body.model), await translate(http, body.to_request))
+    (tokens,) = await tokens_of(http, model_for(http, body.model), await translate(http, body.to_request))
     return json_response({"input_tokens": len(tokens)})
 
 
@@ -202,9 +202,9 @@ def error_body(error: ApiError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": str(error)}}
 
 
-async def _events(service: Service, admitted: Admitted, head: dict[str, Any]) -> AsyncGenerator[bytes, None]:
+async def _events(model: Model, admitted: Admitted, head: dict[str, Any]) -> AsyncGenerator[bytes, None]:
     started, index, kind = False, -1, ""
-    async with generate(service, admitted) as reply:
+    async with generate(model, admitted) as reply:
         async for (delta,) in reply:
             events: list[dict[str, Any]] = []
             if not started:

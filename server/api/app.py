@@ -5,6 +5,8 @@ from functools import cache
 from aiohttp import HttpVersion11, web
 from aiohttp.typedefs import Handler
 
+from ..service.fields.chat import ChatBody
+from ..service.fields.completion import CompletionBody
 from . import (
     access,
     adapters,
@@ -31,10 +33,10 @@ async def openapi(http: web.Request) -> web.Response:
 
 
 ROUTES = [
-    Route("/v1/chat/completions", chat.chat_completions, chat.ChatBody, streams=True),
-    Route("/v1/completions", completions.completions, completions.CompletionBody, streams=True),
-    Route("/v1/chat/completions/render", render.render_chat, chat.ChatBody),
-    Route("/v1/completions/render", render.render_completions, completions.CompletionBody),
+    Route("/v1/chat/completions", chat.chat_completions, ChatBody, streams=True),
+    Route("/v1/completions", completions.completions, CompletionBody, streams=True),
+    Route("/v1/chat/completions/render", render.render_chat, ChatBody),
+    Route("/v1/completions/render", render.render_completions, CompletionBody),
     Route("/v1/responses", responses.responses, responses.ResponsesBody, streams=True),
     Route("/v1/messages", anthropic.messages, anthropic.MessagesBody, streams=True),
     Route("/v1/messages/count_tokens", anthropic.count_tokens, anthropic.MessagesBody),

@@ -1,120 +1,27 @@
 """POST /v1/chat/completions"""
 
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Protocol
+from collections.abc import Iterable
+from typing import Any
 
-import msgspec
 from aiohttp import web
 
-from ...sampling import InvalidParameterError
-from ..service import Delta, Request, ScoredToken
-from ..text.chat import Conversation
-from ..text.grammars import ToolUse
+from ..service import Delta, ScoredToken
+from ..service.fields.chat import ChatBody, NamedChoice
 from ..text.reply_parser import Piece
 from ..text.tokenizer import Tokenizer
-from ..text.tools.formats import Tool
 from .bodies import read_body
-from .common import GenerationBody, answer, envelope, token_label
-from .field_types import MESSAGES, TOOLS, Name, Object
-from .messages import FunctionCall, FunctionSpec, Message, ToolSpec
+from .common import answer, envelope, token_label
 from .replies import LazyArray
-from .state import Answer, service_for
-
-
-class NamedChoice(msgspec.Struct):
-    function: FunctionCall
-    type: Literal["function"] | None = None
-
-
-class ChatBody(GenerationBody, kw_only=True):
-    messages: Annotated[list[Message], MESSAGES]
-    max_completion_tokens: int | None = None
-    logprobs: bool | None = None
-    top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] | None = None
-    tools: Annotated[list[ToolSpec], TOOLS] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice | None = None
-    parallel_tool_calls: bool | None = None
-    reasoning_effort: Name | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: Object | None = None
-
-    not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {
-        **GenerationBody.not_offered,
-        "add_special_tokens": (False,),
-        "audio": (),
-        "chat_template": (),
-        "documents": (),
-        "echo": (False,),
-        "function_call": ("none",),
-        "functions": (),
-        "modalities": (["text"],),
-        "prediction": (),
-        "store": (False,),
-        "verbosity": ("medium",),
-        "web_search_options": (),
-    }
-
-    @property
-    def field_names(self) -> dict[str, str]:
-        return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
-
-    def to_request(self) -> Request:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidParameterError("top_logprobs", "top_logprobs needs logprobs to be true")
-        named = self.tool_choice.function.name if isinstance(self.tool_choice, NamedChoice) else None
-        use = tool_use(self.tools, self.tool_choice, named, self.parallel_tool_calls)
-        sampling = {
-            "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
-        }
-        source = conversation(self, self.messages, use.tools, effort_variables(self.reasoning_effort))
-        return self.request([source], "messages", sampling, tool_use=use)
-
-
-class TemplateFields(Protocol):
-    add_generation_prompt: bool | None
-    continue_final_message: bool | None
-    chat_template_kwargs: dict[str, Any] | None
-
-
-def conversation(
-    body: TemplateFields, messages: list[Message], tools: Sequence[Tool], variables: dict[str, Any] | None = None
-) -> Conversation:
-    if body.continue_final_message and body.add_generation_prompt:
-        raise InvalidParameterError("continue_final_message", "continue_final_message excludes add_generation_prompt")
-    return Conversation(
-        messages=[message.for_template() for message in messages],
-        tools=tools,
-        add_generation_prompt=body.add_generation_prompt is not False and not body.continue_final_message,
-        continue_final_message=bool(body.continue_final_message),
-        variables={**(variables or {}), **(body.chat_template_kwargs or {})},
-    )
-
-
-def tool_use(
-    tools: Sequence[ToolSpec | FunctionSpec] | None, choice: object, named: str | None, parallel: bool | None
-) -> ToolUse:
-    return ToolUse(
-        tools=[] if choice == "none" else [tool.to_tool() for tool in tools or ()],
-        required=choice == "required" or named is not None,
-        only=named,
-        parallel=parallel is not False,
-    )
-
-
-def effort_variables(effort: str | None) -> dict[str, Any]:
-    """What templates call the switch for reasoning."""
-    return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+from .state import Answer, model_for
 
 
 async def chat_completions(http: web.Request) -> Answer:
     """Continue a conversation."""
     body = await read_body(http, ChatBody)
-    service = service_for(http, body.model)
-    writer = _Writer(service.text.tokenizer, body)
-    head = envelope(service, body.model, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-    return await answer(http, service, body, head, writer.chunk if body.stream else writer.whole)
+    model = model_for(http, body.model)
+    writer = _Writer(model.text.tokenizer, body)
+    head = envelope(model, body.model, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
+    return await answer(http, model, body, head, writer.chunk if body.stream else writer.whole)
 
 
 def logprob_entries(tokenizer: Tokenizer, scored: Iterable[ScoredToken]) -> LazyArray:

@@ -2,55 +2,25 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from aiohttp import web
 
-from ...sampling import InvalidParameterError
-from ..service import Delta, Request, ScoredToken
-from ..service.request import Input
+from ..service import Delta, ScoredToken
+from ..service.fields.completion import CompletionBody
 from ..text.tokenizer import Tokenizer
 from .bodies import read_body
-from .common import GenerationBody, answer, envelope, token_label
-from .field_types import Prompts
+from .common import answer, envelope, token_label
 from .replies import LazyArray
-from .state import Answer, service_for
-
-
-class CompletionBody(GenerationBody, kw_only=True):
-    prompt: Prompts
-    echo: bool | None = None
-    logprobs: int | None = None
-    add_special_tokens: bool | None = None
-
-    not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {**GenerationBody.not_offered, "suffix": ()}
-    field_names: ClassVar[dict[str, str]] = {"prompt_logprobs": "echo", "top_logprobs": "logprobs"}
-    takes_token_ids: ClassVar[bool] = True
-
-    def to_request(self) -> Request:
-        return self.request(
-            prompts_in(self.prompt, "prompt"),
-            "prompt",
-            {"logprobs": self.logprobs, "prompt_logprobs": bool(self.echo) and self.logprobs is not None},
-            default_max_tokens=16,
-            echo=bool(self.echo),
-            add_special_tokens=self.add_special_tokens is not False,
-        )
+from .state import Answer, model_for
 
 
 async def completions(http: web.Request) -> Answer:
     """Continue a text, or several."""
     body = await read_body(http, CompletionBody)
-    service = service_for(http, body.model)
-    write = partial(_choice, service.text.tokenizer, body.logprobs is not None)
-    return await answer(http, service, body, envelope(service, body.model, "cmpl", "text_completion"), write)
-
-
-def prompts_in(prompt: str | list[Any], field: str) -> list[Input]:
-    kinds = set(map(type, prompt)) if isinstance(prompt, list) else {int}
-    if len(kinds) > 1:
-        raise InvalidParameterError(field, f"{field} must be a string, token ids, or a list of either, and not a mix")
-    return [prompt] if kinds == {int} else list(prompt)
+    model = model_for(http, body.model)
+    write = partial(_choice, model.text.tokenizer, body.logprobs is not None)
+    return await answer(http, model, body, envelope(model, body.model, "cmpl", "text_completion"), write)
 
 
 def _choice(tokenizer: Tokenizer, with_logprobs: bool, delta: Delta) -> dict[str, Any]:

@@ -9,12 +9,12 @@ from aiohttp import web
 from numpy.typing import NDArray
 
 from ...sampling import InvalidParameterError
-from ..service import Admitted, Request, Service
+from ..service import Admitted, Model, Request
+from ..service.fields.completion import prompts_in
+from ..service.fields.types import Name, Prompts
 from .bodies import read_body, translate
-from .completions import prompts_in
-from .field_types import Name, Prompts
 from .replies import LazyArray, long_json_response
-from .state import Answer, admit, generate, service_for
+from .state import Answer, admit, generate, model_for
 
 
 class EmbeddingBody(msgspec.Struct, kw_only=True):
@@ -48,13 +48,13 @@ class EmbeddingBody(msgspec.Struct, kw_only=True):
 async def embeddings(http: web.Request) -> Answer:
     """Embed a text, or several."""
     body = await read_body(http, EmbeddingBody)
-    service = service_for(http, body.model)
-    admitted = await admit(http, service, await translate(http, body.to_request))
-    return _whole(http, service, admitted, msgspec.structs.replace(body, input=""))
+    model = model_for(http, body.model)
+    admitted = await admit(http, model, await translate(http, body.to_request))
+    return _whole(http, model, admitted, msgspec.structs.replace(body, input=""))
 
 
-async def _whole(http: web.Request, service: Service, admitted: Admitted, body: EmbeddingBody) -> web.StreamResponse:
-    async with generate(service, admitted) as reply:
+async def _whole(http: web.Request, model: Model, admitted: Admitted, body: EmbeddingBody) -> web.StreamResponse:
+    async with generate(model, admitted) as reply:
         vectors = [choice.vector for choice in await reply.whole() if choice.vector is not None]
     if body.dimensions is not None and vectors and body.dimensions > len(vectors[0]):
         message = f"dimensions is {body.dimensions}, and this model gives {len(vectors[0])}"
@@ -66,8 +66,8 @@ async def _whole(http: web.Request, service: Service, admitted: Admitted, body: 
 
     data = LazyArray(entry, range(len(vectors)))
     usage = {"prompt_tokens": reply.usage.prompt_tokens, "total_tokens": reply.usage.prompt_tokens}
-    model = body.model or service.model_name
-    return await long_json_response(http, {"object": "list", "model": model, "data": data, "usage": usage})
+    name = body.model or model.name
+    return await long_json_response(http, {"object": "list", "model": name, "data": data, "usage": usage})
 
 
 def _shortened(vector: NDArray[np.float32], dimensions: int | None) -> NDArray[np.float32]:

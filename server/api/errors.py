@@ -37,7 +37,7 @@ class ApiError(Exception):
 
 
 def as_api_error(error: Exception, field_names: Mapping[str, str]) -> ApiError:
-    """`field_names` has what the client calls a field, where the service calls it something else."""
+    """The status and body for an exception. Fields are renamed by `field_names` to what the client calls them."""
     match error:
         case ApiError():
             return error

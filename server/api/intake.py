@@ -13,7 +13,7 @@ from aiohttp.http import HttpProcessingError
 
 from ...sampling import InvalidParameterError
 from ..budget import Budget, Claim
-from ..service.lanes import LONG_BYTES
+from ..service.pools import LONG_BYTES
 from .errors import ApiError
 
 _MIB = 2**20

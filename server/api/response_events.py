@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from ..packed import Packed
+from ..engine.packed import Packed
 from ..service import Delta, ScoredToken, Usage
 from ..text.reply_parser import Piece
 from ..text.tokenizer import Tokenizer

@@ -7,17 +7,17 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from aiohttp import web
 
-from ..service import Admitted, Request, Service
+from ..service import Admitted, Model, Request
+from ..service.fields.chat import effort_variables, tool_use
+from ..service.fields.formats import ResponseFormat
+from ..service.fields.messages import FunctionSpec, Parts, call_for_template, text_of
+from ..service.fields.types import ITEMS, MESSAGES, TOOLS, Name, Text
 from ..text.chat import Conversation
 from . import sse
 from .bodies import read_body, translate
-from .chat import effort_variables, tool_use
-from .field_types import ITEMS, MESSAGES, TOOLS, Name, Text
-from .formats import ResponseFormat
-from .messages import FunctionSpec, Parts, call_for_template, text_of
 from .replies import long_json_response, paced
 from .response_events import ResponseBuilder
-from .state import Answer, admit, generate, keep, service_for
+from .state import Answer, admit, generate, keep, model_for
 
 _LOGPROBS = "message.output_text.logprobs"
 
@@ -160,27 +160,25 @@ def _assistant_turn(items: list[Item]) -> dict[str, Any]:
 async def responses(http: web.Request) -> Answer:
     """Make a response. Nothing is stored."""
     body = await read_body(http, ResponsesBody)
-    service = service_for(http, body.model)
-    admitted = await admit(http, service, await translate(http, body.to_request))
+    model = model_for(http, body.model)
+    admitted = await admit(http, model, await translate(http, body.to_request))
     echoed = await translate(http, body.echoed)
     keep(http, sum(map(len, echoed.values())))
-    builder = ResponseBuilder(service.text.tokenizer, {"model": body.model or service.model_name, **echoed})
+    builder = ResponseBuilder(model.text.tokenizer, {"model": body.model or model.name, **echoed})
     if body.stream:
-        return sse.respond(http, _events(service, admitted, builder), builder.failed)
-    return _whole(http, service, admitted, builder)
+        return sse.respond(http, _events(model, admitted, builder), builder.failed)
+    return _whole(http, model, admitted, builder)
 
 
-async def _whole(
-    http: web.Request, service: Service, admitted: Admitted, builder: ResponseBuilder
-) -> web.StreamResponse:
-    async with generate(service, admitted) as reply:
+async def _whole(http: web.Request, model: Model, admitted: Admitted, builder: ResponseBuilder) -> web.StreamResponse:
+    async with generate(model, admitted) as reply:
         (choice,) = await reply.whole()
     builder.add(choice, reply.usage)
     return await long_json_response(http, builder.response)
 
 
-async def _events(service: Service, admitted: Admitted, builder: ResponseBuilder) -> AsyncGenerator[bytes, None]:
-    async with generate(service, admitted) as reply:
+async def _events(model: Model, admitted: Admitted, builder: ResponseBuilder) -> AsyncGenerator[bytes, None]:
+    async with generate(model, admitted) as reply:
         async for (delta,) in reply:
             async for chunk in paced(builder.add(delta, reply.usage)):
                 yield chunk

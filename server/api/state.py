@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from aiohttp import web
 
 from ..metrics import Metrics
-from ..service import Admitted, Reply, Request, Service
-from ..service.lanes import Lanes
+from ..service import Admitted, Model, Reply, Request
+from ..service.pools import ThreadPools
 from ..settings import ServeSettings
 from .errors import ApiError
 from .intake import Intake
@@ -20,15 +20,18 @@ from .intake import Intake
 class State:
     settings: ServeSettings
     metrics: Metrics = field(default_factory=Metrics)
-    service: Service | None = None  # None until the model has loaded
+    model: Model | None = None  # None until the model has loaded
     draining: bool = False  # not ready
     refusing: bool = False  # and no longer taking work
-    failure: str | None = None
     open_requests: int = 0
 
     def __post_init__(self) -> None:
         self.intake = Intake(self.settings.max_body_bytes, self.settings.client_timeout)
-        self.lanes = Lanes("body")
+        self.pools = ThreadPools("body")
+
+    @property
+    def failure(self) -> str | None:
+        return self.model.failure if self.model else None
 
     async def until_idle(self) -> None:
         while self.open_requests:  # noqa: ASYNC110  # once in a server's life
@@ -42,7 +45,7 @@ class Exchange:
     id: str
     key_name: str = ""  # which API key it came with; never the key itself
     size: int = 0  # of its body, in bytes
-    field_names: Mapping[str, str] = field(default_factory=dict)  # the client's, where the service has another
+    field_names: Mapping[str, str] = field(default_factory=dict)  # the client's name for a field, by ours
     body_scope: ExitStack = field(default_factory=ExitStack)  # closed once the body has been dropped
     scope: ExitStack = field(default_factory=ExitStack)  # closed once the response has been sent
     outcome: str = ""  # for its line in the log
@@ -55,16 +58,17 @@ STATE = web.AppKey("state", State)
 EXCHANGE: ContextVar[Exchange] = ContextVar("exchange")
 
 
-def service_for(http: web.Request, model: str | None = None) -> Service:
+def model_for(http: web.Request, name: str | None = None) -> Model:
+    """The model that answers to `name`, its own or an adapter's. Raises if the server cannot take requests now."""
     state = http.app[STATE]
     if state.failure is not None:
         raise ApiError(503, state.failure, code="backend_failed")
     if state.refusing:
         raise ApiError(503, "the server is shutting down", code="draining")
-    if state.service is None:
+    if state.model is None:
         raise ApiError(503, "the model is still loading", code="loading")
-    state.service.check_model(model)
-    return state.service
+    state.model.check_name(name)
+    return state.model
 
 
 def keep(http: web.Request, size: int) -> None:
@@ -72,26 +76,26 @@ def keep(http: web.Request, size: int) -> None:
     http.app[STATE].intake.hold_kept(EXCHANGE.get().scope, size)
 
 
-async def tokens_of(http: web.Request, service: Service, request: Request) -> list[Sequence[int]]:
-    prompts = await service.tokenize(replace(request, size=EXCHANGE.get().size))
+async def tokens_of(http: web.Request, model: Model, request: Request) -> list[Sequence[int]]:
+    prompts = await model.tokenize(replace(request, size=EXCHANGE.get().size))
     keep(http, 4 * sum(map(len, prompts)))
     return prompts
 
 
-async def admit(http: web.Request, service: Service, request: Request) -> Admitted:
-    """`Service.admit`, with the API key as the caller."""
+async def admit(http: web.Request, model: Model, request: Request) -> Admitted:
+    """`Model.admit`, with the API key as the caller."""
     exchange = EXCHANGE.get()
-    admitted = await service.admit(replace(request, caller=exchange.key_name or request.caller, size=exchange.size))
+    admitted = await model.admit(replace(request, caller=exchange.key_name or request.caller, size=exchange.size))
     exchange.scope.enter_context(admitted.scope)
-    keep(http, admitted.kept_bytes)
+    keep(http, admitted.work.kept_bytes)
     return admitted
 
 
 @asynccontextmanager
-async def generate(service: Service, admitted: Admitted) -> AsyncIterator[Reply]:
-    """`Service.generate`, with the outcome noted for the log."""
+async def generate(model: Model, admitted: Admitted) -> AsyncIterator[Reply]:
+    """`Model.run`, with the outcome noted for the log."""
     exchange = EXCHANGE.get()
-    async with service.generate(admitted) as reply:
+    async with model.run(admitted) as reply:
         try:
             yield reply
         finally:

@@ -5,15 +5,15 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import generate_latest
 
-from ..service import Service
+from ..service import Model
 from .errors import ApiError
 from .replies import json_response
-from .state import STATE, service_for
+from .state import STATE, model_for
 
 
 async def health(http: web.Request) -> web.Response:
     """Readiness: 200 only when loaded, making progress and not draining."""
-    service_for(http)
+    model_for(http)
     if http.app[STATE].draining:
         raise ApiError(503, "the server is shutting down", code="draining")
     return json_response({"status": "ok"})
@@ -34,23 +34,23 @@ async def metrics(http: web.Request) -> web.Response:
 
 async def models(http: web.Request) -> web.Response:
     """List the models."""
-    service = service_for(http)
-    names = [service.model_name, *service.adapters.by_name]
-    return json_response({"object": "list", "data": [_card(service, name) for name in names]})
+    model = model_for(http)
+    names = [model.name, *model.adapters.by_name]
+    return json_response({"object": "list", "data": [_card(model, name) for name in names]})
 
 
 async def model(http: web.Request) -> web.Response:
     """Describe one model."""
     name = http.match_info["name"]
-    return json_response(_card(service_for(http, name), name))
+    return json_response(_card(model_for(http, name), name))
 
 
-def _card(service: Service, name: str) -> dict[str, Any]:
+def _card(model: Model, name: str) -> dict[str, Any]:
     return {
         "id": name,
-        "parent": None if name == service.model_name else service.model_name,
+        "parent": None if name == model.name else model.name,
         "object": "model",
-        "created": service.created,
+        "created": model.created,
         "owned_by": "slotserve",
-        "max_model_len": service.engine.limits.max_model_len,
+        "max_model_len": model.engine.limits.max_model_len,
     }

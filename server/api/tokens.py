@@ -7,13 +7,13 @@ from aiohttp import web
 
 from ...sampling import InvalidParameterError
 from ..service import Request
+from ..service.fields.chat import conversation
+from ..service.fields.messages import Message, ToolSpec
+from ..service.fields.types import MESSAGES, TOOLS, Name, Object, Text
 from ..service.request import Input
 from .bodies import read_body, translate
-from .chat import conversation
-from .field_types import MESSAGES, TOOLS, Name, Object, Text
-from .messages import Message, ToolSpec
 from .replies import LazyArray, lazy_ids, long_json_response
-from .state import Answer, keep, service_for, tokens_of
+from .state import Answer, keep, model_for, tokens_of
 
 _MAX_TOKENS = 2**20
 
@@ -54,12 +54,12 @@ class DetokenizeBody(msgspec.Struct, kw_only=True):
 async def tokenize(http: web.Request) -> Answer:
     """The tokens of a prompt, or of messages in the chat template."""
     body = await read_body(http, TokenizeBody)
-    service = service_for(http, body.model)
-    (tokens,) = await tokens_of(http, service, await translate(http, body.to_request))
-    names = LazyArray(service.text.tokenizer.inner.id_to_token, tokens, at_once=1024)
+    model = model_for(http, body.model)
+    (tokens,) = await tokens_of(http, model, await translate(http, body.to_request))
+    names = LazyArray(model.text.tokenizer.inner.id_to_token, tokens, at_once=1024)
     reply = {
         "count": len(tokens),
-        "max_model_len": service.engine.limits.max_model_len,
+        "max_model_len": model.engine.limits.max_model_len,
         "tokens": lazy_ids(tokens),
         "token_strs": names if body.return_token_strs else None,
     }
@@ -69,6 +69,6 @@ async def tokenize(http: web.Request) -> Answer:
 async def detokenize(http: web.Request) -> Answer:
     """The text of some tokens."""
     body = await read_body(http, DetokenizeBody)
-    text = await service_for(http, body.model).detokenize(body.tokens)
+    text = await model_for(http, body.model).detokenize(body.tokens)
     keep(http, 3 * len(text))  # as text, as JSON, and in the socket's buffer
     return long_json_response(http, {"prompt": text})

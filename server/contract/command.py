@@ -4,14 +4,14 @@ import json
 from dataclasses import asdict
 
 from ...backends import StartupError
-from ..loading import create_backend, locate_to_verify
+from ..service.loading import create_backend, locate_to_verify
 from ..settings import VerifySettings
 from .suite import CheckResult, verify_backend
 
 
 async def run(settings: VerifySettings) -> bool:
     name, backend = create_backend(settings)
-    config, reference = await locate_to_verify(settings, backend)
+    config, reference = await locate_to_verify(settings, name, backend)
     report = await verify_backend(backend, config, reference_model=reference, on_result=_print_row)
     passed = not report.failures
     verdict = "passed" if passed else f"FAILED {len(report.failures)} of {len(report.checks)} checks"

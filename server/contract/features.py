@@ -32,18 +32,18 @@ async def adapters(rig: Rig) -> str:
 
 
 async def speculation(rig: Rig) -> str:
-    before = rig.backend.accepted_drafts
+    before = rig.engine.stats.accepted_drafts
     await rig.run(rig.job(rig.prompt(30), max_tokens=24))
     await rig.run(rig.sampled(rig.prompt(30), max_tokens=24, temperature=0.5))
-    if rig.backend.accepted_drafts == before:
+    if rig.engine.stats.accepted_drafts == before:
         raise NotApplicableError("the replies were right, but no draft was accepted")
-    return f"{rig.backend.accepted_drafts - before} of 48 tokens came from drafts"
+    return f"{rig.engine.stats.accepted_drafts - before} of 48 tokens came from drafts"
 
 
 async def attention_window(rig: Rig) -> str:
-    span = (rig.config.attention_window or 0) + rig.config.sink_tokens
-    (trial,) = await rig.run(rig.job(rig.prompt(span + 2 * rig.limits.block_size + 9)))
-    if len(trial.job.prompt) <= span:
+    visible = (rig.config.attention_window or 0) + rig.config.sink_tokens
+    (trial,) = await rig.run(rig.job(rig.prompt(visible + 2 * rig.limits.block_size + 9)))
+    if len(trial.job.prompt) <= visible:
         raise NotApplicableError("the context is no longer than the window")
     return f"{len(trial.job.prompt)} tokens"
 

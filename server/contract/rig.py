@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import Capability, LoadConfig, StepBackend
+from ...backends import Backend, Capability, LoadConfig, StepBackend
 from ...sampling import Draws, NumpyArrays, SamplingParams, logprobs, truncation
 from ..engine import Engine, Job, Output
-from ..watchdog import WatchedBackend
 from .reference import Floats, Reference, draws_for, noise, processed
 
 # How far one logprob may stray. The mean over a reply must stay within half of it.
@@ -48,15 +47,12 @@ class Trial:
 
 
 class Rig:
-    def __init__(self, engine: Engine, backend: WatchedBackend, config: LoadConfig, reference: Reference) -> None:
-        self.engine, self.limits, self.backend, self.config, self.reference = (
-            engine,
-            engine.limits,
-            backend,
-            config,
-            reference,
-        )
-        self.shared_sampler = isinstance(backend.inner, StepBackend)
+    def __init__(self, engine: Engine, backend: Backend, config: LoadConfig, reference: Reference) -> None:
+        self.engine = engine
+        self.limits = engine.limits
+        self.config = config
+        self.reference = reference
+        self.shared_sampler = isinstance(backend, StepBackend)
         self.tolerance = TOLERANCES[engine.limits.precision]
         self.largest_error = 0.0
         self._random = random.Random(0)

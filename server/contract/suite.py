@@ -1,3 +1,5 @@
+"""Loads a backend, runs each check of the contract, and gathers the results."""
+
 import asyncio
 import time
 from collections.abc import Callable, Collection
@@ -7,7 +9,7 @@ from typing import Literal
 
 from ...backends import Backend, Capability, LoadConfig, StepBackend
 from ..engine import Engine, JobError
-from ..watchdog import WatchedBackend
+from ..engine.watchdog import WatchedBackend
 from .checks import CHECKS, Check
 from .features import embeddings, feature_checks
 from .reference import Reference
@@ -45,14 +47,15 @@ async def verify_backend(
 ) -> Report:
     """Load `backend`, run the contract's checks (or `only` those named) and close it."""
     watched = WatchedBackend(backend, 2 * seconds_per_check)
-    if isinstance(backend, StepBackend) and config.max_num_batched_tokens is None:
-        config = replace(config, max_num_batched_tokens=_TOKENS_PER_STEP)
     try:
+        config.refuse_all_but(type(backend).__name__, backend.honours)
+        if isinstance(backend, StepBackend) and config.max_num_batched_tokens is None:
+            config = replace(config, max_num_batched_tokens=_TOKENS_PER_STEP)
         limits = await backend.load(config)
         reference = await asyncio.to_thread(
             Reference, replace(config, model=reference_model or config.model), limits.max_model_len
         )
-        rig = Rig(Engine(watched, limits, frozenset()), watched, config, reference)
+        rig = Rig(Engine(watched, limits, frozenset()), backend, config, reference)
         checks = (
             {"embeddings": embeddings} if Capability.POOLING in limits.capabilities else CHECKS | feature_checks(rig)
         )

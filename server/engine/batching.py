@@ -27,7 +27,7 @@ def build_batch(
         starts.append(len(tokens))
         if count and end == sequence.length:
             draw_at.append(len(tokens) - 1)
-    seated = [sequence for sequence in plan if sequence.slot in changed_slots] if changed_slots else []
+    assigned = [sequence for sequence in plan if sequence.slot in changed_slots] if changed_slots else []
     return Batch(
         slots=_ints([sequence.slot for sequence in plan]),
         starts=_ints(starts),
@@ -36,12 +36,12 @@ def build_batch(
         block_tables=_block_tables(plan),
         draw_at=_ints(draw_at),
         score_at=_ints(score_at),
-        changed_slots=_ints([sequence.slot for sequence in seated]),
+        changed_slots=_ints([sequence.slot for sequence in assigned]),
         adapters=_ints([sequence.job.adapter.number for sequence in plan]),
         lookahead=_ints([_lookahead(sequence, limits) for sequence in plan] if limits.lookahead else []),
         block_copies=np.array(copies, np.int32).reshape(-1, 3),
-        grammars={sequence.slot: sequence.job.grammar for sequence in seated if sequence.job.grammar},
-        cache_salts={sequence.slot: sequence.job.cache_salt for sequence in seated if sequence.job.cache_salt},
+        grammars={sequence.slot: sequence.job.grammar for sequence in assigned if sequence.job.grammar},
+        cache_salts={sequence.slot: sequence.job.cache_salt for sequence in assigned if sequence.job.cache_salt},
     )
 
 

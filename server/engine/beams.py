@@ -113,7 +113,7 @@ class _Search:
         started.search = self
         started.unfinished = len(jobs)
         if first:
-            started.on_seated = self._seat_all
+            started.on_scheduled = self._report_scheduled
 
     def end_round(self) -> None:
         outputs = [self._round.output(index) for index in range(len(self._live))]
@@ -134,9 +134,9 @@ class _Search:
         else:
             self._report()
 
-    def _seat_all(self) -> None:
+    def _report_scheduled(self) -> None:
         for _ in range(self._width):
-            self.stream.on_seated()
+            self.stream.on_scheduled()
 
     def _suffices(self, top: _Top) -> bool:
         """Whether no token beyond these could be among the beams that go on."""

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from ...backends import Backend, BackendError, Limits, SlotResult
 from ...backends.batch import FinishReason
 from ...sampling import InvalidParameterError, SlotBuffer
-from ..packed import Packed
 from .batching import build_batch
 from .delivery import Delivery
 from .job import Job, JobError, StoppedError
+from .packed import Packed
 from .scheduler import Plan, Scheduler
 from .sequence import Prompt, Sequence
+from .stats import StepStats
 from .stream import Stream
 
 logger = logging.getLogger(__name__)
@@ -22,8 +23,9 @@ logger = logging.getLogger(__name__)
 class Engine:
     def __init__(self, backend: Backend, limits: Limits, end_ids: frozenset[int]) -> None:
         self.limits = limits
-        self.scheduler = Scheduler(limits, self._seat, self._unseat)
+        self.scheduler = Scheduler(limits, self._assign_slot, self._release_slot)
         self.end_ids = end_ids
+        self.stats = StepStats()
         self._backend = backend
         self._slots = SlotBuffer.allocate(limits.max_num_seqs, limits.max_model_len)
         self._changed_slots: set[int] = set()
@@ -83,7 +85,7 @@ class Engine:
 
     async def _step(self, plan: Plan) -> None:
         batch = build_batch(plan, self._changed_slots, self.scheduler.cache.take_copies(), self.limits)
-        step = asyncio.create_task(self._backend.step(batch, self._slots))
+        step = asyncio.create_task(self.stats.timed_step(self._backend, batch, self._slots))
         self._changed_slots.clear()
         self._delivery.step_launched()  # wakes the readers, so that they work while the device does
         try:
@@ -154,7 +156,7 @@ class Engine:
             self._ended.append(sequence)
             self._work.set()
 
-    def _seat(self, sequence: Sequence) -> None:
+    def _assign_slot(self, sequence: Sequence) -> None:
         job, slot = sequence.job, sequence.slot
         self._slots.assign(
             slot,
@@ -171,8 +173,8 @@ class Engine:
         self._changed_slots.add(slot)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-            sequence.stream.on_seated()
+            sequence.stream.on_scheduled()
 
-    def _unseat(self, slot: int) -> None:
+    def _release_slot(self, slot: int) -> None:
         self._slots.finished[slot] = True
         self._backend.release(slot)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...backends.batch import FinishReason
 from ...sampling import Grammar, SamplingParams, TokenLogprobs
-from ..packed import Packed
+from .packed import Packed
 
 
 class Adapter(NamedTuple):

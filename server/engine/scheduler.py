@@ -19,15 +19,17 @@ class Scheduler:
     step, and at most one, the newest, is partway through its prompt.
     """
 
-    def __init__(self, limits: Limits, seat: Callable[[Sequence], None], unseat: Callable[[int], None]) -> None:
-        """`seat` is told of each sequence that gets a slot, and `unseat` of each slot that is given up."""
+    def __init__(
+        self, limits: Limits, on_assign: Callable[[Sequence], None], on_release: Callable[[int], None]
+    ) -> None:
         self.cache = Cache(limits)
         self.waiting = WaitingQueue()
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.preemptions = 0
         self._limits = limits
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
-        self._seat, self._unseat = seat, unseat
+        self._on_assign = on_assign  # called with each sequence that gets a slot
+        self._on_release = on_release  # and with each slot that is given up
 
     def schedule(self) -> Plan:
         plan: Plan = {}
@@ -77,7 +79,7 @@ class Scheduler:
             self.waiting.pop()
             sequence.slot = self._free_slots.pop()
             self.running[sequence.slot] = sequence
-            self._seat(sequence)
+            self._on_assign(sequence)
             plan[sequence] = count
             budget -= count
             admitted_tokens += sequence.length
@@ -99,4 +101,4 @@ class Scheduler:
         self.cache.release(sequence)
         del self.running[slot]
         self._free_slots.append(slot)
-        self._unseat(slot)
+        self._on_release(slot)

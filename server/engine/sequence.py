@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ...backends import Limits
 from ...sampling import TokenLogprobs
-from ..packed import Packed
 from .job import Job
+from .packed import Packed
 from .stream import Stream
 
 NO_SLOT = -1

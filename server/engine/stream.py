@@ -10,7 +10,7 @@ class Stream:
     """Iterate it for outputs. Unread tokens merge into one output per job, so a slow reader holds nothing up."""
 
     def __init__(self, jobs: int, abort: Callable[[int], None]) -> None:
-        self.on_seated: Callable[[], object] = lambda: None  # called as each job first gets a slot
+        self.on_scheduled: Callable[[], object] = lambda: None  # called as each job first gets a slot
         self._open = set(range(jobs))
         self._abort = abort
         self._unread: dict[int, Output] = {}

@@ -44,7 +44,8 @@ class Admission:
         finally:
             self._leave(ticket, ticket.waiting)
 
-    def seated(self, ticket: Ticket) -> None:
+    def scheduled(self, ticket: Ticket) -> None:
+        """One of a request's sequences has a slot, so it leaves the queue and the request can no longer be evicted."""
         ticket.stream = None
         self._leave(ticket, min(ticket.waiting, 1))
 

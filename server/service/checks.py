@@ -26,7 +26,7 @@ def checked_params(request: Request, prompt: Prompt, defaults: GenerationDefault
     if not length:
         raise InvalidParameterError(name, f"{name} must hold at least one token")
     check_token_ids(name, prompt.tokens, limits.vocab_size)
-    if request.length_penalty is not None and request.n * len(request.inputs) * length > MAX_BEAM_TOKENS:
+    if request.is_beam_search and request.n * len(request.inputs) * length > MAX_BEAM_TOKENS:
         raise InvalidParameterError(
             "n", f"a beam search takes up to {MAX_BEAM_TOKENS} prompt tokens over all its beams"
         )
@@ -59,7 +59,7 @@ def check_capabilities(request: Request, params: SamplingParams, limits: Limits,
     needs = {
         Capability.GRAMMAR: request.has_grammar,
         Capability.CACHE_SALT: request.cache_salt,
-        Capability.BEAM_SEARCH: request.length_penalty is not None,
+        Capability.BEAM_SEARCH: request.is_beam_search,
     }
     needed = Capability.needed_by(params) | {capability for capability, is_needed in needs.items() if is_needed}
     if lacking := needed - limits.capabilities:

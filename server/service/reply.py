@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ..engine import Output, Stream
+from ..engine.packed import Packed
 from ..metrics import RequestMetrics
-from ..packed import Packed
 from .choice import PORTION, Choice
 from .request import Delta, ScoredToken, Usage, joined
 

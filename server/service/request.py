@@ -62,6 +62,10 @@ class Request:
             self._check_beams(self.length_penalty)
 
     @property
+    def is_beam_search(self) -> bool:
+        return self.length_penalty is not None
+
+    @property
     def has_grammar(self) -> bool:
         return self.output_format is not None or self.tool_use.is_enforced
 
@@ -113,7 +117,13 @@ class Delta:
     parsed: list[Piece] | None = None  # where the reply can hold reasoning or tool calls
 
     @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to tell yet, as when a token is held back because it may begin a stop string."""
+        return not ((self.text if self.parsed is None else self.parsed) or self.scored or self.finish_reason)
+
+    @property
     def pieces(self) -> list[Piece]:
+        """The text, split into reasoning, plain text and tool calls."""
         if self.parsed is None:
             return [Piece("text", self.text)] if self.text else []
         return self.parsed
@@ -125,6 +135,19 @@ class Usage:
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A whole reply."""
+
+    choices: list[Delta]  # `n` for each prompt, in order
+    usage: Usage
+
+    @property
+    def text(self) -> str:
+        """The first choice's text."""
+        return self.choices[0].text
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:

@@ -3,19 +3,23 @@
 import asyncio
 import re
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from hashlib import blake2b
+from typing import TypeVar
 
 from llguidance import LLTokenizer
 
 from ...backends.machine.threads import Worker, check_interrupt
 from ...sampling import Grammar, InvalidParameterError
 from ..budget import Budget
+from ..engine import StoppedError
 from . import grammar_trial
 from .grammar_trial import Trials, Verdict, compile_grammar
 from .grammars import GrammarSource
 from .tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 QUICK_SECONDS = 0.1  # ordinary schemas take a few milliseconds
 MAX_SECONDS = 20.0  # one of 5,000 properties takes about five
@@ -35,10 +39,11 @@ class GrammarCompiler:
         self._long_trials = Trials(MAX_SECONDS)
         self._known: OrderedDict[bytes, tuple[Verdict, Worker]] = OrderedDict()  # by digest, least recently used first
         self._memory = Budget(BUDGET_BYTES)
+        self._is_closed = False
 
         stack_bytes = 2 * grammar_trial.STACK_BYTES  # an overflow would kill the server
-        self._quick_trier = Worker("slotserve-quick-trial")
-        self._long_trier = Worker("slotserve-long-trial")
+        self._quick_trial_worker = Worker("slotserve-quick-trial")
+        self._long_trial_worker = Worker("slotserve-long-trial")
         self._fixed_compiler = Worker("slotserve-fixed-grammar")
         self._quick_compiler = Worker("slotserve-quick-grammar", stack_bytes=stack_bytes)
         self._long_compiler = Worker("slotserve-long-grammar", stack_bytes=stack_bytes)
@@ -78,15 +83,24 @@ class GrammarCompiler:
             )
         with self._memory.claim(verdict.size if verdict.size > UNCOUNTED_BYTES else 0) as claim:
             await claim.granted.wait()
-            yield await compiler.run(lambda: _compile(source, vocabulary))
+            yield await self._on(compiler, lambda: _compile(source, vocabulary))
 
     async def close(self) -> None:
-        """End the trials' processes. Call it once no request is left."""
-        closing = [self._quick_trier.run(self._quick_trials.close), self._long_trier.run(self._long_trials.close)]
+        """End the threads and the trials' processes. A grammar that is under way gets `StoppedError`."""
+        self._is_closed = True
+        closing = [
+            self._quick_trial_worker.run(self._quick_trials.close),
+            self._long_trial_worker.run(self._long_trials.close),
+        ]
         compilers = (self._fixed_compiler, self._quick_compiler, self._long_compiler)
-        for worker in (self._quick_trier, self._long_trier, *compilers):
+        for worker in (self._quick_trial_worker, self._long_trial_worker, *compilers):
             worker.stop()
         await asyncio.wait(closing, timeout=1)
+
+    async def _on(self, worker: Worker, work: Callable[[], T]) -> T:
+        if self._is_closed:  # its thread has ended, so the call would wait for ever
+            raise StoppedError("the model has stopped")
+        return await worker.run(work)
 
     async def _judge(self, source: GrammarSource) -> tuple[Verdict, Worker]:
         """How a grammar's trial went, and the thread for grammars of that cost."""
@@ -102,10 +116,10 @@ class GrammarCompiler:
         def run(trials: Trials) -> Verdict:
             return trials.run(source.kind, source.without_token_ids, check_interrupt)
 
-        verdict = await self._quick_trier.run(lambda: run(self._quick_trials))
+        verdict = await self._on(self._quick_trial_worker, lambda: run(self._quick_trials))
         if verdict.finished:
             return verdict, self._quick_compiler
-        return await self._long_trier.run(lambda: run(self._long_trials)), self._long_compiler
+        return await self._on(self._long_trial_worker, lambda: run(self._long_trials)), self._long_compiler
 
 
 def _compile(source: GrammarSource, vocabulary: LLTokenizer) -> Grammar:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from slotserve.backends import BackendError
 from slotserve.backends.machine.threads import Worker
-from slotserve.server import cli, serve
+from slotserve.server import cli
+from slotserve.server.service import loading
 from tests.support.scripted import Scripted
 
 
@@ -26,5 +27,5 @@ class Faulty(Scripted):
 
 
 if __name__ == "__main__":
-    serve.create_backend = lambda settings: ("faulty", Faulty(Path(settings.model), "a", delay=0.01))
+    loading.create_backend = lambda settings: ("faulty", Faulty(Path(settings.model), "a", delay=0.01))
     cli.main()

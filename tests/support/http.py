@@ -27,7 +27,7 @@ class Api:
 
     @property
     def scheduler(self):
-        return self.server.state.service.engine.scheduler
+        return self.server.state.model.engine.scheduler
 
     async def post(self, path, *, status=200, headers=None, **body):
         async with self.session.post(path, json=body, headers=headers) as response:

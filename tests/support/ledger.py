@@ -1,6 +1,7 @@
 """A backend with no model, which checks everything that the engine tells it."""
 
 import asyncio
+import math
 import zlib
 from array import array
 
@@ -30,21 +31,40 @@ def _next_token(tokens, seed, top_k):
 class LedgerBackend(Backend):
     """Each cache entry holds a fingerprint of the tokens up to it, so reading a wrong or stale block is noticed."""
 
-    def __init__(self, *, blocks=64, block_size=4, windows=(None,), sinks=0, sequences=8, budget=16, lookahead=0):
+    def __init__(
+        self,
+        *,
+        blocks=64,
+        block_size=4,
+        windows=(None,),
+        sinks=0,
+        sequences=8,
+        budget=16,
+        lookahead=0,
+        window_spare=None,
+    ):
+        """With `window_spare`, a group with a window has only that many blocks more than one sequence needs."""
         super().__init__()
+
+        def group(window):
+            if window is None or window_spare is None:
+                return CacheGroup(blocks, window, sinks if window else 0)
+            least = math.ceil((window + sinks + budget - 1) / block_size) + 2  # a window, a chunk and two ragged ends
+            return CacheGroup(min(least + window_spare, blocks), window, sinks)
+
         self.limits = Limits(
             vocab_size=VOCABULARY,
             max_model_len=blocks * block_size,
             max_num_seqs=sequences,
             max_num_batched_tokens=budget,
             block_size=block_size,
-            cache_groups=tuple(CacheGroup(blocks, window, sinks if window else 0) for window in windows),
+            cache_groups=tuple(map(group, windows)),
             lookahead=lookahead,
         )
         self.cache = {}
-        self.seated = set()
+        self.occupied = set()
         self.batches = []
-        self.defers = lambda slot: False  # whether to put off this slot's draw
+        self.defers = lambda slot: False  # whether to defer this slot's draw
 
     @classmethod
     def probe(cls):
@@ -56,14 +76,18 @@ class LedgerBackend(Backend):
     async def step(self, batch, slots):
         self.batches.append(batch)
         assert 0 < len(batch.tokens) <= self.limits.max_num_batched_tokens
-        assert self.seated.isdisjoint(batch.changed_slots), "a slot was reused before its release"
-        self.seated.update(batch.changed_slots.tolist())
-        assert self.seated == set(batch.slots.tolist()), "a running sequence was left out"
+        assert self.occupied.isdisjoint(batch.changed_slots), "a slot was reused before its release"
+        self.occupied.update(batch.changed_slots.tolist())
+        assert self.occupied == set(batch.slots.tolist()), "a running sequence was left out"
         assert (batch.starts[1:] > batch.starts[:-1]).all(), "a running sequence did not advance"
         assert set(batch.starts[1:-1] - 1) <= set(batch.draw_at), "a half-read prompt is not the newest sequence"
         rows = slots.token_ids.copy()
         await asyncio.sleep(0)
         assert (rows == slots.token_ids).all(), "a row changed while its step was in flight"
+
+        for number, group in enumerate(self.limits.cache_groups):
+            named = [*batch.block_tables[number].flat, *batch.block_copies[batch.block_copies[:, 0] == number, 1:].flat]
+            assert all(0 <= block < group.blocks for block in named), "a block lies outside its group"
 
         size = self.limits.block_size
         assert not {(g, source) for g, source, _ in batch.block_copies.tolist()} & {
@@ -99,7 +123,7 @@ class LedgerBackend(Backend):
         return list(results.values())
 
     def release(self, slot):
-        self.seated.remove(slot)
+        self.occupied.remove(slot)
 
     def _check_visible(self, tables, history):
         size = self.limits.block_size

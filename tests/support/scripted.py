@@ -16,7 +16,7 @@ class Scripted(Backend):
         sizes = {"max_model_len": 8192, "max_num_seqs": 8, "max_num_batched_tokens": 4096, "block_size": 16}
         sizes["vocab_size"] = self.tokenizer.get_vocab_size()
         self.limits = Limits(**{**sizes, "cache_groups": (CacheGroup(4096),), **limits})
-        self.rows = []  # a copy of each slot's row, as it was seated
+        self.rows = []  # a copy of each slot's row, as it was assigned
 
     @property
     def prompts(self):

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from sentence_transformers import CrossEncoder, SparseEncoder
 
 from slotserve.backends import Capability, StartupError
-from slotserve.server.hub import resolve_model
+from slotserve.server.service.hub import resolve_model
 from tests.support.checkpoints import SHAPE, add_text_files, edit_json
 from tests.support.engines import cpu, generate, running_engine
 from tests.support.http import serving

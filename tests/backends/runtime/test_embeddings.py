@@ -7,7 +7,7 @@ from openai.types import CreateEmbeddingResponse
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from slotserve.server.hub import resolve_model
+from slotserve.server.service.hub import resolve_model
 from tests.support.checkpoints import add_text_files, save_tiny
 from tests.support.http import COMPLETIONS, serving
 from tests.support.strict import validated

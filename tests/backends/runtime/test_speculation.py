@@ -60,7 +60,7 @@ async def replies(model, speculative):
     body = {"messages": [{"role": "user", "content": QUOTE}], "max_tokens": 24, "logprobs": True, "top_logprobs": 2}
     async with serving(model, speculative=speculative, kv_cache_tokens=2048) as api:
         one_by_one = [await api.post(CHAT, **body, **request) for request in REQUESTS]
-        return [reply["choices"] for reply in one_by_one], api.server.state.service.engine._backend.accepted_drafts
+        return [reply["choices"] for reply in one_by_one], api.server.state.model.engine.stats.accepted_drafts
 
 
 async def test_each_proposer_is_accepted_and_changes_no_bit_of_the_real_models_replies(real_model, oracle, tmp_path):

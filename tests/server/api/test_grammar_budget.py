@@ -18,7 +18,7 @@ ASK = {"messages": HI, "max_tokens": 2}
 
 
 def trial_processes(api):
-    compiler = api.server.state.service._grammars
+    compiler = api.server.state.model._grammars
     return compiler._quick_trials._process, compiler._long_trials._process
 
 
@@ -57,7 +57,7 @@ async def test_costly_schemas_hold_up_no_ordinary_one_and_end_with_their_clients
                 task.cancel()
             await asyncio.wait(costly)
             await until(lambda process=process: is_gone(process) and not api.server.state.open_requests)
-            await api.server.state.service._grammars._long_trier.run(lambda: None)
+            await api.server.state.model._grammars._long_trial_worker.run(lambda: None)
         await api.post(CHAT, **ASK, response_format={"type": "json_object"})
         await api.post(CHAT, **ASK, guided_regex="a")
         process = trial_processes(api)[0]
@@ -110,8 +110,13 @@ async def test_a_grammar_that_is_merely_large_is_served_and_a_known_one_is_not_t
 
 async def test_json_object_waits_behind_no_other_grammar(plain_model):
     async with serving(plain_model, threads=1) as api:
-        compiler, release = api.server.state.service._grammars, threading.Event()
-        workers = (compiler._quick_trier, compiler._long_trier, compiler._quick_compiler, compiler._long_compiler)
+        compiler, release = api.server.state.model._grammars, threading.Event()
+        workers = (
+            compiler._quick_trial_worker,
+            compiler._long_trial_worker,
+            compiler._quick_compiler,
+            compiler._long_compiler,
+        )
         held = [worker.run(lambda: release.wait(60)) for worker in workers]
         await api.post(CHAT, **ASK, response_format={"type": "json_object"})
         release.set()
@@ -124,7 +129,7 @@ async def test_large_grammars_in_use_share_a_budget(plain_model, monkeypatch, co
     monkeypatch.setattr(grammar_compiler, "UNCOUNTED_BYTES", 2**19)
     large = {"prompt": "a", "guided_choice": [f"option {index}" for index in range(5000)], "stream": True}
     async with serving(plain_model, Scripted(plain_model, "a", delay=0.01)) as api:
-        memory = api.server.state.service._grammars._memory
+        memory = api.server.state.model._grammars._memory
         first = await api.session.post(COMPLETIONS, json={**large, "max_tokens": 8000})
         second = asyncio.create_task(api.stream(COMPLETIONS, **large, max_tokens=1))
         await until(lambda: memory.waiting)

@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from slotserve.server.api import intake
-from slotserve.server.api.completions import CompletionBody
+from slotserve.server.service.fields.completion import CompletionBody
 from tests.support.http import CHAT, COMPLETIONS, raw_connection, serving, until
 from tests.support.plain import save_plain_adapter
 from tests.support.scripted import Scripted
@@ -128,7 +128,9 @@ async def test_a_running_request_holds_neither_its_body_nor_room_for_it(plain_mo
                 _, writer = await stack.enter_async_context(raw_connection(api))
                 writer.write(head(len(data), path=path) + data)
                 await until(lambda count=count: len(api.scheduler.running) == count)
-            assert tracemalloc.get_traced_memory()[0] < 2 * MIB
+            # The thread that prepared the last one drops it only after it has woken the loop.
+            await until(lambda: tracemalloc.get_traced_memory()[0] < 2 * MIB, seconds=2)
+            assert len(api.scheduler.running) == 3
         finally:
             tracemalloc.stop()
             gc.enable()
@@ -171,7 +173,9 @@ async def test_a_body_is_freed_without_the_collector(plain_model, fields):
         try:
             for _ in range(6):
                 await send_and_abandon()
-            assert tracemalloc.get_traced_memory()[0] < 2 * MIB
+            # The thread that prepared the last one drops it only after it has woken the loop.
+            await until(lambda: tracemalloc.get_traced_memory()[0] < 2 * MIB, seconds=2)
+            assert len(api.scheduler.running) == 3
         finally:
             tracemalloc.stop()
             gc.enable()
@@ -184,7 +188,7 @@ async def test_an_adapter_that_is_unloaded_while_a_body_is_read_is_not_replaced_
         to_request = CompletionBody.to_request
 
         def unloading(self):
-            api.server.state.service.adapters.by_name.clear()
+            api.server.state.model.adapters.by_name.clear()
             return to_request(self)
 
         monkeypatch.setattr(CompletionBody, "to_request", unloading)

@@ -64,12 +64,12 @@ async def test_slow_preparation_holds_up_only_its_own_kind_on_daemon_threads(rea
 
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "x" * 20_000}}]}
     async with serving(real_model, Scripted(real_model, "a", capabilities=GENERATION)) as api:
-        monkeypatch.setattr(api.server.state.service.text.chat, "render", render)
+        monkeypatch.setattr(api.server.state.model.text.chat, "render", render)
         await api.post(CHAT, messages=HI, max_tokens=1)
         await api.post(CHAT, messages=[call], max_tokens=1)
         await api.post("/tokenize", messages=HI, chat_template_kwargs={"x": "x" * 20_000})
         await api.post(CHAT, messages=[{"role": "user", "content": "x" * 600_000}], max_tokens=1)
-    assert threads == [(f"slotserve-{lane}-text", True) for lane in ("short", "medium", "medium", "long")]
+    assert threads == [(f"slotserve-{pool}-text", True) for pool in ("short", "medium", "medium", "long")]
 
 
 async def test_counts_of_containers_messages_and_logprobs(real_model, monkeypatch):

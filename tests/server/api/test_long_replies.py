@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slotserve.server import packed
 from slotserve.server.api import replies
 from slotserve.server.api.replies import LazyArray, pieces_of
+from slotserve.server.engine import packed
 from slotserve.server.service import choice, reply
 from tests.support.http import CHAT, COMPLETIONS, HI, serving
 from tests.support.work import Meter

@@ -135,7 +135,7 @@ async def test_only_touched_controls_reach_the_request(visit, real_model):
         await expect(here.control("Seed")).to_be_focused()
         await here.press("Use the model's defaults")
         await here.ask()
-        name = here.api.server.state.service.model_name
+        name = here.api.server.state.model.name
     untouched, touched, reset = here.sent
     assert untouched.keys() == {"model", "messages", "stream", "stream_options", "logprobs", "top_logprobs"}
     assert (untouched["model"], untouched["messages"], reset.keys()) == (name, HI, untouched.keys())

@@ -97,7 +97,7 @@ async def test_a_body_that_never_arrives_is_given_up_on(real_model):
 
 async def test_huge_prompts_being_tokenized_hold_up_no_other_request(real_model):
     async with serving(real_model, Scripted(real_model, "a")) as api:
-        tokenizer, held, release = api.server.state.service.text.tokenizer, [], threading.Event()
+        tokenizer, held, release = api.server.state.model.text.tokenizer, [], threading.Event()
         prompt = tokenizer.prompt
 
         def slowly(text, **options):

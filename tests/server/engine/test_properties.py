@@ -34,9 +34,8 @@ async def pause(turns):
         await asyncio.sleep(0)
 
 
-async def run_scenario(seed):
-    rng = random.Random(seed)
-    backend = LedgerBackend(
+def equal_groups(rng):
+    return LedgerBackend(
         blocks=rng.randint(3, 12),
         block_size=rng.choice([1, 3, 4]),
         windows=rng.choice([(None,), (None,), (5,), (None, 2), (7, 3)]),
@@ -45,6 +44,25 @@ async def run_scenario(seed):
         sequences=rng.choice([1, 3, 6, 6]),
         budget=rng.choice([1, 2, 5, 16, 64]),
     )
+
+
+def unequal_groups(rng):
+    """The groups with a window have little more than one sequence needs, and down to a sixth of the other's blocks."""
+    return LedgerBackend(
+        blocks=rng.randint(12, 24),
+        block_size=rng.choice([1, 2, 3]),
+        windows=rng.choice([(None, 2), (5, None), (None, 7, 3), (7, 3)]),
+        window_spare=rng.choice([0, 0, 1, 4]),
+        sinks=rng.choice([0, 0, 1, 4]),
+        lookahead=rng.choice([0, 0, 3]),
+        sequences=rng.choice([1, 3, 6, 6]),
+        budget=rng.choice([1, 2, 5, 8]),
+    )
+
+
+async def run_scenario(seed, make_backend):
+    rng = random.Random(seed)
+    backend = make_backend(rng)
     if seed % 3 == 0:
         delays = random.Random(seed)
         backend.defers = lambda slot: delays.random() < 0.3
@@ -74,7 +92,7 @@ async def run_scenario(seed):
         cached = await asyncio.wait_for(asyncio.gather(*requests), 30)  # nothing starves
         await pause(10)
         scheduler = engine.scheduler
-        assert (len(scheduler.waiting), scheduler.running, backend.seated) == (0, {}, set())
+        assert (len(scheduler.waiting), scheduler.running, backend.occupied) == (0, {}, set())
         assert scheduler.cache.usage == 0
         # A leaked block or slot would leave no room for these.
         fillers = [Job([1] * (context - 1), SamplingParams(max_tokens=1, seed=0))] * backend.limits.max_num_seqs
@@ -83,9 +101,12 @@ async def run_scenario(seed):
     return scheduler.preemptions, sum(cached), sum(len(batch.block_copies) for batch in backend.batches)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 50))
-async def test_every_job_gets_its_own_answer_and_nothing_leaks(first_seed):
-    totals = [await run_scenario(seed) for seed in range(first_seed, first_seed + 50)]
+@pytest.mark.parametrize(
+    ("make_backend", "seeds"),
+    [*((equal_groups, range(first, first + 50)) for first in range(0, 300, 50)), (unequal_groups, range(300, 400))],
+)
+async def test_every_job_gets_its_own_answer_and_nothing_leaks(make_backend, seeds):
+    totals = [await run_scenario(seed, make_backend) for seed in seeds]
     preemptions, cached_tokens, copies = map(sum, zip(*totals, strict=True))
     assert preemptions > 10, "the scenarios put no pressure on the cache"
     assert cached_tokens > 100, "the scenarios share no prefixes"

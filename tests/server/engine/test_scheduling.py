@@ -152,12 +152,40 @@ async def test_a_drawn_seed_outlasts_preemption():
     class Recording(LedgerBackend):
         async def step(self, batch, slots):
             for slot in batch.changed_slots:
-                seats[slots.token_ids[slot, 0]].append((slots.seed[slot], slots.seeded[slot]))
+                assignments[slots.token_ids[slot, 0]].append((slots.seed[slot], slots.seeded[slot]))
             return await super().step(batch, slots)
 
-    seats = {1: [], 2: []}
+    assignments = {1: [], 2: []}
     async with running_engine(Recording(blocks=10)) as engine:
-        await asyncio.gather(*(generate(engine, [token], max_tokens=35) for token in seats))
-    assert len(seats[2]) > 1
-    assert set(seats[2]) == {(seats[2][0][0], False)}
-    assert seats[1][0] != seats[2][0]
+        await asyncio.gather(*(generate(engine, [token], max_tokens=35) for token in assignments))
+    assert len(assignments[2]) > 1
+    assert set(assignments[2]) == {(assignments[2][0][0], False)}
+    assert assignments[1][0] != assignments[2][0]
+
+
+@pytest.mark.parametrize("lookahead", [0, 3])
+async def test_a_small_windowed_group_serves_the_whole_context_and_still_shares_a_prefix(lookahead):
+    backend = LedgerBackend(blocks=36, windows=(None, 8), budget=8, window_spare=0, lookahead=lookahead)
+    assert [group.blocks for group in backend.limits.cache_groups] == [36, 6]
+    async with running_engine(backend) as engine:
+        first = await generate(engine, [1] * 120, max_tokens=4, seed=0)
+        second = await generate(engine, [1] * 120 + first.tokens, max_tokens=20, seed=0)
+    assert (second.cached_tokens, len(second.tokens), engine.scheduler.preemptions) == (120, 20, 0)
+
+
+async def test_admission_waits_for_whichever_group_is_short():
+    backend = LedgerBackend(blocks=36, windows=(None, 8), budget=8, window_spare=0)
+    async with running_engine(backend) as engine:
+        outputs = await asyncio.gather(*(generate(engine, [token] * 30, max_tokens=4, seed=0) for token in range(4)))
+    assert [len(output.tokens) for output in outputs] == [4] * 4
+    assert (max(len(batch.slots) for batch in backend.batches), engine.scheduler.preemptions) == (1, 0)
+
+
+@pytest.mark.parametrize("window_spare", [0, 1, 4])
+async def test_forks_copy_a_partial_block_in_each_of_two_unequal_groups(window_spare):
+    backend = LedgerBackend(blocks=36, windows=(None, 8), budget=8, window_spare=window_spare)
+    jobs = [Job([1] * 63, SamplingParams(max_tokens=6, seed=seed), shared_tokens=62) for seed in range(4)]
+    async with running_engine(backend) as engine:
+        outputs = await asyncio.gather(*(complete(engine, job) for job in jobs))
+    assert [output.tokens for output in outputs] == [expected_output(job.prompt, job.params) for job in jobs]
+    assert {group for batch in backend.batches for group, _, _ in batch.block_copies.tolist()} == {0, 1}

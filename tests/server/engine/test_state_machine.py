@@ -70,7 +70,8 @@ class EngineMachine(RuleBasedStateMachine):
     @initialize(
         blocks=st.integers(12, 20),
         block_size=st.sampled_from([1, 1, 2, 3]),
-        windows=st.sampled_from([(None,), (None, 2), (7, 3)]),
+        windows=st.sampled_from([(None,), (None, 2), (7, 3), (3, None)]),
+        window_spare=st.sampled_from([None, 0, 2]),
         sinks=st.sampled_from([0, 1]),
         lookahead=st.sampled_from([0, 2]),
         budget=st.sampled_from([3, 4, 5, 1, 16]),
@@ -158,7 +159,7 @@ class EngineMachine(RuleBasedStateMachine):
         await self._run_steps(10_000)
         scheduler = self.engine.scheduler
         assert (len(scheduler.waiting), scheduler.running) == (0, {}), "a sequence starves"
-        assert (self.backend.seated, scheduler.cache.usage) == (set(), 0), "a slot or a block has leaked"
+        assert (self.backend.occupied, scheduler.cache.usage) == (set(), 0), "a slot or a block has leaked"
         for client in self.clients:
             await client.check_answers()
             client.scope.close()

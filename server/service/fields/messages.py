@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ...sampling import InvalidParameterError
-from ..text.tools.formats import Tool
-from .field_types import ITEMS, Name, Object, Text
+from ....sampling import InvalidParameterError
+from ...text.tools.formats import Tool
+from .types import ITEMS, Name, Object, Text
 
 
 class Part(msgspec.Struct):

@@ -15,8 +15,11 @@ LONG_BYTES = 512 * 1024
 MAX_SECONDS = 30.0  # of processor time; 8 MiB of text take about ten
 
 
-class Lanes:
-    """A request waits only behind others of its own size. The longest go one at a time, which bounds their memory."""
+class ThreadPools:
+    """A pool each for short, medium and long requests, so that one waits only behind others of its own size.
+
+    The longest go one at a time, which bounds their memory.
+    """
 
     def __init__(self, job: str) -> None:
         self._short = Worker(f"slotserve-short-{job}")
@@ -24,25 +27,32 @@ class Lanes:
         self._long = Worker(f"slotserve-long-{job}")
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
-        """`size` is the request's, in bytes."""
-        lane = self._short if size <= SHORT_BYTES else self._medium if size <= LONG_BYTES else self._long
-        if lane is self._long:
-            lane.run(_let_the_loop_catch_up)
+        """Do `work` in the pool for requests of `size` bytes, within a limit of processor time."""
+        if size <= SHORT_BYTES:
+            pool = self._short
+        elif size <= LONG_BYTES:
+            pool = self._medium
+        else:
+            pool = self._long
+            pool.run(_let_the_loop_catch_up)
         try:
-            return await lane.run(work, seconds=MAX_SECONDS)
+            return await pool.run(work, seconds=MAX_SECONDS)
         except OvertimeError as error:
             raise InvalidParameterError(None, f"preparing the request takes {error}") from None
 
     def clean_up_after(self, size: int) -> None:
-        """Once a request has ended. It does not wait."""
+        """Give the system back the memory that a long request has freed, in the background."""
         if size > LONG_BYTES:
             self._long.run(host.return_freed_memory)
 
     def stop(self) -> None:
-        for lane in (self._short, self._medium, self._long):
-            lane.stop()
+        for pool in (self._short, self._medium, self._long):
+            pool.stop()
 
 
 def _let_the_loop_catch_up() -> None:
-    """The loop gives up the GIL at each system call, so between long calls that hold it, it would make just one."""
+    """Leave the GIL to the event loop for a moment.
+
+    The loop loses the GIL at each system call. Without a pause it would get just one call in between two long jobs.
+    """
     time.sleep(0.005)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from ...backends import CheckpointError, StartupError
-from ...backends.checkpoint.weights import INDEX, SINGLE_FILE, stays_inside
+from ....backends import CheckpointError, StartupError
+from ....backends.checkpoint.weights import INDEX, SINGLE_FILE, stays_inside
 from .cache import CachedRepository
 from .client import HubError, download, look_up
 from .files import Copy, Part

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from ...sampling.params import MAX_LOGIT_BIASES, MAX_STOP_IDS
-from ..text.grammars import MAX_GRAMMAR_CHARACTERS, MAX_PATTERN_CHARACTERS
-from ..text.template import MAX_RENDERED
+from ....sampling.params import MAX_LOGIT_BIASES, MAX_STOP_IDS
+from ...text.grammars import MAX_GRAMMAR_CHARACTERS, MAX_PATTERN_CHARACTERS
+from ...text.template import MAX_RENDERED
 
 MAX_ITEMS = 10_000  # messages, and a message's parts or calls
 MAX_TOOLS = 256

@@ -13,7 +13,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
 
 from slotserve.backends import StartupError
-from slotserve.server.hub import resolve_model
+from slotserve.server.service.hub import resolve_model
 from tests.support.hub import files_of
 
 from .repositories import INDEX, NAME, WEIGHTS, configured, embedding, encoded, sharded, without
@@ -83,9 +83,9 @@ def test_the_library_can_use_the_cache_that_is_left(hub, plain, go_offline):
 def test_a_warm_start_imports_no_http_client(hub, plain):
     hub.push(NAME, plain)
     resolve_model(NAME)
-    program = f"import sys; from slotserve.server.hub import *; resolve_model({NAME!r}); print(*sys.modules)"
+    program = f"import sys; from slotserve.server.service.hub import *; resolve_model({NAME!r}); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    assert "slotserve.server.hub" in modules
+    assert "slotserve.server.service.hub" in modules
     assert not {"huggingface_hub.file_download", "huggingface_hub.hf_api", "httpx", "httpx2", "requests"} & {*modules}
 
 

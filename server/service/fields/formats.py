@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from ...sampling import InvalidParameterError
-from ..text.grammars import ANY_OBJECT, OutputFormat
-from ..text.json_reader import JsonError, JsonReader
-from .field_types import Choices, GrammarText, Object, Pattern
+from ....sampling import InvalidParameterError
+from ...text.grammars import ANY_OBJECT, OutputFormat
+from ...text.json_reader import JsonError, JsonReader
+from .types import Choices, GrammarText, Object, Pattern
 
 
 class JsonSchema(msgspec.Struct):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ...backends.machine.threads import check_interrupt
+from ....backends.machine.threads import check_interrupt
 from .cache import COMMIT
 
 _FILES_AT_ONCE = 8

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ...backends.checkpoint import Fields
-from ...backends.checkpoint.heads import SETFIT_CONFIG
-from ...backends.checkpoint.sentence import SENTENCE_CONFIG, read_modules
-from ...backends.checkpoint.weights import INDEX, SINGLE_FILE, shard_names, stays_inside
+from ....backends.checkpoint import Fields
+from ....backends.checkpoint.heads import SETFIT_CONFIG
+from ....backends.checkpoint.sentence import SENTENCE_CONFIG, read_modules
+from ....backends.checkpoint.weights import INDEX, SINGLE_FILE, shard_names, stays_inside
 
 
 class Part(enum.Flag):

@@ -8,7 +8,7 @@ from slotserve.backends import Backend, Limits, Probe, StartupError
 from slotserve.backends.cpu import CpuBackend
 from slotserve.backends.trtllm import TrtllmBackend
 from slotserve.server.contract import command
-from slotserve.server.loading import follower_config, locate
+from slotserve.server.service.loading import follower_config, locate
 from slotserve.server.settings import ModelSettings, ServeSettings, VerifySettings
 from tests.support.engines import cpu
 from tests.support.http import COMPLETIONS, serving
@@ -22,7 +22,7 @@ async def refusal(hub, backend=None, **settings):
     backend = backend or CpuBackend()
     try:
         with pytest.raises(StartupError) as caught:
-            await locate(ServeSettings(model=NAME, **settings), backend)
+            await locate(ServeSettings(model=NAME, **settings), "chosen", backend)
     finally:
         await backend.close()
     assert hub.weights_sent == []
@@ -131,7 +131,7 @@ async def test_trtllm(hub, plain):
 async def test_trtllm_passes_an_adapter_that_has_yet_to_come(hub, plain, tmp_path):
     hub.push(NAME, plain)
     hub.push("some/adapter", files_of(save_plain_adapter(tmp_path / "adapter", save_plain(tmp_path / "base"))))
-    await locate(ServeSettings(model=NAME, lora_modules=["a=some/adapter"]), TrtllmBackend())
+    await locate(ServeSettings(model=NAME, lora_modules=["a=some/adapter"]), "chosen", TrtllmBackend())
     assert hub.weights_sent == ["adapter_model.safetensors", WEIGHTS]
 
 
@@ -148,9 +148,9 @@ async def test_verify(hub, plain, tmp_path):
 def test_another_rank(hub, plain):
     commit = hub.push(NAME, plain, "v1")
     with pytest.raises(StartupError, match="needs --attention-window"):
-        follower_config(ModelSettings(model=NAME, revision="v1", sink_tokens=4), CpuBackend())
+        follower_config(ModelSettings(model=NAME, revision="v1", sink_tokens=4), "chosen", CpuBackend())
     assert hub.weights_sent == []
-    config = follower_config(ModelSettings(model=NAME, revision="v1"), CpuBackend())
+    config = follower_config(ModelSettings(model=NAME, revision="v1"), "chosen", CpuBackend())
     assert (config.commit, files_of(config.model)) == (commit, plain)
 
 
@@ -194,5 +194,5 @@ async def test_a_plugin_need_not_check_or_read_what_our_backends_do(hub, plain, 
     hub.push(NAME, files)
     for offline in (False, True):
         go_offline(offline)
-        config, _ = await locate(ServeSettings(model=NAME), Weightless())
+        config, _ = await locate(ServeSettings(model=NAME), "chosen", Weightless())
         assert files_of(config.model) == files

@@ -1,0 +1,31 @@
+"""Running totals of an engine's steps, for the metrics."""
+
+import time
+from collections.abc import Sequence
+
+from ...backends import Backend, Batch, SlotResult
+from ...sampling import HostSlots
+
+
+class StepStats:
+    def __init__(self) -> None:
+        self.steps = 0
+        self.step_seconds = 0.0
+        self.gap_seconds = 0.0  # between steps, while a sequence was running
+        self.accepted_drafts = 0
+        self._last_end = 0.0
+
+    async def timed_step(self, backend: Backend, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
+        """Run a step, and add it to the totals if it succeeds."""
+        start = time.monotonic()
+        if len(batch.changed_slots) < len(batch.slots):  # some sequence was in the last step too
+            self.gap_seconds += start - self._last_end
+        try:
+            results = await backend.step(batch, slots)
+        finally:
+            self._last_end = time.monotonic()
+        self.steps += 1
+        self.step_seconds += self._last_end - start
+        if len(batch.lookahead):
+            self.accepted_drafts += sum(max(len(result.tokens) - 1, 0) for result in results)
+        return results

@@ -1,0 +1,59 @@
+"""From a request to the jobs that the engine runs, and the choices that read their outputs."""
+
+import sys
+from typing import NamedTuple
+
+from ...backends.machine.threads import check_interrupt
+from ..engine import Job
+from ..engine.job import Adapter
+from ..text.grammars import GrammarSource, GrammarWriter
+from ..text.model_text import ModelText
+from .choice import Choice, Echo
+from .preparation import Prepared
+from .request import Request
+
+_BYTES_PER_TOOL_PARAMETER = 100  # besides its name
+
+
+class Work(NamedTuple):
+    """What running a request takes. It holds none of the request's text, but for an echo."""
+
+    jobs: list[Job]  # `n` for each prompt
+    choices: list[Choice]  # one for each job
+    n: int
+    length_penalty: float | None  # set for a beam search
+    grammar: GrammarSource | None
+    kept_bytes: int  # of an echo and of tools, which reading the reply needs
+
+
+def plan_work(
+    request: Request, prompts: list[Prepared], adapter: Adapter, text: ModelText, writer: GrammarWriter
+) -> Work:
+    """Make a job and a choice for each of the request's choices, and write its grammar. Call it off the event loop."""
+    tools = [tool.for_parser() for tool in request.tool_use.tools]
+    parameters = [name for tool in tools for name in (tool.parameters or {})["properties"]]
+    kept_bytes = sum(_BYTES_PER_TOOL_PARAMETER + len(name) for name in parameters)
+    jobs = []
+    choices = []
+    for prepared in prompts:
+        echo = Echo.of(prepared.prompt, text) if request.echo else None
+        kept_bytes += sys.getsizeof(echo.text) if echo else 0
+        for choice in range(request.n):
+            check_interrupt()
+            jobs.append(
+                Job(
+                    prepared.prompt.tokens,
+                    prepared.params,
+                    choice=choice,
+                    priority=request.priority,
+                    caller=request.caller,
+                    cache_salt=request.cache_salt,
+                    adapter=adapter,
+                    shared_tokens=len(prepared.prompt.tokens) - 1 if request.n > 1 else 0,
+                )
+            )
+            choices.append(Choice(request, prepared, text, tools, echo))
+    grammar = None
+    if request.has_grammar:
+        grammar = writer.write(request.output_format, request.tool_use, text.chat.call_format, prompts[0].reasoning)
+    return Work(jobs, choices, request.n, request.length_penalty, grammar, kept_bytes)
