@@ -14,6 +14,7 @@ Array = Any  # a framework's own tensor type, used through Python's operators an
 MASKED = -1e30  # finite, because some devices do not propagate infinities
 NUCLEUS_DEPTH = 32.0  # the nucleus ends within this many nats of the best token
 NUCLEUS_HALVINGS = 24
+WORD_BITS = (np.uint32(1) << np.arange(32, dtype=np.uint32)).view(np.int32)
 
 
 class Arrays(ABC):
@@ -93,11 +94,26 @@ class Arrays(ABC):
         """`array[index] = values`, for an array of any dtype."""
         array[index] = values
 
+    def take_from_rows(self, array: Array, rows: Array, index: Array) -> Array:
+        """`array[rows[row], index[row, i]]`."""
+        return array[rows[:, None], index]
+
     def divide(self, array: Array, divisor: Array) -> None:
         """Divide in place."""
         array /= divisor
 
     # The rest is built from the above. A backend may replace it with something faster that gives equal results.
+
+    def mask(self, logits: Array, rows: NDArray[Any], bits: NDArray[np.int32]) -> None:
+        """In `logits[rows[i]]`, set to `MASKED` each token whose bit in `bits[i]` is 0. Both are on the host."""
+        index = self.upload(rows.astype(np.int64))
+        allowed = self.unpack_bits(self.upload(bits), logits.shape[1])
+        self.assign(logits, (index,), self.where(allowed, logits[index], MASKED))
+
+    def unpack_bits(self, words: Array, count: int) -> Array:
+        """The first `count` bits of each row of int32 words, lowest first, as booleans."""
+        bits = words[:, :, None] & self.upload(WORD_BITS)
+        return (bits != 0).reshape((words.shape[0], -1))[:, :count]
 
     def log_softmax(self, logits: Array) -> Array:
         shifted = logits - self.row_max(logits)
@@ -136,6 +152,7 @@ class Arrays(ABC):
         return -self.log(-self.log1p((self.to_float(hashes) + 0.5) * -HASH_TO_UNIT))
 
     def hashes(self, keys: Array, tokens: Array) -> Array:
+        """`token_hashes`, as integers or rounded to float32."""
         return token_hashes(keys, tokens)
 
 
@@ -193,6 +210,9 @@ class NumpyArrays(Arrays):
     def kth_largest(self, array: Array, counts: NDArray[np.int64]) -> Array:
         values = [np.partition(row, -count)[-count] if count else 0 for row, count in zip(array, counts, strict=True)]
         return np.array(values, np.float32)[:, None]
+
+    def unpack_bits(self, words: Array, count: int) -> Array:
+        return np.unpackbits(words.view(np.uint8), axis=1, count=count, bitorder="little").view(bool)
 
     def take(self, array: Array, index: Array) -> Array:
         return array[_row_numbers(index), index]

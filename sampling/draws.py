@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import Array, Arrays
+from .noise import draw_keys
 from .slots import HostSlots, SlotBuffer
 
 
@@ -37,6 +38,10 @@ class Draws:
     def device_slots(self) -> Array:
         return self.arrays.upload(self.slots.astype(np.int64))
 
+    def noise_keys(self) -> NDArray[np.int64]:
+        """The two keys of each row's noise, as `[rows, 2]` on the host."""
+        return draw_keys(self.host.seed[self.slots], self.host.choice[self.slots], self.output_lengths)
+
     def column(self, field: Array) -> Array:
         """One of `device`'s scalar fields as `[rows, 1]`."""
         return field[self.device_slots][:, None]
@@ -56,4 +61,5 @@ class Draws:
         last = self.per_row(self.lengths.astype(np.int64) - 1)
         positions = first + self.arrays.arange(int(counts.max()))[None, :]  # as wide as the longest row
         real = positions <= last
-        return self.device.token_ids[self.device_slots[:, None], self.arrays.where(real, positions, last)], real
+        positions = self.arrays.where(real, positions, last)
+        return self.arrays.take_from_rows(self.device.token_ids, self.device_slots, positions), real

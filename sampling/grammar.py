@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import MASKED, Array
+from .arrays import Array
 from .draws import Draws
 from .following import Follower, Mask, SharedGrammar
 from .round_robin import RoundRobinExecutor
@@ -88,12 +88,19 @@ class GrammarMasks:
             elif mask.error is not None:
                 problems[row] = f"the grammar could not be followed: {mask.error}"
             else:
-                masks[row] = np.unpackbits(np.frombuffer(mask.bits, np.uint8), count=logits.shape[1], bitorder="little")
-                if mask.accepting:  # llguidance knows of only one end token
-                    masks[row][draws.host.stop_ids[slot, : draws.host.stop_count[slot]]] = 1
+                masks[row] = mask
         if masks:
-            arrays = draws.arrays
-            rows = arrays.upload(np.array(list(masks)))
-            allowed = arrays.upload(np.stack(list(masks.values())).view(bool))
-            arrays.assign(logits, (rows,), arrays.where(allowed, logits[rows], MASKED))
+            rows = np.array(list(masks))
+            draws.arrays.mask(logits, rows, self._stack(list(masks.values()), draws.slots[rows], logits.shape[1]))
         return problems, frozenset(deferred)
+
+    def _stack(self, masks: list[Mask], slots: NDArray[Any], vocab_size: int) -> NDArray[np.int32]:
+        """The masks as rows of 32-bit words, with every stop id allowed where the output may end."""
+        bits = np.zeros((len(masks), -(-vocab_size // 32) * 4), np.uint8)
+        for row, mask, slot in zip(bits, masks, slots.tolist(), strict=True):
+            given = np.frombuffer(mask.bits, np.uint8)[: len(row)]
+            row[: len(given)] = given
+            if mask.accepting:  # llguidance knows of only one end token
+                for stop in self._slots.stop_ids[slot, : self._slots.stop_count.item(slot)].tolist():
+                    row[stop // 8] |= 1 << stop % 8
+        return bits.view(np.int32)

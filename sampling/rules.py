@@ -8,7 +8,7 @@ from .arrays import Array
 from .draws import Draws
 
 # Far milder than a grammar's mask, so a grammar that allows only the end token still gets it.
-_TOO_EARLY = -1e10
+TOO_EARLY = -1e10
 
 
 class LogitsProcessor(Protocol):
@@ -23,7 +23,7 @@ def min_tokens(logits: Array, draws: Draws) -> None:
     if width := int(counts.max()):
         arrays = draws.arrays
         barred = arrays.arange(width)[None, :] < draws.per_row(counts)
-        arrays.add_at(logits, draws.table(draws.device.stop_ids, width), arrays.to_float(barred) * _TOO_EARLY)
+        arrays.add_at(logits, draws.table(draws.device.stop_ids, width), arrays.to_float(barred) * TOO_EARLY)
 
 
 def logit_bias(logits: Array, draws: Draws) -> None:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import logprobs, rules, truncation
+from . import logprobs, rules
 from .arrays import MASKED, Array, Arrays
 from .draws import Draws
 from .grammar import GrammarMasks
 from .logprobs import TokenLogprobs
-from .noise import draw_keys
 from .slots import NO_LOGPROBS, HostSlots, SlotBuffer
+from .stages import Stages
 
 
 class Failure(NamedTuple):
@@ -41,8 +41,9 @@ class Sampler:
         self._arrays = arrays
         self._host = slots
         self._device: SlotBuffer[Array] = slots.map(arrays.upload)
-        self._rules = (*rules.BEFORE_TEMPERATURE, *processors, rules.temperature)
-        self._has_processors = bool(processors)
+        self._uploaded = [None if column is slots.token_ids else column.copy() for column in slots.columns()]
+        self._stages = arrays if isinstance(arrays, Stages) else Stages()
+        self._processors = tuple(processors)
         self.grammars = GrammarMasks(slots)
 
     def sync(self, changed: NDArray[Any], slots: NDArray[Any], positions: NDArray[Any], tokens: NDArray[Any]) -> None:
@@ -51,12 +52,10 @@ class Sampler:
         if arrays.shares_host_memory:
             return
         if len(changed):
-            rows = (arrays.upload(changed.astype(np.int64)),)
-            for target, source in zip(self._device.columns(), self._host.columns(), strict=True):
-                arrays.assign(target, rows, arrays.upload(source[changed]))
+            self._upload_rows(changed)
         places = arrays.upload(np.stack([slots, positions]).astype(np.int64))
         arrays.assign(self._device.token_ids, (places[0], places[1]), arrays.upload(tokens))
-        if self._has_processors:  # the engine writes these between steps, and no built-in rule reads them
+        if self._processors:  # the engine writes these between steps, and no built-in rule reads them
             host = self._host
             self._device = replace(
                 self._device,
@@ -64,6 +63,18 @@ class Sampler:
                 cumulative_logprob=arrays.upload(host.cumulative_logprob),
                 finished=arrays.upload(host.finished),
             )
+
+    def _upload_rows(self, changed: NDArray[Any]) -> None:
+        """Copy rows to the device. A slot's next request mostly has the same settings, and those are not sent again."""
+        arrays = self._arrays
+        rows = (arrays.upload(changed.astype(np.int64)),)
+        for target, source, uploaded in zip(self._device.columns(), self._host.columns(), self._uploaded, strict=True):
+            values = source[changed]
+            if uploaded is not None:
+                if np.array_equal(uploaded[changed], values):
+                    continue
+                uploaded[changed] = values
+            arrays.assign(target, rows, arrays.upload(values))
 
     def sample(self, logits: Array, slots: NDArray[Any], lengths: NDArray[Any]) -> Drawn:
         """Draw the token after the first `lengths[i]` tokens of `slots[i]`. Overwrites `logits`."""
@@ -87,15 +98,15 @@ class Sampler:
             asking_rows = arrays.upload(asking)
             distribution = logprobs.reported_distribution(logits[asking_rows], asking_draws)
 
-        for rule in self._rules:
-            rule(logits, draws)
-        tokens = self._draw(logits, draws)
-        self._store(tokens, draws)
+        self._stages.penalize(logits, draws)
+        for processor in self._processors:
+            processor(logits, draws)
+        tokens, results = self._stages.pick(logits, draws)
 
-        parts = [arrays.to_float(tokens), arrays.take(logits, tokens)]  # float32 holds ids up to 2**24 exactly
         if len(asking):
-            parts.append(logprobs.pack(distribution, tokens[asking_rows], asking_draws))
-        wait = arrays.start_download(arrays.concat([part.reshape((1, -1)) for part in parts]))
+            packed = logprobs.pack(distribution, tokens[asking_rows], asking_draws)
+            results = arrays.concat([results, packed.reshape((1, -1))])
+        wait = arrays.start_download(results)
         return lambda: _unpack(wait()[0], logprob_counts, problems, deferred)
 
     @np.errstate(all="ignore")
@@ -105,24 +116,6 @@ class Sampler:
         targets = draws.per_row(self._host.token_ids[slots, lengths].astype(np.int64))
         packed = logprobs.pack(self._arrays.log_softmax(logits), targets, draws)
         return logprobs.unpack(self._arrays.download(packed), self._host.logprob_count[slots])
-
-    def _draw(self, logits: Array, draws: Draws) -> Array:
-        noisy = self._host.temperature[draws.slots] > 0
-        if not noisy.any():
-            return self._arrays.argmax(logits)
-        keys = draw_keys(self._host.seed[draws.slots], self._host.choice[draws.slots], draws.output_lengths)
-        floor = truncation.lowest_kept(logits, draws)
-        return self._arrays.draw(logits, floor, self._arrays.upload(keys), draws.per_row(noisy))
-
-    def _store(self, tokens: Array, draws: Draws) -> None:
-        """Write the drawn ids into the device's own `token_ids`. A sequence that fills its row has no next step."""
-        arrays = self._arrays
-        if arrays.shares_host_memory:
-            return
-        rows = np.flatnonzero(draws.lengths < self._host.token_ids.shape[1])
-        if len(rows):
-            places = arrays.upload(np.stack([rows, draws.slots[rows], draws.lengths[rows]]).astype(np.int64))
-            arrays.assign(self._device.token_ids, (places[1], places[2]), arrays.to_int32(tokens[places[0]])[:, 0])
 
 
 def _unpack(

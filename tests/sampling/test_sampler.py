@@ -195,6 +195,20 @@ def test_a_processor_reads_on_the_device_what_the_engine_last_wrote(arrays):
     np.testing.assert_equal(seen[0].columns(), slots.columns())
 
 
+def test_a_reused_slot_uploads_only_the_settings_that_differ():
+    arrays, slots, row = Recording(), SlotBuffer.allocate(2, 8), np.array([1])
+    sampler, written = Sampler(arrays, slots), []
+    arrays.assign = lambda target, index, values: (
+        written.append(target) or Recording.assign(arrays, target, index, values)
+    )
+    for top_k in (3, 4, 0, 3):
+        slots.assign(1, SamplingParams(seed=1, top_k=top_k), [top_k, 2])
+        written.clear()
+        sampler.sync(row, row, np.array([1]), np.array([2]))
+        np.testing.assert_equal(sampler._device.columns(), slots.columns())
+    assert {id(column) for column in written} == {id(sampler._device.top_k), id(sampler._device.token_ids)}
+
+
 def test_steps_can_be_launched_before_the_host_has_any_of_their_tokens():
     """Each step's penalties must see the ids of the steps before it, which only the device holds."""
     params = SamplingParams(seed=3, temperature=0.1, presence_penalty=2, frequency_penalty=2, logprobs=2)

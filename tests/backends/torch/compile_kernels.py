@@ -4,6 +4,7 @@ import json
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
@@ -13,7 +14,9 @@ from slotserve.backends.model import AttentionShape
 from slotserve.backends.runtime.selfcheck import trial_batch
 from slotserve.backends.torch.cuda import ops
 from slotserve.backends.torch.cuda.attention import TritonAttention
+from slotserve.backends.torch.cuda.sampling import TritonArrays
 from slotserve.backends.torch.cuda.step import DecodeBuffers, KernelStep, StaticStep
+from slotserve.sampling import Sampler, SamplingParams, SlotBuffer
 
 CPU = torch.device("cpu")
 # Llama 3 8B, a head size and a group that are not powers of two, and the widest tiles.
@@ -28,6 +31,15 @@ def launch_all(dtype, heads, kv_heads, head_size, window, step):
     queries, keys, values = fused.split([count * head_size for count in (heads, kv_heads, kv_heads)], dim=1)
     attention(*ops._rotate(torch.zeros(9, head_size, dtype=dtype), head_size, queries, keys, step), values, step)
     ops._gate(fused, "silu" if dtype == torch.bfloat16 else "gelu_tanh")
+
+
+def launch_sampler(rows, context, vocab_size=151_936):
+    arrays, slots, order = TritonArrays(CPU), SlotBuffer.allocate(rows, context), np.arange(rows)
+    for slot in order:
+        slots.assign(slot, SamplingParams(repetition_penalty=2), [0] * context)
+    logits = torch.zeros(rows, vocab_size)
+    arrays.mask(logits, order, np.zeros((rows, vocab_size // 32), np.int32))
+    Sampler(arrays, slots).launch(logits, order, slots.length)
 
 
 def main(capability):
@@ -50,7 +62,10 @@ def main(capability):
     JITFunction.run = compile_only
     for case in CASES:
         launch_all(*case, 19, KernelStep(trial_batch([(0, 40), (5, 1)], 16), CPU, 16))
+    launch_sampler(12, 8)
     first = len(built)
+    launch_sampler(1, 1)
+    launch_sampler(16, 4096)
     for case in CASES:
         for spans in ([(0, 1)], [(255, 1), (0, 33), (9, 1)]):
             launch_all(*case, None, KernelStep(trial_batch(spans, 16), CPU, 16))

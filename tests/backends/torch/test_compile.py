@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89
+SAMPLER = {"mask_logits", "penalize", "summarize", "choose"}
 
 
 def test_kernels_compile_for_ampere_and_hopper(tmp_path):
@@ -22,7 +23,7 @@ def test_kernels_compile_for_ampere_and_hopper(tmp_path):
         reports = list(pool.map(build, ["80", "90"]))
     for capability, report in reports:
         kernels = report["kernels"]
-        assert {kernel["name"] for kernel in kernels} == {"attend", "merge", "store", "rotate", "gate"}
+        assert {kernel["name"] for kernel in kernels} == {"attend", "merge", "store", "rotate", "gate"} | SAMPLER
         assert all(kernel["cubin"] and kernel["target"].startswith(f"sm_{capability}") for kernel in kernels)
         assert max(kernel["shared"] for kernel in kernels) <= SMALLEST_SHARED_MEMORY
         assert sum(kernel["tensor_cores"] for kernel in kernels) == 4  # both tile sizes, in both 16-bit types
