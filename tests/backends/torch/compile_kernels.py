@@ -56,7 +56,7 @@ def main(capability):
             "shared": kernel.metadata.shared,
             "cubin": len(kernel.asm["cubin"]),
             "target": next(line.split()[1] for line in kernel.asm["ptx"].splitlines() if line.startswith(".target")),
-            "tensor_cores": "mma" in kernel.asm["ptx"],
+            "tensor_cores": "mma." in kernel.asm["ptx"],
         }
 
     JITFunction.run = compile_only
