@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing
 from importlib.util import find_spec
+from typing import Any
 
 from ...sampling import HostSlots
 from ..batch import Batch, SlotResult
@@ -14,21 +15,25 @@ from ..errors import BackendError, CheckpointError, StartupError
 from ..interface import Backend, BackendOptions, Limits, LoadConfig, Probe
 from ..machine.nvidia import gpu_count
 from .checkpoint_route import CheckpointRoute
-from .checks import check_runtime
+from .checks import check_runtime, probe
 from .engine_config import is_engine, read_engine_config
 from .engine_route import EngineRoute
-from .generation import generate
+from .generation import Generation
 from .loop_thread import LoopThread, cancel_all
 from .options import TrtllmOptions
 from .request import Request, read_row
-from .route import RequestFailedError, Route, UnsupportedRequestError, one_line
+from .route import RequestFailedError, Route, UnsupportedRequestError, vendor_message
+from .workers import abandon, mpi_workers
 
 logger = logging.getLogger(__name__)
 
 STEP_SECONDS = 0.005  # how long a step waits for tokens, and so how long a new request waits for a step
 CHECK_SECONDS = 600.0  # the first requests compile kernels
-SHUTDOWN_SECONDS = 20.0
+PROBE_SECONDS = 5.0  # between two probes of an idle runtime
+PROBE_PATIENCE = 12  # the intervals that a probe may take; counted, so that a pause of this process is only one
+SHUTDOWN_SECONDS = 8.0  # the server waits for 10
 _INSTALL = "pip install 'slotserve[trtllm]'"
+_PREREQUISITES = "it needs Open MPI (libopenmpi-dev) and the CUDA 13 build of the torch release that it pins"
 
 
 class TrtllmBackend(Backend):
@@ -46,6 +51,9 @@ class TrtllmBackend(Backend):
         self._arrived: dict[int, SlotResult] = {}
         self._news = asyncio.Event()
         self._fatal: Exception | None = None
+        self._stopped = asyncio.Event()  # set along with `_fatal`
+        self._probing: asyncio.Task[None] | None = None
+        self._foreign_workers: set[Any] | None = None  # the MPI ranks that were here before the vendor's
 
     @classmethod
     def probe(cls) -> Probe:
@@ -69,9 +77,13 @@ class TrtllmBackend(Backend):
         except asyncio.TimeoutError:
             raise StartupError(f"TensorRT-LLM loaded the model, and gave no answer in {CHECK_SECONDS:g} s") from None
         except ImportError as error:
-            raise StartupError(f"TensorRT-LLM cannot be imported ({one_line(error)}); {_INSTALL}") from error
+            advice = _INSTALL if error.name in ("tensorrt_llm", "psutil") else _PREREQUISITES
+            raise StartupError(f"TensorRT-LLM cannot be imported ({vendor_message(error)}); {advice}") from error
         except Exception as error:
-            raise StartupError(f"TensorRT-LLM could not load {config.model}: {one_line(error)}") from error
+            advice = f"; {_PREREQUISITES}" if "MPI library" in str(error) else ""  # mpi4py's is a RuntimeError
+            raise StartupError(
+                f"TensorRT-LLM could not load {config.model}: {vendor_message(error)}{advice}"
+            ) from error
         return limits
 
     def _choose_route(self, config: LoadConfig) -> Route:
@@ -87,7 +99,8 @@ class TrtllmBackend(Backend):
         route: Route
         if is_engine(model):
             engine = read_engine_config(model)
-            route, ranks = EngineRoute(config, self.options, engine), engine.ranks
+            route = EngineRoute(config, self.options, engine)
+            ranks = engine.ranks
         else:
             route = CheckpointRoute(config, self.options, model)
             ranks = config.tensor_parallel_size * config.pipeline_parallel_size
@@ -96,20 +109,56 @@ class TrtllmBackend(Backend):
         return route
 
     async def _open(self) -> None:
+        self._foreign_workers = mpi_workers()
         self._route.open()
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         for slot in batch.changed_slots.tolist():
-            grammar, salt = batch.grammars.get(slot), batch.cache_salts.get(slot)
+            grammar = batch.grammars.get(slot)
+            salt = batch.cache_salts.get(slot)
             self._submit(slot, read_row(slots, slot, self._route.limits.vocab_size, grammar, salt))
         if not (self._arrived or self._fatal):
             self._news.clear()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._news.wait(), STEP_SECONDS)
+            await _wait(self._news, STEP_SECONDS)
+        self._raise_if_stopped()
+        results = list(self._arrived.values())
+        self._arrived.clear()
+        return results
+
+    async def failure(self) -> None:
+        """Probe the runtime while it is idle. While it is busy, the server notices steps that bring nothing."""
+        intervals = 0  # for which the latest probe has gone unanswered
+        while True:
+            await _wait(self._stopped, PROBE_SECONDS)
+            self._raise_if_stopped()
+            intervals = intervals + 1 if self._is_probing and not self._running else 0
+            if intervals == PROBE_PATIENCE:
+                self._stop(BackendError(f"a request for one token got no answer in {intervals * PROBE_SECONDS:g} s"))
+            elif not self._running:
+                self._start_probe()
+
+    @property
+    def _is_probing(self) -> bool:
+        return self._probing is not None and not self._probing.done()
+
+    def _start_probe(self) -> None:
+        if self._thread is not None and not self._is_probing:
+            self._probing = asyncio.create_task(self._probe(self._thread))
+
+    async def _probe(self, thread: LoopThread) -> None:
+        try:
+            await thread.call(probe(self._route))
+        except Exception as error:
+            self._stop(error)
+
+    def _stop(self, error: Exception) -> None:
+        self._fatal = self._fatal or error
+        self._stopped.set()
+        self._news.set()
+
+    def _raise_if_stopped(self) -> None:
         if self._fatal is not None:
-            raise BackendError(f"TensorRT-LLM has stopped: {one_line(self._fatal)}") from self._fatal
-        results, self._arrived = self._arrived, {}
-        return list(results.values())
+            raise BackendError(f"TensorRT-LLM has stopped: {vendor_message(self._fatal)}") from self._fatal
 
     def _submit(self, slot: int, request: Request) -> None:
         assert self._thread is not None
@@ -122,9 +171,9 @@ class TrtllmBackend(Backend):
         self._running[slot] = request, self._thread.start(self._follow(slot, request, send))
 
     async def _follow(self, slot: int, request: Request, send: Callable[[SlotResult | Exception], None]) -> None:
-        """On the runtime's thread."""
+        """Run a request on the runtime's thread, and send its results. An exception is sent for a dead runtime."""
         try:
-            async with aclosing(generate(self._route, self._abilities, request)) as chunks:
+            async with aclosing(Generation(self._route, self._abilities, request).chunks()) as chunks:
                 async for chunk in chunks:
                     send(SlotResult(slot, chunk.tokens, chunk.logprobs))
             send(SlotResult(slot, finish_reason="length"))  # the engine sees a stop id first, if there is one
@@ -136,14 +185,16 @@ class TrtllmBackend(Backend):
 
     def _receive(self, request: Request, news: SlotResult | Exception) -> None:
         if isinstance(news, Exception):
-            self._fatal = self._fatal or news
-        elif news.slot in self._running and self._running[news.slot][0] is request:  # else the slot was given up
-            earlier = self._arrived.get(news.slot) or SlotResult(news.slot)
-            news.tokens, news.logprobs = [*earlier.tokens, *news.tokens], [*earlier.logprobs, *news.logprobs]
-            self._arrived[news.slot] = news
-        else:
+            self._stop(news)
             return
-        self._news.set()
+        if news.error is not None and not news.caller_at_fault:
+            self._start_probe()
+        if news.slot in self._running and self._running[news.slot][0] is request:  # else the slot was given up
+            earlier = self._arrived.get(news.slot) or SlotResult(news.slot)
+            news.tokens = [*earlier.tokens, *news.tokens]
+            news.logprobs = [*earlier.logprobs, *news.logprobs]
+            self._arrived[news.slot] = news
+            self._news.set()
 
     def release(self, slot: int) -> None:
         self._arrived.pop(slot, None)
@@ -151,20 +202,32 @@ class TrtllmBackend(Backend):
             self._running.pop(slot)[1].cancel()
 
     async def close(self) -> None:
-        thread, self._thread = self._thread, None
-        if thread is None:
+        if (thread := self._thread) is None:
             return
+        self._thread = None
         self._running.clear()
+        if self._probing is not None:
+            self._probing.cancel()
+        has_shut_down = False
         try:
             await thread.call(self._shut_down(), SHUTDOWN_SECONDS)
+            has_shut_down = True
         except asyncio.TimeoutError:
-            logger.error("TensorRT-LLM did not shut down in %g s; its workers may still hold the GPU", SHUTDOWN_SECONDS)
+            logger.error("TensorRT-LLM did not shut down in %g s, so its workers are killed", SHUTDOWN_SECONDS)
         except Exception as error:
-            logger.error("TensorRT-LLM failed to shut down: %s", one_line(error))
-        finally:
+            logger.error("TensorRT-LLM failed to shut down, so its workers are killed: %s", vendor_message(error))
+        finally:  # after a cancellation too
             thread.stop()
+            if not has_shut_down and self._foreign_workers is not None:
+                abandon(mpi_workers() - self._foreign_workers)
 
     async def _shut_down(self) -> None:
         # The executor's shutdown waits for the requests that it still has.
         await cancel_all(asyncio.all_tasks() - {asyncio.current_task()})
         self._route.close()
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    """Return once the event is set, or the time is up."""
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)

@@ -1,8 +1,11 @@
 """A Hugging Face checkpoint, through the vendor's `LLM` API."""
 
 import contextlib
+import logging
 import re
 from collections.abc import AsyncGenerator, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ...sampling import TokenLogprobs
@@ -11,6 +14,8 @@ from ..checkpoint import Fields
 from ..errors import StartupError
 from ..interface import Capability, Limits, LoadConfig
 from .adapters import Adapters
+from .grammar import as_lark
+from .llm_arguments import LlmArguments
 from .options import ENGINE_ONLY, TrtllmOptions
 from .request import Request
 from .route import (
@@ -18,105 +23,153 @@ from .route import (
     Chunk,
     RequestFailedError,
     Route,
-    one_line,
+    first_conflict,
+    leg_tokens,
     precision_of,
+    request_failure,
     route_capabilities,
     served_length,
 )
 
+logger = logging.getLogger(__name__)
+
 _DEFAULT_SEQUENCES = 256
+_DEFAULT_PREFILL_TOKENS = 8192
 _TOKENS_PER_BLOCK = 32  # a chunk of a prompt is a whole number of the vendor's blocks
+# Releases, as `_release` gives them.
+_ADAPTERS_IN_GRAPHS = (1, 3, 0, 2)
 _CPP_SAMPLER_REMOVED = (1, 3, 0, 26)
-_GUIDES = {"json": "json", "regex": "regex", "lark": "grammar"}
 
 
 class CheckpointRoute(Route):
-    has_own_logprobs = True
     logits_per_leg = 16  # the vendor sets aside a row of logits for every token that a request may give
 
     def __init__(self, config: LoadConfig, options: TrtllmOptions, model: Fields) -> None:
         options.refuse(ENGINE_ONLY, "an engine directory")
-        _refuse_settings(config, options)
-        self._config, self._options, self._adapters = config, options, Adapters.of(config, options)
-        has_tokenizer = (config.model / "tokenizer.json").exists()
-        if options.guided_decoding and not has_tokenizer:
-            raise StartupError(f"the trtllm option guided_decoding needs tokenizer.json in {config.model}")
-        self._guided = has_tokenizer and options.guided_decoding is not False
+        self._config = config
+        self._options = options
+        self._adapters = Adapters.of(config, options)
+        self._further = LlmArguments(options.llm_arguments)
         self._llm: Any = None
+        self._refuse_settings()
 
         text = model.section("text_config") if "text_config" in model else model
+        self._model_type = text.get("model_type", str, "")
         dtypes = (part.get(key, str) for part in (model, text) for key in ("dtype", "torch_dtype") if key in part)
         quantized = "quantization_config" in model or (config.model / "hf_quant_config.json").exists()
         length = served_length(config, text.count("max_position_embeddings"))
         sequences = config.max_num_seqs or _DEFAULT_SEQUENCES
-        capabilities = route_capabilities(config, logprobs=config.speculation is None)
+        self.leg_tokens = leg_tokens(config, sequences)
+        self.prefill_tokens = config.max_num_batched_tokens or _DEFAULT_PREFILL_TOKENS
         self.limits = Limits(
             vocab_size=text.count("vocab_size"),
             max_model_len=length,
             max_num_seqs=sequences,
             max_num_batched_tokens=sequences * length,
-            capabilities=capabilities | {Capability.GRAMMAR} if self._guided else capabilities,
-            precision=precision_of(config, next(dtypes, "bfloat16"), quantized=quantized),
+            capabilities=route_capabilities(config, logprobs=config.speculation is None),
+            precision=precision_of(
+                config, next(dtypes, "bfloat16"), quantized=quantized or self._further.quantizes_cache
+            ),
         )
 
+    def _refuse_settings(self) -> None:
+        config = self._config
+        engine_only = {
+            "--attention-window": config.attention_window,  # here the vendor's would only size the cache
+            "--sink-tokens": config.sink_tokens,
+            "--gpu-weights-percent": config.gpu_weights_percent != 1,
+            "--speculative medusa": config.speculation and config.speculation.kind == "medusa",
+        }
+        if flag := first_conflict(engine_only):
+            raise StartupError(f"on the trtllm backend, {flag} needs an engine directory as the model")
+        if config.speculation and self._options.sampler == "trtllm":
+            raise StartupError("--speculative needs the torch sampler; unset the trtllm option sampler")
+        if config.speculation and self._adapters.paths:
+            raise StartupError("the trtllm backend cannot combine --speculative with --lora-modules or lora_dir")
+        if config.speculation:
+            self._further.require("disable_overlap_scheduler", True, "--speculative needs it true")
+        if (config.max_num_batched_tokens or _TOKENS_PER_BLOCK) < _TOKENS_PER_BLOCK:
+            raise StartupError(f"the trtllm backend needs --max-num-batched-tokens of at least {_TOKENS_PER_BLOCK}")
+        if config.expert_parallel and config.tensor_parallel_size == 1:
+            raise StartupError("--enable-expert-parallel needs a --tensor-parallel-size above 1")
+
     def open(self) -> None:
-        lora_config = self._adapters.lora_config() if self._adapters.paths else None
+        config = self._config
+        lora_config = self._adapters.lora_config(self._model_type) if self._adapters.paths else None
+        guided = self._follows_grammars()
+        if guided:
+            self._further.refuse_eviction()
+            self.limits = replace(self.limits, capabilities=self.limits.capabilities | {Capability.GRAMMAR})
 
         from tensorrt_llm import __version__, llmapi
 
-        config, options = self._config, self._options
+        if _release(__version__) < _ADAPTERS_IN_GRAPHS and lora_config:
+            self._further.require("cuda_graph_config", None, f"the graphs of TensorRT-LLM {__version__} drop adapters")
+        cpp_sampler = self._wants_cpp_sampler(llmapi, __version__)
+        self.max_top_k = CPP_MAX_TOP_K if cpp_sampler else None
+        # The C++ sampler gives only the drawn token's, and copies a table of batch by context for that at each step.
+        self.has_own_logprobs = not cpp_sampler
+
         cache = {
             "max_tokens": config.kv_cache_tokens,
-            "max_attention_window": config.attention_window and [config.attention_window],
-            "free_gpu_memory_fraction": options.kv_cache_free_gpu_memory_fraction,
-            "enable_block_reuse": options.kv_cache_enable_block_reuse,
+            "free_gpu_memory_fraction": self._options.kv_cache_free_gpu_memory_fraction,
+            "enable_block_reuse": self._options.kv_cache_enable_block_reuse,
         }
         arguments = {
             "model": str(config.model),
-            "skip_tokenizer_init": not self._guided,
-            "guided_decoding_backend": "llguidance" if self._guided else None,  # the other one does not read Lark
+            "skip_tokenizer_init": not guided,
+            "guided_decoding_backend": "llguidance" if guided else None,  # the other one does not read Lark
             "tensor_parallel_size": config.tensor_parallel_size,
             "pipeline_parallel_size": config.pipeline_parallel_size,
             "moe_expert_parallel_size": config.tensor_parallel_size if config.expert_parallel else None,
             "max_batch_size": self.limits.max_num_seqs,
             "max_seq_len": self.limits.max_model_len,
-            "max_num_tokens": config.max_num_batched_tokens,
+            "max_num_tokens": self.prefill_tokens,
             "enable_chunked_prefill": True,
-            "kv_cache_config": llmapi.KvCacheConfig(**_without_none(cache)),
+            "kv_cache_config": llmapi.KvCacheConfig(**self._further.section("kv_cache_config"), **_without_none(cache)),
             "lora_config": lora_config,
-            **self._speculation(llmapi),
+            "speculative_config": self._speculative_config(llmapi),
+            "sampler_type": "TRTLLMSampler" if cpp_sampler else None,
         }
-        if self._wants_cpp_sampler(__version__):
-            arguments["sampler_type"], self.max_top_k = "TRTLLMSampler", CPP_MAX_TOP_K
-        self._llm = llmapi.LLM(**_without_none(arguments))
+        self._llm = llmapi.LLM(**self._further.keywords() | _without_none(arguments))
 
-    def _wants_cpp_sampler(self, version: str) -> bool:
-        """Where there is a choice, the vendor's default sampler may drop penalties, min_p and seeds."""
-        available = _release(version) < _CPP_SAMPLER_REMOVED
+    def _follows_grammars(self) -> bool:
+        """Whether to turn the vendor's llguidance on. With an unsuitable tokenizer it would fail the load."""
+        if self._options.guided_decoding is False:
+            return False
+        problem = _tokenizer_problem(self._config.model, self.limits.vocab_size)
+        if problem and self._options.guided_decoding:
+            raise StartupError(f"the trtllm option guided_decoding cannot be on: {problem}")
+        if problem:
+            logger.warning("requests may not use structured output: %s", problem)
+        return problem is None
+
+    def _wants_cpp_sampler(self, llmapi: Any, version: str) -> bool:
+        """Whether to use the C++ sampler. Where both exist, the torch one may drop penalties, min_p and seeds."""
+        available = _release(version) < _CPP_SAMPLER_REMOVED and "sampler_type" in llmapi.TorchLlmArgs.model_fields
         if self._options.sampler is None:
             return available and self._config.speculation is None
         if self._options.sampler == "trtllm" and not available:
             raise StartupError(f"TensorRT-LLM {version} has only the torch sampler; unset the trtllm option sampler")
         return self._options.sampler == "trtllm"
 
-    def _speculation(self, llmapi: Any) -> dict[str, Any]:
+    def _speculative_config(self, llmapi: Any) -> Any:
         if (asked := self._config.speculation) is None:
-            return {}
+            return None
         if asked.kind == "ngram":
             # A public pool would let one request's text show in the timing of another's.
-            method = llmapi.NGramDecodingConfig(
+            return llmapi.NGramDecodingConfig(
                 max_draft_len=asked.max_draft, max_matching_ngram_size=3, is_public_pool=False
             )
-        else:
-            method = llmapi.DraftTargetDecodingConfig(
-                max_draft_len=asked.max_draft, speculative_model_dir=str(asked.path)
-            )
-        return {"speculative_config": method, "disable_overlap_scheduler": True}
+        renamed = "speculative_model" in llmapi.DraftTargetDecodingConfig.model_fields  # in 1.3
+        model = {"speculative_model" if renamed else "speculative_model_dir": str(asked.path)}
+        return llmapi.DraftTargetDecodingConfig(max_draft_len=asked.max_draft, **model)
 
     async def run(self, request: Request, *, logits: bool) -> AsyncGenerator[Chunk, None]:
         from tensorrt_llm.llmapi import RequestError
 
-        result, taken = None, 0
+        result = None
+        taken = 0
         try:
             result = self._submit(request, logits)
             async for _ in result:  # the same object each time, holding all that has come so far
@@ -128,7 +181,7 @@ class CheckpointRoute(Route):
             if (reason := result.outputs[0].finish_reason) != "length":
                 raise RequestFailedError(f"TensorRT-LLM ended the request: {reason}")
         except (RequestError, ValueError, TypeError, AssertionError) as error:
-            raise RequestFailedError(f"TensorRT-LLM failed the request: {one_line(error)}") from error
+            raise request_failure(error) from error
         finally:
             if result is not None and not result.finished:
                 with contextlib.suppress(Exception):  # a dead runtime has nothing to abort
@@ -137,7 +190,9 @@ class CheckpointRoute(Route):
     def _submit(self, request: Request, logits: bool) -> Any:
         from tensorrt_llm.llmapi import GuidedDecodingParams, LoRARequest, SamplingParams
 
-        grammar, index = request.grammar, self._adapters.index(request.adapter)
+        guide = None
+        if request.grammar is not None:
+            guide = GuidedDecodingParams(grammar=as_lark(request.grammar, request.stop_ids))
         params = SamplingParams(
             **request.sampling_keywords(),
             max_tokens=request.max_tokens,
@@ -148,10 +203,10 @@ class CheckpointRoute(Route):
             embedding_bias=request.embedding_bias(self.limits.vocab_size),
             logprobs=None if logits or request.logprobs is None else max(request.logprobs, 1),
             return_generation_logits=logits,
-            guided_decoding=GuidedDecodingParams(**{_GUIDES[grammar.kind]: grammar.source}) if grammar else None,
+            guided_decoding=guide,
         )
         adapter = None
-        if index is not None:
+        if (index := self._adapters.index(request.adapter)) is not None:
             adapter = LoRARequest(str(index), index + 1, str(self._adapters.paths[index]), self._adapters.source)
         return self._llm.generate_async(
             request.prompt + request.output,
@@ -166,20 +221,15 @@ class CheckpointRoute(Route):
             self._llm.shutdown()
 
 
-def _refuse_settings(config: LoadConfig, options: TrtllmOptions) -> None:
-    engine_only = {
-        "--sink-tokens": config.sink_tokens,
-        "--gpu-weights-percent": config.gpu_weights_percent != 1,
-        "--speculative medusa": config.speculation and config.speculation.kind == "medusa",
-    }
-    for flag in filter(engine_only.get, engine_only):
-        raise StartupError(f"on the trtllm backend, {flag} needs an engine directory as the model")
-    if config.speculation and options.sampler == "trtllm":
-        raise StartupError("--speculative needs the torch sampler; unset the trtllm option sampler")
-    if (config.max_num_batched_tokens or _TOKENS_PER_BLOCK) < _TOKENS_PER_BLOCK:
-        raise StartupError(f"the trtllm backend needs --max-num-batched-tokens of at least {_TOKENS_PER_BLOCK}")
-    if config.expert_parallel and config.tensor_parallel_size == 1:
-        raise StartupError("--enable-expert-parallel needs a --tensor-parallel-size above 1")
+def _tokenizer_problem(model: Path, vocab_size: int) -> str | None:
+    """Why the vendor's llguidance cannot take this model's tokenizer, if it cannot."""
+    from tokenizers import Tokenizer
+
+    if not (file := model / "tokenizer.json").exists():
+        return f"{file} is missing"
+    if (size := Tokenizer.from_file(str(file)).get_vocab_size()) > vocab_size:
+        return f"TensorRT-LLM cannot guide a model that has fewer tokens ({vocab_size}) than its tokenizer ({size})"
+    return None
 
 
 def _release(version: str) -> tuple[float, ...]:

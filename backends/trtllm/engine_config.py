@@ -21,6 +21,7 @@ class EngineConfig:
     ranks: int
     kv_cache: bool
     lora: bool
+    stored_adapters: list[str]  # folders within the engine's
     medusa: bool
     speculative: bool
 
@@ -34,18 +35,21 @@ def read_engine_config(config: Fields) -> EngineConfig:
     if old:
         model = build = config.section("builder_config")
         plugins = config.section("plugin_config")
-        tensor, pipeline = build.count("tensor_parallel", 1), build.count("pipeline_parallel", 1)
+        tensor = build.count("tensor_parallel", 1)
+        pipeline = build.count("pipeline_parallel", 1)
         quantized = bool(build.get("quant_mode", int, 0))
     else:
-        model, build = config.section("pretrained_config"), config.section("build_config")
+        model = config.section("pretrained_config")
+        build = config.section("build_config")
         plugins = build.section("plugin_config")
-        tensor, pipeline = model.section("mapping").count("tp_size", 1), model.section("mapping").count("pp_size", 1)
+        tensor = model.section("mapping").count("tp_size", 1)
+        pipeline = model.section("mapping").count("pp_size", 1)
         quantized = any(name in model.section("quantization") for name in ("quant_algo", "kv_cache_quant_algo"))
     if "max_seq_len" in build or "max_output_len" not in build:
         length = build.count("max_seq_len")
     else:
         length = build.count("max_input_len") + build.count("max_output_len")
-    mapping, kv_cache = model.section("mapping"), build.get("kv_cache_type", str, "").lower() != "disabled"
+    mapping = model.section("mapping")
     return EngineConfig(
         old_format=old,
         vocab_size=model.count("vocab_size"),
@@ -59,8 +63,9 @@ def read_engine_config(config: Fields) -> EngineConfig:
         pipeline_parallel_size=pipeline,
         expert_parallel=mapping.get("moe_ep_size", int, 1) > 1,
         ranks=tensor * pipeline * mapping.count("cp_size", 1),
-        kv_cache=kv_cache,
+        kv_cache=build.get("kv_cache_type", str, "").lower() != "disabled",
         lora=bool(plugins.get("lora_plugin", str | bool, False)),
+        stored_adapters=build.section("lora_config").get("lora_dir", list[str], []),
         medusa="num_medusa_heads" in model,
         speculative=build.get("max_draft_len", int, 0) > 0,
     )

@@ -19,10 +19,13 @@ from .route import (
     Chunk,
     RequestFailedError,
     Route,
-    one_line,
+    first_conflict,
+    leg_tokens,
     precision_of,
+    request_failure,
     route_capabilities,
     served_length,
+    vendor_message,
 )
 
 logger = logging.getLogger(__name__)
@@ -35,7 +38,9 @@ class EngineRoute(Route):
 
     def __init__(self, config: LoadConfig, options: TrtllmOptions, engine: EngineConfig) -> None:
         options.refuse(CHECKPOINT_ONLY, "a Hugging Face checkpoint")
-        self._config, self._options, self._engine = config, options, engine
+        self._config = config
+        self._options = options
+        self._engine = engine
         self._adapters = Adapters.of(config, options)
         self._refuse_settings()
         self._runner: Any = None
@@ -44,6 +49,7 @@ class EngineRoute(Route):
 
         length = served_length(config, engine.max_seq_len)
         sequences = config.max_num_seqs or engine.max_batch_size
+        self.leg_tokens = leg_tokens(config, sequences)
         self.limits = Limits(
             vocab_size=engine.vocab_size,
             max_model_len=length,
@@ -56,8 +62,11 @@ class EngineRoute(Route):
         )
 
     def _refuse_settings(self) -> None:
-        config, options, engine = self._config, self._options, self._engine
-        tensor, pipeline = engine.tensor_parallel_size, engine.pipeline_parallel_size
+        config = self._config
+        options = self._options
+        engine = self._engine
+        tensor = engine.tensor_parallel_size
+        pipeline = engine.pipeline_parallel_size
         conflicts = {
             f"--max-num-seqs {config.max_num_seqs}: its max_batch_size is {engine.max_batch_size}": (
                 (config.max_num_seqs or 0) > engine.max_batch_size
@@ -76,13 +85,20 @@ class EngineRoute(Route):
             "multi_block_mode: Medusa does not work with it": options.multi_block_mode and engine.medusa,
             "gather_generation_logits: it speculates": options.gather_generation_logits and engine.speculative,
         }
-        for problem in filter(conflicts.get, conflicts):
-            raise StartupError(f"the engine in {config.model} cannot take {problem}")
+        if conflict := first_conflict(conflicts):
+            raise StartupError(f"the engine in {config.model} cannot take {conflict}")
+        if engine.lora and not self._adapters.paths:  # the vendor would fail, or load adapters that nothing applies
+            stored = "".join(f"; it holds {config.model / folder}" for folder in engine.stored_adapters)
+            raise StartupError(
+                f"the engine in {config.model} has the LoRA plugin, so it needs --lora-modules or the option "
+                f"lora_dir{stored}"
+            )
 
     def open(self) -> None:
         import tensorrt_llm
 
-        config, engine = self._config, self._engine
+        config = self._config
+        engine = self._engine
         try:
             from tensorrt_llm.runtime import ModelRunnerCpp
         except ImportError:
@@ -112,7 +128,7 @@ class EngineRoute(Route):
                 raise
             raise StartupError(
                 f"TensorRT-LLM {tensorrt_llm.__version__} cannot load {config.model}, an engine of the old format "
-                f"({one_line(error)}); rebuild it with trtllm-build"
+                f"({vendor_message(error)}); rebuild it with trtllm-build"
             ) from error
         logger.info("loaded %s", engine)
 
@@ -122,7 +138,7 @@ class EngineRoute(Route):
             request_id = session.enqueue_request(self._translate(request, logits))
         except (RuntimeError, ValueError, TypeError) as error:
             self._require_alive()
-            raise RequestFailedError(f"TensorRT-LLM refused the request: {one_line(error)}") from error
+            raise request_failure(error) from error
         inbox: asyncio.Queue[Any] = asyncio.Queue()
         self._inboxes[request_id] = inbox
         if self._dispatcher is None or self._dispatcher.done():
@@ -133,8 +149,7 @@ class EngineRoute(Route):
                 if isinstance(response, Exception):
                     raise response
                 if response.has_error():
-                    problem = response.error_msg.strip().partition("\n")[0]
-                    raise RequestFailedError(f"TensorRT-LLM failed the request: {problem}")
+                    raise request_failure(RuntimeError(response.error_msg))
                 result = response.result
                 if tokens := result.output_token_ids[0]:
                     yield Chunk(tokens, logits=result.generation_logits if logits else None)
@@ -149,7 +164,7 @@ class EngineRoute(Route):
                     session.cancel_request(request_id)
 
     async def _dispatch(self) -> None:
-        """Runs while the executor owes a last response, since it keeps those that nobody collects."""
+        """Hand responses to their requests until each has had its last. The executor keeps any left uncollected."""
         try:
             while self._inboxes:
                 responses = self._runner.session.await_responses(timeout=_POLL)

@@ -1,104 +1,81 @@
-"""One of our requests as a series of the vendor's, called legs.
-
-Most requests are one leg. The vendor's `min_tokens` holds back one end id and no stop id, so here the first leg bars
-them all with a bias and the second goes on from its output. Its own logprobs are taken after bias and penalties, so
-such requests compute theirs from the raw logits, which a route may return only for short legs.
-"""
+"""Runs one of our requests, leg by leg."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ...sampling import NumpyArrays, TokenLogprobs
 from ...sampling.logprobs import LOWEST_LOGPROB
-from .request import SEEDS, Request
-from .route import Chunk, RequestFailedError, Route, UnsupportedRequestError
-
-_BARRED = -1e10
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # with one seed, every leg would draw the same random numbers
-
-
-@dataclass(frozen=True, kw_only=True)
-class Abilities:
-    """What the runtime was seen to do at load."""
-
-    sampling: bool = True
-    bias: bool = True
-    own_logprobs: bool = False  # untouched by temperature, and with the drawn token's among them
-    raw_logits: bool = True
+from .grammar import GrammarGuard
+from .legs import LegPlan
+from .request import Request
+from .route import Abilities, Chunk, ContextFullError, RequestFailedError, Route, UnsupportedRequestError
 
 
-async def generate(route: Route, abilities: Abilities, request: Request) -> AsyncGenerator[Chunk, None]:
-    """Ends with a stop id, at `max_tokens`, or sooner where the vendor's context is full."""
-    edited = bool(request.bias or request.sampling.penalised or request.grammar or _holds_back(request))
-    logits = request.logprobs is not None and (edited or not abilities.own_logprobs)
-    if problem := _unsupported(route, abilities, request, logits):
-        raise UnsupportedRequestError(f"the trtllm backend does not support {problem}")
-    longest = (route.logits_per_leg if logits else None) or route.limits.max_output_len
-    output: list[int] = []
-    while len(output) < request.max_tokens:
-        leg = _next_leg(request, output, longest)
-        async with aclosing(route.run(leg, logits=logits)) as chunks:
-            async for chunk in chunks:
-                tokens = _through_stop(chunk.tokens, request.stop_ids)
-                output += tokens
-                yield Chunk(tokens, _logprobs(chunk, tokens, request.logprobs, route.limits.vocab_size))
-                if tokens[-1] in request.stop_ids:
+class Generation:
+    def __init__(self, route: Route, abilities: Abilities, request: Request) -> None:
+        self._route = route
+        self._request = request
+        self._plan = LegPlan(route, abilities, request)
+        self._output: list[int] = []
+        self._legs = 0
+        self._guard: GrammarGuard | None = None
+
+    async def chunks(self) -> AsyncGenerator[Chunk, None]:
+        """Ends with a stop id, at `max_tokens`, or sooner where the vendor's context is full."""
+        if obstacle := self._plan.obstacle():
+            raise UnsupportedRequestError(f"the trtllm backend does not support {obstacle}")
+        try:
+            while len(self._output) < self._request.max_tokens:
+                leg = self._next_leg()
+                async with aclosing(self._route.run(leg, logits=self._plan.needs_logits)) as chunks:
+                    async for chunk in chunks:
+                        if tokens := self._take(chunk.tokens):
+                            yield Chunk(tokens, self._logprobs(chunk, tokens))
+                            if tokens[-1] in self._request.stop_ids:
+                                return
+                        if self._must_redraw:
+                            break
+                if len(self._output) < len(leg.output) + leg.max_tokens and not self._must_redraw:
                     return
-        if len(output) < len(leg.output) + leg.max_tokens:
-            return
+        except ContextFullError:
+            if not self._output:
+                raise
 
+    @property
+    def _must_redraw(self) -> bool:
+        return self._guard is not None and self._guard.must_redraw
 
-def _holds_back(request: Request) -> bool:
-    return bool(request.min_tokens and request.stop_ids)
+    def _next_leg(self) -> Request:
+        leg = self._plan.leg(self._legs, self._output)
+        self._legs += 1
+        if leg.grammar is None or not self._output:
+            return leg
+        if self._guard is None:
+            assert leg.grammar.compiled is not None
+            self._guard = GrammarGuard(leg.grammar.compiled, leg.stop_ids, self._output)
+        return self._guard.restrict(leg, self._route.limits.vocab_size)
 
+    def _take(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Add the tokens to the output, up to a stop id and as far as the grammar allows. Gives those added."""
+        stops = (index + 1 for index, token in enumerate(tokens) if token in self._request.stop_ids)
+        tokens = tokens[: next(stops, None)]
+        if self._guard is not None:
+            tokens = self._guard.accept(tokens)
+        self._output += tokens
+        return tokens
 
-def _unsupported(route: Route, abilities: Abilities, request: Request, logits: bool) -> str | None:
-    """What `Limits.capabilities` cannot express, and the vendor would drop."""
-    if not (request.sampling.greedy or abilities.sampling):
-        return "sampling with this model; set temperature to 0"
-    if route.max_top_k is not None and request.sampling.top_k > route.max_top_k:
-        return f"a top_k above {route.max_top_k} with this sampler; lower it, or set it to 0"
-    if request.grammar and (logits or request.min_tokens or request.ignore_eos):
-        return "structured output together with logprobs, min_tokens or ignore_eos"
-    if logits and not abilities.raw_logits:
-        return "logprobs together with logit_bias, penalties or min_tokens on this runtime"
-    if _holds_back(request):
-        if not abilities.bias:
-            return "min_tokens on this runtime"
-        longest = route.limits.max_prompt_len or route.limits.max_model_len
-        if request.min_tokens < request.max_tokens and len(request.prompt) + request.min_tokens > longest:
-            return f"a prompt and min_tokens that together exceed the engine's input limit of {longest} tokens"
-    return None
-
-
-def _next_leg(request: Request, output: list[int], longest: int | None) -> Request:
-    end, bias = request.max_tokens, request.bias
-    if _holds_back(request) and len(output) < request.min_tokens:
-        end, bias = request.min_tokens, {**bias, **dict.fromkeys(request.stop_ids, _BARRED)}
-    return replace(
-        request,
-        output=list(output),
-        max_tokens=min(end - len(output), longest or end),
-        bias=bias,
-        sampling=replace(request.sampling, seed=(request.sampling.seed + len(output) * _SEED_STRIDE) % SEEDS),
-    )
-
-
-def _through_stop(tokens: Sequence[int], stop_ids: frozenset[int]) -> Sequence[int]:
-    return tokens[: next((index + 1 for index, token in enumerate(tokens) if token in stop_ids), None)]
-
-
-def _logprobs(chunk: Chunk, tokens: Sequence[int], count: int | None, vocab_size: int) -> Sequence[TokenLogprobs]:
-    if count is None:
-        return ()
-    entries = chunk.logprobs if chunk.logits is None else _from_logits(chunk.logits, tokens, count, vocab_size)
-    if len(entries) < len(tokens):
-        raise RequestFailedError(f"TensorRT-LLM gave logprobs for {len(entries)} of {len(tokens)} tokens")
-    return entries[: len(tokens)]
+    def _logprobs(self, chunk: Chunk, tokens: Sequence[int]) -> Sequence[TokenLogprobs]:
+        if (count := self._request.logprobs) is None:
+            return ()
+        entries = chunk.logprobs
+        if chunk.logits is not None:
+            entries = _from_logits(chunk.logits, tokens, count, self._route.limits.vocab_size)
+        if len(entries) < len(tokens):
+            raise RequestFailedError(f"TensorRT-LLM gave logprobs for {len(entries)} of {len(tokens)} tokens")
+        return entries[: len(tokens)]
 
 
 def _from_logits(logits: Any, tokens: Sequence[int], count: int, vocab_size: int) -> list[TokenLogprobs]:

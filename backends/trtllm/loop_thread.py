@@ -10,8 +10,9 @@ R = TypeVar("R")
 
 
 class LoopThread:
-    """The vendor's results can be awaited only on the loop that asked for them, and any of its calls may block: on a
-    fault, even reading a result shuts the runtime down. So none runs on the server's loop, and the thread is a daemon.
+    """A daemon thread with an event loop, for all calls to the vendor.
+
+    Any of them may block for ever, and a result can be awaited only on the loop that asked for it.
     """
 
     def __init__(self) -> None:
@@ -19,7 +20,7 @@ class LoopThread:
         threading.Thread(target=self._serve, name="slotserve-trtllm", daemon=True).start()
 
     def start(self, work: Coroutine[Any, Any, R]) -> Future[R]:
-        """Cancelling the future cancels the work."""
+        """Run the work on this thread. Cancelling the future cancels it."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def call(self, work: Coroutine[Any, Any, R], seconds: float | None = None) -> R:

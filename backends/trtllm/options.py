@@ -13,7 +13,7 @@ ENGINE_ONLY = (
     "fail_fast_on_attention_window_too_large",
     "gather_generation_logits",
 )
-CHECKPOINT_ONLY = ("sampler", "guided_decoding")
+CHECKPOINT_ONLY = ("sampler", "guided_decoding", "llm_arguments")
 
 
 class TrtllmOptions(BackendOptions, frozen=True, kw_only=True):
@@ -26,6 +26,7 @@ class TrtllmOptions(BackendOptions, frozen=True, kw_only=True):
 
     sampler: Literal["trtllm", "torch"] | None = None
     guided_decoding: bool | None = None
+    llm_arguments: dict[str, Any] | None = None  # further keywords for the vendor's `LLM`
 
     medusa_choices: list[list[int]] | None = None
     multi_block_mode: bool | None = None
@@ -35,8 +36,10 @@ class TrtllmOptions(BackendOptions, frozen=True, kw_only=True):
     gather_generation_logits: bool | None = None
 
     def given(self, *names: str) -> dict[str, Any]:
+        """Those of the named options that are set."""
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def refuse(self, names: tuple[str, ...], needs: str) -> None:
-        for name in self.given(*names):
-            raise StartupError(f"the trtllm option {name} needs {needs} as the model")
+        """Raise `StartupError` if any of the named options is set."""
+        if given := list(self.given(*names)):
+            raise StartupError(f"the trtllm option {given[0]} needs {needs} as the model")

@@ -1,13 +1,14 @@
 """What the vendor's two APIs have in common."""
 
 import logging
+import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...sampling import TokenLogprobs
-from ..errors import StartupError
+from ..errors import StartupError, one_line
 from ..interface import Capability, Limits, LoadConfig
 from ..runtime.sizing import context_length
 from .request import Request
@@ -16,14 +17,33 @@ logger = logging.getLogger(__name__)
 
 CPP_MAX_TOP_K = 1024  # the C++ sampler lowers a larger one to this
 _SHORTEST_CONTEXT = 32  # the checks at load need it
+_LEG_TOKENS = 512
+_SHORTEST_LEG = 32
+_STACK_TRACE = re.compile(r" \d+ 0x[0-9a-f]+ .*")
+_PROMPT_TOO_LONG = re.compile(r"`default_max_tokens`|is greater than `max_seq_len`|exceeds maximum input length")
 
 
 class RequestFailedError(Exception):
-    """One request has failed, and the runtime lives on. The message is for the client."""
+    """One request has failed, which does not tell whether the runtime lives. The message is for the client."""
 
 
 class UnsupportedRequestError(RequestFailedError):
     """The request asks for what this runtime cannot do."""
+
+
+class ContextFullError(UnsupportedRequestError):
+    """The prompt leaves no room in the context, which the vendor shortens where its cache is too small."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    """What the runtime was seen to do at load."""
+
+    sampling: bool = True
+    bias: bool = True
+    penalises_after_temperature: bool = False
+    own_logprobs: bool = False  # untouched by temperature, and with the drawn token's among them
+    raw_logits: bool = True
 
 
 @dataclass(frozen=True)
@@ -34,9 +54,11 @@ class Chunk:
 
 
 class Route(ABC):
-    """The constructor checks the settings. The methods run on the runtime's thread, and may block it."""
+    """One of the vendor's APIs. The constructor checks the settings; the methods may block the runtime's thread."""
 
     limits: Limits  # with every capability that the route can pass on, honoured or not
+    leg_tokens: int  # the length of a leg while the context is short
+    prefill_tokens: int | None = None  # a longer prompt is read in chunks
     max_top_k: int | None = None
     has_own_logprobs = False
     logits_per_leg: int | None = None  # the most tokens for which one request may return logits
@@ -56,6 +78,7 @@ class Route(ABC):
 
 
 def served_length(config: LoadConfig, longest: int) -> int:
+    """The context that is asked for, or else as much of `longest` as --kv-cache-tokens holds."""
     length = context_length(config, longest)
     tokens = config.kv_cache_tokens
     if tokens is not None and tokens < min(length, config.attention_window or length):
@@ -69,6 +92,13 @@ def served_length(config: LoadConfig, longest: int) -> int:
     if length < _SHORTEST_CONTEXT:
         raise StartupError(f"the trtllm backend needs a context of {_SHORTEST_CONTEXT} tokens, and has {length}")
     return length
+
+
+def leg_tokens(config: LoadConfig, sequences: int) -> int:
+    """A leg length at which all sequences fit the cache at once. Half of each one's share is left for its prompt."""
+    if config.kv_cache_tokens is None:
+        return _LEG_TOKENS
+    return min(max(config.kv_cache_tokens // sequences // 2, _SHORTEST_LEG), _LEG_TOKENS)
 
 
 def route_capabilities(config: LoadConfig, *, logprobs: bool) -> frozenset[Capability]:
@@ -86,6 +116,19 @@ def precision_of(config: LoadConfig, dtype: str, *, quantized: bool) -> str:
     return "int8" if quantized or dtype not in ("float32", "float16", "bfloat16") else dtype
 
 
-def one_line(error: BaseException) -> str:
-    """The vendor's C++ errors end in a stack trace."""
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+def first_conflict(conflicts: Mapping[str, object]) -> str | None:
+    """The first key whose value is true."""
+    return next((text for text, holds in conflicts.items() if holds), None)
+
+
+def request_failure(error: BaseException) -> RequestFailedError:
+    """Our error for one that the vendor gave a request."""
+    if _PROMPT_TOO_LONG.search(str(error)):
+        return ContextFullError(f"the prompt exceeds the context that fits this GPU: {vendor_message(error)}")
+    return RequestFailedError(f"TensorRT-LLM failed the request: {vendor_message(error)}")
+
+
+def vendor_message(error: BaseException) -> str:
+    """`one_line` without the C++ stack trace, and with the cause, where the vendor puts a worker's own error."""
+    chain = [error] if error.__cause__ is None else [error, error.__cause__]
+    return ", caused by ".join(f"{type(each).__name__}: {_STACK_TRACE.sub('', one_line(each))}" for each in chain)

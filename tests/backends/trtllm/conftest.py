@@ -8,7 +8,7 @@ import torch
 from tests.backends.trtllm.models import forget_models, save_engine
 from tests.support.checkpoints import save_tiny
 
-VERSIONS = {"1.1": "1.1.0", "1.2": "1.2.1", "1.3": "1.3.0rc29"}
+VERSIONS = {"1.1": "1.1.0", "1.2": "1.2.1", "early 1.3": "1.3.0rc20", "1.3": "1.3.0rc29"}
 
 
 def _forget_library():
@@ -34,6 +34,9 @@ def install(monkeypatch):
         bench.calls_return.set()
         for core in bench.cores:
             core.stop()
+        for worker in bench.workers:
+            worker.kill()
+            worker.wait()
     _forget_library()
     torch.set_num_threads(threads)
 

@@ -40,7 +40,10 @@ def greedy(model, prompt, count, **options):
 def grammar_tokenizer(folder):
     from llguidance import LLTokenizer
 
-    return LLTokenizer(Path(folder, "tokenizer.json").read_text(), eos_token=load_model(folder).config.eos_token_id)
+    config = load_model(folder).config  # the vendor gives the model's size, and one end token
+    return LLTokenizer(
+        Path(folder, "tokenizer.json").read_text(), n_vocab=config.vocab_size, eos_token=config.eos_token_id
+    )
 
 
 def adapter_modules(folder):

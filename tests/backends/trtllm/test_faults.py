@@ -1,12 +1,15 @@
 import asyncio
+import signal
+import subprocess
+import sys
 
 import pytest
 
 from slotserve.backends import BackendError, StartupError
 from slotserve.backends.trtllm import backend as backend_module
-from tests.backends.trtllm.driving import PROMPT, loaded
+from tests.backends.trtllm.driving import PROMPT, loaded, trtllm
 from tests.backends.trtllm.models import greedy, load_model, save_engine
-from tests.support.http import until
+from tests.support.http import serving, until
 
 DOOMED = [40, 41]
 
@@ -37,6 +40,84 @@ async def test_an_executor_that_died_while_idle_stops_it_too(route):
         bench.cores[0].stop()
         with pytest.raises(BackendError, match="shut"):
             await driver.reply()
+
+
+async def test_a_broken_gpu_stops_the_backend_though_it_only_fails_requests(route):
+    bench, model, options = route
+    async with loaded(model, options) as driver:
+        bench.broken = True
+        assert "illegal memory access" in (await driver.reply()).error
+        with pytest.raises(BackendError, match="illegal memory access"):
+            await asyncio.wait_for(driver.backend.failure(), backend_module.PROBE_SECONDS - 1)
+        with pytest.raises(BackendError):
+            await driver.step()
+
+
+@pytest.mark.parametrize(("fault", "named"), [("broken", "illegal memory access"), ("stalled", "no answer")])
+async def test_an_idle_runtime_is_probed(route, monkeypatch, fault, named):
+    bench, model, options = route
+    monkeypatch.setattr(backend_module, "PROBE_SECONDS", 0.01)
+    monkeypatch.setattr(backend_module, "PROBE_PATIENCE", 2000)
+    async with loaded(model, options) as driver:
+        bench.jobs.clear()
+        watching = asyncio.create_task(driver.backend.failure())
+        await until(lambda: len(bench.jobs) > 3)
+        assert not watching.done()
+        monkeypatch.setattr(backend_module, "PROBE_PATIENCE", 20 if fault == "stalled" else 2000)
+        setattr(bench, fault, True)
+        with pytest.raises(BackendError, match=named):
+            await asyncio.wait_for(watching, 20)
+
+
+async def test_a_gpu_that_breaks_while_idle_stops_the_server(install, tiny_model, monkeypatch):
+    bench = install("1.2")
+    monkeypatch.setattr(backend_module, "PROBE_SECONDS", 0.01)
+    monkeypatch.setattr(backend_module, "PROBE_PATIENCE", 2000)
+    async with serving(tiny_model, trtllm()) as api:
+        bench.broken = True
+        await until(lambda: api.server.state.failure)
+        assert "illegal memory access" in api.server.state.failure
+
+
+@pytest.mark.parametrize(
+    "breaks_on",
+    [lambda job: len(job.prompt) > 64, lambda job: job.cancelled, lambda job: job.sampler.bias is not None],
+    ids=["a chunked prompt", "an abort", "a bias"],
+)
+async def test_a_runtime_that_breaks_in_the_checks_fails_the_load(install, small, breaks_on):
+    install("1.2").breaks_on = breaks_on
+    with pytest.raises(StartupError, match="illegal memory access"):
+        async with loaded(small, max_num_batched_tokens=64):
+            pass
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+async def test_workers_are_killed_only_if_the_shutdown_hangs(install, small, monkeypatch, hangs):
+    bench = install("1.2")
+    bench.spawns_worker = True
+    monkeypatch.setattr(backend_module, "SHUTDOWN_SECONDS", 0.1 if hangs else 20)
+    async with loaded(small):
+        bystander = await asyncio.create_subprocess_exec("sleep", "60")
+        if hangs:
+            bench.calls_return.clear()
+    try:
+        assert bench.workers[0].wait(10) == -(signal.SIGKILL if hangs else signal.SIGTERM)
+    finally:
+        bystander.terminate()
+    assert await bystander.wait() == -signal.SIGTERM
+
+
+def test_the_process_exits_though_mpi_would_wait_for_the_abandoned_workers():
+    program = """
+import sys, threading, types
+from slotserve.backends.trtllm.workers import abandon
+sys.modules["mpi4py"] = types.ModuleType("mpi4py")
+threading._register_atexit(threading.Event().wait)
+abandon(set())
+sys.exit("the backend has failed")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (1, "the backend has failed\n")
 
 
 async def test_release_aborts_and_the_slots_next_request_gets_only_its_own_tokens(route, small):

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from slotserve.backends.trtllm import backend as backend_module
 from slotserve.backends.trtllm.engine_config import read_engine_config
 from tests.backends.trtllm.driving import PROMPT, loaded
 from tests.backends.trtllm.models import greedy, load_model, save_adapter, save_engine
+from tests.support.checkpoints import add_text_files, save_tiny
 
 OLD_FORMAT = {
     "builder_config": {
@@ -67,7 +69,7 @@ async def test_settings_reach_the_llm_api(install, small, four_gpus, series):
     options = {"kv_cache_free_gpu_memory_fraction": 0.5, "kv_cache_enable_block_reuse": False}
     sizes = {"max_num_seqs": 3, "max_model_len": 200, "max_num_batched_tokens": 64, "kv_cache_tokens": 900}
     ranks = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "expert_parallel": True}
-    async with loaded(small, options, attention_window=150, dtype="float32", **sizes, **ranks) as driver:
+    async with loaded(small, options, dtype="float32", **sizes, **ranks) as driver:
         limits = driver.limits
         assert len((await driver.reply([7] * 190, max_tokens=10)).tokens) == 10
     assert (limits.max_num_seqs, limits.max_model_len, limits.max_num_batched_tokens) == (3, 200, 600)
@@ -76,7 +78,7 @@ async def test_settings_reach_the_llm_api(install, small, four_gpus, series):
     assert (got.max_batch_size, got.max_seq_len, got.max_num_tokens) == (3, 200, 64)
     assert (got.tensor_parallel_size, got.pipeline_parallel_size, got.moe_expert_parallel_size) == (2, 2, 2)
     cache = got.kv_cache_config
-    assert (cache.max_tokens, cache.max_attention_window) == (900, [150])
+    assert cache.max_tokens == 900
     assert (cache.free_gpu_memory_fraction, cache.enable_block_reuse) == (0.5, False)
 
 
@@ -174,6 +176,8 @@ EITHER = [
     ("options", "config", "named"),
     [
         *EITHER,
+        ({}, {"attention_window": 64}, "--attention-window"),
+        ({"lora_dir": "."}, {"speculation": Speculation("ngram")}, "--speculative with --lora-modules"),
         ({}, {"sink_tokens": 4}, "--sink-tokens"),
         ({}, {"gpu_weights_percent": 0.0}, "--gpu-weights-percent"),
         ({}, {"tensor_parallel_size": 8}, "8 GPUs, and 4 are visible"),
@@ -196,6 +200,7 @@ async def test_a_checkpoint_refuses_by_name(small, four_gpus, options, config, n
         ({}, {"pipeline_parallel_size": 2}, "--pipeline-parallel-size 2: it was built for 1"),
         ({"lora_dir": "."}, {}, "LoRA plugin"),
         ({"sampler": "torch"}, {}, "sampler"),
+        ({"llm_arguments": {"stream_interval": 2}}, {}, "llm_arguments"),
     ],
 )
 async def test_an_engine_refuses_by_name(small, tmp_path, options, config, named):
@@ -209,3 +214,64 @@ async def test_bad_files(install, small, tmp_path):
     assert "rank0.engine" in await refusal(engine)
     adapter = save_adapter(tmp_path / "adapter", small, rank=2, modules=("lm_head",))
     assert "cannot apply base_model.model.lm_head" in await refusal(small, adapters={"a": adapter})
+
+
+@pytest.mark.parametrize("error", ["ImportError('libmpi.so.40')", "RuntimeError('cannot load MPI library')"])
+async def test_a_library_without_mpi_says_what_it_lacks(small, tmp_path, monkeypatch, error):
+    (tmp_path / "tensorrt_llm.py").write_text(f"raise {error}")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "Open MPI" in await refusal(small)
+
+
+async def test_a_workers_own_error_is_reported_without_its_stack_trace(install, small):
+    install("1.2").start_error = MemoryError("CUDA out of memory.\nTried to allocate 2 GiB\n1  0x7f00 frame")
+    assert (await refusal(small)).endswith("MemoryError: CUDA out of memory. Tried to allocate 2 GiB")
+
+
+async def test_a_release_that_lost_its_cpp_sampler_early_gets_the_other(install, small):
+    install("early 1.3")
+    async with loaded(small) as driver:
+        assert Capability.PENALTIES in driver.limits.capabilities
+
+
+async def test_the_cpp_sampler_is_never_asked_for_logprobs(install, small):
+    bench = install("1.2")
+    async with loaded(small) as driver:
+        assert len((await driver.reply(logprobs=1)).logprobs) == 8
+    assert {job.logprobs for job in bench.jobs} == {None}
+
+
+async def test_a_tokenizer_larger_than_the_model_costs_only_structured_output(install, small, real_model, tmp_path):
+    install("1.2")
+    model = shutil.copytree(small, tmp_path / "model")
+    add_text_files(model, real_model)
+    async with loaded(model) as driver:
+        assert Capability.GRAMMAR not in driver.limits.capabilities
+    assert "fewer tokens (203) than its tokenizer" in await refusal(model, {"guided_decoding": True})
+
+
+async def test_a_fused_qkv_adapter_is_applied_and_a_fused_mlp_one_is_refused(install, tmp_path):
+    install("1.2")
+    save_tiny(model := tmp_path / "phi3", "phi3")
+    attention = save_adapter(tmp_path / "attention", model, rank=2, modules=("qkv_proj",))
+    async with loaded(model, adapters={"a": attention}) as driver:
+        assert (await driver.reply(adapter=1)).tokens == greedy(load_model(model, attention), PROMPT, 8)
+    mlp = save_adapter(tmp_path / "mlp", model, rank=2, modules=("gate_up_proj",))
+    assert "gate_up_proj" in await refusal(model, adapters={"a": mlp})
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2"])
+async def test_mlp_adapters_are_refused_where_the_vendor_gets_them_wrong(install, tmp_path, family):
+    install("1.2")
+    save_tiny(model := tmp_path / family, family)
+    adapter = save_adapter(tmp_path / "adapter", model, rank=2, modules=("q_proj", "down_proj"))
+    assert f"down_proj.lora_A.weight to a {family} model" in await refusal(model, adapters={"a": adapter})
+
+
+@pytest.mark.parametrize(("stored", "named"), [([], "needs --lora-modules"), (["lora/0"], "engine/lora/0")])
+async def test_an_engine_with_the_lora_plugin_needs_adapters(install, small, tmp_path, stored, named):
+    install("1.2")
+    engine = save_engine(
+        tmp_path / "engine", small, plugins={"lora_plugin": "float32"}, lora_config={"lora_dir": stored}
+    )
+    assert named in await refusal(engine)

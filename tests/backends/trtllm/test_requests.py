@@ -68,6 +68,16 @@ async def test_a_request_in_many_legs_keeps_its_penalties_and_raw_logprobs(route
     np.testing.assert_allclose([entry.logprob for entry in reply.logprobs], expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("values", [{"temperature": 0.001}, {"temperature": 5, "top_k": 1}])
+async def test_penalties_do_not_depend_on_the_temperature(route, values):
+    _, model, options = route
+    penalised = {"logit_bias": {50: 12, 60: 8}, "frequency_penalty": 1.5, "presence_penalty": 2, "max_tokens": 12}
+    async with loaded(model, options) as driver:
+        expected = (await driver.reply(**penalised)).tokens
+        assert len(set(expected)) > 2
+        assert (await driver.reply(**penalised, **values, seed=1)).tokens == expected
+
+
 async def test_legs_do_not_repeat_their_random_numbers(install, small):
     install("1.2")
     async with loaded(small) as driver:

@@ -17,15 +17,24 @@ jobs = []
 dropped = set()  # parameters to drop, beyond those that the sampler drops anyway
 fail_prompt = None  # a request with this prompt fails after its second token
 die_prompt = None  # this one takes the executor with it
-stalled = False  # nothing is generated
+stalled = False  # nothing is generated, as after a worker is killed
+broken = False  # the GPU has a fault, and every request fails as a bad one would
+breaks_on = None  # a function of a job; the first for which it is true breaks the GPU
+cache_tokens = 10**9  # what the GPU's memory holds
+start_error = None  # what a worker raises as it starts
+spawns_worker = False  # whether a process plays the MPI worker
+workers = []
 calls_return = threading.Event()  # while it is clear, calls into the library block
 calls_return.set()
 
 
+def recorded(name):
+    return {**_RECORD["both"].get(name, {}), **_RECORD.get(SERIES, {}).get(name, {})}
+
+
 def bind(name, args, kwargs):
-    recorded = {**_RECORD["both"].get(name, {}), **_RECORD.get(SERIES, {}).get(name, {})}
     parameters, kind = [], Parameter.POSITIONAL_OR_KEYWORD
-    for key, default in recorded.items():
+    for key, default in recorded(name).items():
         if key == "*":
             kind = Parameter.KEYWORD_ONLY
         else:
@@ -39,6 +48,9 @@ class Record:
     """Takes the arguments recorded under its name, and no others."""
 
     recorded_as = None
+
+    def __init_subclass__(cls):
+        cls.model_fields = recorded(cls.recorded_as or cls.__name__)
 
     def __init__(self, *args, **kwargs):
         vars(self).update(vars(bind(self.recorded_as or type(self).__name__, args, kwargs)))

@@ -26,6 +26,7 @@ class Update:
 @dataclass(eq=False, kw_only=True)
 class Job:
     model: Any
+    decoding_model: Any = None  # where the steps after the first run another
     prompt: list
     max_tokens: int
     sampler: Any
@@ -44,8 +45,10 @@ class Job:
 
 
 class Core:
-    def __init__(self, max_batch_size):
+    def __init__(self, max_batch_size, cache_tokens, window=None):
         self.alive, self.active, self._batch = True, [], max_batch_size
+        self.cache_tokens = min(cache_tokens or bench.cache_tokens, bench.cache_tokens)
+        self._window = window or self.cache_tokens
         self._chunk_sizes = itertools.cycle([1, 3, 2, 1, 1, 4, 2])
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -66,13 +69,22 @@ class Core:
     def _run(self):
         while self.alive:
             time.sleep(0 if self.active and not bench.stalled else 0.001)
-            for job in [] if bench.stalled else self.active[: self._batch]:
+            for job in [] if bench.stalled else self._admitted():
                 if self.alive:
                     self._advance(job)
 
+    def _admitted(self):
+        """GUARANTEED_NO_EVICT: in order, while the cache holds all that each request could come to."""
+        jobs = self.active[: self._batch]
+        reserved = itertools.accumulate(min(len(job.prompt) + job.max_tokens, self._window) for job in jobs)
+        return [job for job, total in zip(jobs, reserved, strict=True) if total <= self.cache_tokens or job.cancelled]
+
     def _advance(self, job):
         update = job.pending
-        if job.cancelled:
+        bench.broken = bench.broken or bool(bench.breaks_on and bench.breaks_on(job))
+        if bench.broken:
+            update.error = "CUDA error: an illegal memory access was encountered"
+        elif job.cancelled:
             update.reason = "cancelled"
         elif len(job.output) == 2 and job.prompt == bench.fail_prompt:
             update.error = "planted failure\n1 0x7f00 stack"
@@ -95,13 +107,17 @@ class Core:
         keyword = "cache" if "cache" in signature(job.model.forward).parameters else "past_key_values"
         with torch.no_grad():
             inputs = torch.tensor([job.output[-1:] or job.prompt])
-            logits = job.model(inputs, use_cache=True, logits_to_keep=1, **{keyword: job.cache}).logits[0, -1]
+            model = (job.output and job.decoding_model) or job.model
+            logits = model(inputs, use_cache=True, logits_to_keep=1, **{keyword: job.cache}).logits[0, -1]
         if job.matcher is not None:
             allowed = torch.frombuffer(bytearray(job.matcher.compute_logit_bias()), dtype=torch.uint8)[: len(logits)]
             logits = logits.masked_fill(allowed == 0, -torch.inf)
         token, logprobs = job.sampler.draw(logits, job.prompt + job.output, len(job.output), job.logprobs)
-        if job.matcher is not None and (job.matcher.is_stopped() or not job.matcher.consume_token(token)):
+        if job.matcher is not None and job.matcher.is_stopped():
             job.matcher = None
+        elif job.matcher is not None and not job.matcher.try_consume_tokens([token]):
+            update.error = f"failed to accept last new token: {token}"
+            return
         if token == job.sampler.end_id:
             update.reason = "end_id"
             return

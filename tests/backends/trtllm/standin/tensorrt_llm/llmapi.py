@@ -1,23 +1,33 @@
 import asyncio
 import json
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from llguidance import LLMatcher
 
-from tests.trtllm_backend.models import adapter_modules, grammar_tokenizer, load_model
+from tests.backends.trtllm.models import adapter_modules, grammar_tokenizer, load_model
 
 from . import bench, sampler
 from .bench import Record, require
-from .core import Core, Job
+from .core import Core, Job, Update
 
 _HF_NAMES = {"attn_q": "q_proj", "attn_k": "k_proj", "attn_v": "v_proj", "attn_dense": "o_proj"}
-_HF_NAMES |= {"mlp_h_to_4h": "gate_proj", "mlp_gate": "up_proj", "mlp_4h_to_h": "down_proj"}
+_HF_NAMES |= {
+    "mlp_h_to_4h": "gate_proj",
+    "mlp_gate": "up_proj",
+    "mlp_4h_to_h": "down_proj",
+    "mlp_gate_up": "gate_up_proj",
+}
 
 
 class RequestError(RuntimeError):
     pass
+
+
+class TorchLlmArgs(Record):
+    recorded_as = "LLM"
 
 
 class SamplingParams(Record):
@@ -45,7 +55,8 @@ class NGramDecodingConfig(Record):
 
 class DraftTargetDecodingConfig(Record):
     def check(self):
-        require(self.max_draft_len > 0 and Path(self.speculative_model_dir).is_dir(), "bad draft model")
+        folder = self.speculative_model_dir if bench.SERIES == "1.2" else self.speculative_model
+        require(self.max_draft_len > 0 and Path(folder).is_dir(), "bad draft model")
 
 
 class LoRARequest(Record):
@@ -104,8 +115,21 @@ class LLM:
         self._sampler = sampler.CPP if cpp else f"torch {bench.SERIES}"
         self._lora = arguments.lora_config and bench.bind("LoraConfig", (), arguments.lora_config)
         require(not self._lora or len(self._lora.lora_dir) <= 1, "Expecting only a single lora dir")
-        load_model(arguments.model)
-        self._core = Core(arguments.max_batch_size or 2048)
+        try:
+            self._start_worker()
+        except Exception as error:
+            raise RuntimeError("Executor worker returned error") from error
+        self._core = Core(arguments.max_batch_size or 2048, arguments.kv_cache_config.max_tokens)
+        self._max_seq_len = min(arguments.max_seq_len, self._core.cache_tokens)  # which only the worker knows
+
+    def _start_worker(self):
+        if bench.start_error:
+            raise bench.start_error
+        load_model(self.args.model)
+        if self.args.guided_decoding_backend == "llguidance":
+            grammar_tokenizer(self.args.model)
+        if bench.spawns_worker:
+            bench.workers.append(subprocess.Popen(["/bin/sleep", "60"], env={"OMPI_COMM_WORLD_RANK": "0"}))
 
     def generate_async(self, *args, **kwargs):
         bench.calls_return.wait()
@@ -120,10 +144,15 @@ class LLM:
         except RuntimeError as error:
             raise RequestError(str(error)) from None
         result = RequestOutput(self)
+        if (room := self._max_seq_len - len(prompt)) <= 0:
+            result.deliver(Update(error=f"`default_max_tokens` ({room}) must be greater than 0"))
+            return result
+        graphs_drop_adapters = bench.SERIES == "1.2" and arguments.cuda_graph_config is not None
         result.job = Job(
             model=load_model(arguments.model, self._adapter(call.lora_request)),
+            decoding_model=load_model(arguments.model) if graphs_drop_adapters else None,
             prompt=prompt,
-            max_tokens=min(params.max_tokens, arguments.max_seq_len - len(prompt)),
+            max_tokens=min(params.max_tokens, room),
             sampler=sampler.Sampler(
                 self._sampler, params, params.embedding_bias, -1 if params.ignore_eos else params.end_id
             ),
@@ -142,7 +171,11 @@ class LLM:
         if request is None or not self._lora:  # without a lora_config, the vendor drops the adapter
             return None
         rank = json.loads(Path(request.lora_path, "adapter_config.json").read_text())["r"]
-        targets = {_HF_NAMES[module] for module in self._lora.lora_target_modules}
+        names = self._lora.trtllm_modules_to_hf_modules or _HF_NAMES
+        require(set(self._lora.lora_target_modules) <= names.keys(), "no module of that name", RequestError)
+        require(all(names[name] == _HF_NAMES[name] for name in names.keys() & _HF_NAMES), "crossed", AssertionError)
+        require(self.args.speculative_config is None, "LoRA fails on draft tokens", RequestError)
+        targets = {names[module] for module in self._lora.lora_target_modules}
         require(rank <= self._lora.max_lora_rank, "the adapter exceeds max_lora_rank", RequestError)
         require(adapter_modules(request.lora_path) <= targets, "a module is not in lora_target_modules", RequestError)
         return request.lora_path
@@ -163,3 +196,5 @@ class LLM:
     def shutdown(self):
         bench.calls_return.wait()
         self._core.stop()
+        for worker in bench.workers:
+            worker.terminate()

@@ -32,8 +32,11 @@ class ModelRunnerCpp:
         runner = cls()
         runner.lora_manager = None
         if build["plugin_config"]["lora_plugin"]:  # without it, the vendor drops lora_dir
-            require(isinstance(arguments.lora_dir, list), "LoRA weights are unspecified", RuntimeError)
-            adapters = {str(uid): path for uid, path in enumerate(arguments.lora_dir)}
+            paths = arguments.lora_dir or [
+                f"{folder}/{path}" for path in build.get("lora_config", {}).get("lora_dir", [])
+            ]
+            require(isinstance(paths, list) and paths, "LoRA weights are unspecified", RuntimeError)
+            adapters = {str(uid): path for uid, path in enumerate(paths)}
             runner.lora_manager = SimpleNamespace(cpp_lora_weights=adapters, cpp_lora_config=adapters)
         runner.session = Executor((folder / "rank0.engine").read_text(), build, arguments)
         return runner

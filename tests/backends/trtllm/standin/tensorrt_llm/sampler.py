@@ -47,10 +47,12 @@ class Sampler:
                 torch.tensor([tokens]), logits[None]
             )[0]
         if config.frequency_penalty or config.presence_penalty:
+            # The C++ kernel subtracts these after it has divided by the temperature, and `draw` divides later.
+            scale = (config.temperature or 1) if self.kind == CPP else 1
             for token, count in Counter(
                 tokens[min(config.prompt_ignore_length or 0, len(tokens) - generated) :]
             ).items():
-                logits[token] -= count * (config.frequency_penalty or 0) + (config.presence_penalty or 0)
+                logits[token] -= scale * (count * (config.frequency_penalty or 0) + (config.presence_penalty or 0))
         if generated < (config.min_tokens or 0) and self.end_id not in (None, -1):
             logits[self.end_id] = -torch.inf  # and no stop word
         return logits

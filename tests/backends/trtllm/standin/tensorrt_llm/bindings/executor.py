@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.trtllm_backend.models import load_model
+from tests.backends.trtllm.models import load_model
 
 from .. import bench, sampler
 from ..bench import Record, require
@@ -36,7 +36,11 @@ class LoraConfig(Record):
 class Executor:
     def __init__(self, weights, build, arguments):
         self._weights, self._build, self._arguments = weights, build, arguments
-        self._core = Core(arguments.max_batch_size or build["max_batch_size"])
+        window = max(arguments.max_attention_window_size or [0])
+        self._core = Core(
+            arguments.max_batch_size or build["max_batch_size"], arguments.max_tokens_in_paged_kv_cache, window
+        )
+        self._max_seq_len = build["max_seq_len"] if window else min(build["max_seq_len"], self._core.cache_tokens)
         self._jobs, self._ids, self._responses = {}, itertools.count(1), queue.SimpleQueue()
         load_model(weights)
 
@@ -53,7 +57,7 @@ class Executor:
         job = self._jobs[request_id] = Job(
             model=load_model(self._weights, request.lora_config and request.lora_config.weights),
             prompt=request.input_token_ids,
-            max_tokens=min(request.max_tokens, self._build["max_seq_len"] - len(request.input_token_ids)),
+            max_tokens=min(request.max_tokens, self._max_seq_len - len(request.input_token_ids)),
             sampler=sampler.Sampler(sampler.CPP, request.sampling_config, request.embedding_bias, request.end_id),
             deliver=lambda update: self._deliver(request_id, update),
             streaming=request.streaming,
@@ -67,9 +71,9 @@ class Executor:
     def _problem(self, request):
         build, plugins = self._build, self._build["plugin_config"]
         packed = plugins["context_fmha"] and plugins["remove_input_padding"]
-        longest = min(build["max_seq_len"] - 1, build["max_num_tokens"]) if packed else build["max_input_len"]
+        longest = min(self._max_seq_len - 1, build["max_num_tokens" if packed else "max_input_len"])
         if len(request.input_token_ids) > longest:
-            return "Prompt length exceeds maximum input length"
+            return f"Prompt length ({len(request.input_token_ids)}) exceeds maximum input length ({longest})."
         if request.sampling_config.beam_width != (self._arguments.max_beam_width or build["max_beam_width"]):
             return "Requested beam width is not equal to the configured one"
         if build["kv_cache_type"] == "DISABLED" and request.max_tokens > 1:
