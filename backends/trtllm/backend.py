@@ -67,7 +67,7 @@ class TrtllmBackend(Backend):
         await asyncio.to_thread(self._choose_route, config)
 
     async def load(self, config: LoadConfig) -> Limits:
-        self._route = self._choose_route(config)
+        self._route = await asyncio.to_thread(self._choose_route, config)
         self._thread = LoopThread()
         try:
             await self._thread.call(self._open())

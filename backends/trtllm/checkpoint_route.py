@@ -4,14 +4,13 @@ import contextlib
 import logging
 import re
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...sampling import TokenLogprobs
 from ...sampling.logprobs import LOWEST_LOGPROB
 from ..checkpoint import Fields
-from ..errors import StartupError
+from ..errors import StartupError, one_line
 from ..interface import Capability, Limits, LoadConfig
 from .adapters import Adapters
 from .grammar import as_lark
@@ -51,6 +50,7 @@ class CheckpointRoute(Route):
         self._adapters = Adapters.of(config, options)
         self._further = LlmArguments(options.llm_arguments)
         self._llm: Any = None
+        self._why_unguided: str | None = None
         self._refuse_settings()
 
         text = model.section("text_config") if "text_config" in model else model
@@ -61,12 +61,17 @@ class CheckpointRoute(Route):
         sequences = config.max_num_seqs or _DEFAULT_SEQUENCES
         self.leg_tokens = leg_tokens(config, sequences)
         self.prefill_tokens = config.max_num_batched_tokens or _DEFAULT_PREFILL_TOKENS
+        vocab_size = text.count("vocab_size")
+        capabilities = route_capabilities(config, logprobs=config.speculation is None)
+        if self._follows_grammars(vocab_size):
+            self._further.refuse_eviction()
+            capabilities |= {Capability.GRAMMAR}
         self.limits = Limits(
-            vocab_size=text.count("vocab_size"),
+            vocab_size=vocab_size,
             max_model_len=length,
             max_num_seqs=sequences,
             max_num_batched_tokens=sequences * length,
-            capabilities=route_capabilities(config, logprobs=config.speculation is None),
+            capabilities=capabilities,
             precision=precision_of(
                 config, next(dtypes, "bfloat16"), quantized=quantized or self._further.quantizes_cache
             ),
@@ -96,10 +101,9 @@ class CheckpointRoute(Route):
     def open(self) -> None:
         config = self._config
         lora_config = self._adapters.lora_config(self._model_type) if self._adapters.paths else None
-        guided = self._follows_grammars()
-        if guided:
-            self._further.refuse_eviction()
-            self.limits = replace(self.limits, capabilities=self.limits.capabilities | {Capability.GRAMMAR})
+        guided = Capability.GRAMMAR in self.limits.capabilities
+        if self._why_unguided:
+            logger.warning("requests may not use structured output: %s", self._why_unguided)
 
         from tensorrt_llm import __version__, llmapi
 
@@ -133,15 +137,14 @@ class CheckpointRoute(Route):
         }
         self._llm = llmapi.LLM(**self._further.keywords() | _without_none(arguments))
 
-    def _follows_grammars(self) -> bool:
+    def _follows_grammars(self, vocab_size: int) -> bool:
         """Whether to turn the vendor's llguidance on. With an unsuitable tokenizer it would fail the load."""
         if self._options.guided_decoding is False:
             return False
-        problem = _tokenizer_problem(self._config.model, self.limits.vocab_size)
+        problem = _tokenizer_problem(self._config.model, vocab_size)
         if problem and self._options.guided_decoding:
             raise StartupError(f"the trtllm option guided_decoding cannot be on: {problem}")
-        if problem:
-            logger.warning("requests may not use structured output: %s", problem)
+        self._why_unguided = problem
         return problem is None
 
     def _wants_cpp_sampler(self, llmapi: Any, version: str) -> bool:
@@ -225,9 +228,12 @@ def _tokenizer_problem(model: Path, vocab_size: int) -> str | None:
     """Why the vendor's llguidance cannot take this model's tokenizer, if it cannot."""
     from tokenizers import Tokenizer
 
-    if not (file := model / "tokenizer.json").exists():
-        return f"{file} is missing"
-    if (size := Tokenizer.from_file(str(file)).get_vocab_size()) > vocab_size:
+    file = model / "tokenizer.json"
+    try:
+        size = Tokenizer.from_file(str(file)).get_vocab_size()
+    except Exception as error:  # the library raises nothing narrower
+        return f"{file}: {one_line(error)}"
+    if size > vocab_size:
         return f"TensorRT-LLM cannot guide a model that has fewer tokens ({vocab_size}) than its tokenizer ({size})"
     return None
 

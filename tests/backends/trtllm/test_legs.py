@@ -14,8 +14,9 @@ from slotserve.backends.trtllm.grammar import GrammarGuard, as_lark
 from slotserve.backends.trtllm.request import Request
 from slotserve.sampling import Grammar
 from slotserve.server.text.grammar_trial import compile_grammar
-from tests.backends.trtllm.driving import PROMPT, loaded
+from tests.backends.trtllm.driving import PROMPT, loaded, trtllm
 from tests.backends.trtllm.models import grammar_tokenizer, greedy, load_model, save_engine
+from tests.support.http import CHAT, serving
 
 DIGITS = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 6, "maxItems": 8}
 
@@ -97,6 +98,31 @@ async def test_a_grammar_gives_the_same_tokens_in_legs_as_in_one_request(install
         sampled = await driver.reply(grammar=compiled(tiny_model, "json", schema), temperature=1, seed=1, **values)
         assert sampled.tokens[-1] == 2
         jsonschema.validate(json.loads(decode(sampled.tokens[:-1])), DIGITS)
+
+
+async def test_a_chat_without_a_limit_makes_its_tool_call_in_legs(install, tiny_model, short_legs, tmp_path):
+    bench = install("1.2")
+    value = "one {two} three / four five six seven eight nine ten"
+    parameters = {"type": "object", "properties": {"a": {"const": value}}, "required": ["a"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters | {"additionalProperties": False}}}
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{{ messages[0].content }}{% if tools %}{{ tools[0].function.description }}<tool_call>{% endif %}"
+    )
+    async with serving(tiny_model, trtllm(), chat_template=template) as api:
+        bench.jobs.clear()
+        reply = await api.post(
+            CHAT,
+            messages=[{"role": "user", "content": "Hi"}],
+            tools=[tool],
+            tool_choice="required",
+            parallel_tool_calls=False,
+            max_tokens=None,
+            seed=1,
+        )
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"a": value}
+    assert len(bench.jobs) > 2
 
 
 async def test_a_runtime_that_drops_the_mask_fails_the_request(install, tiny_model, short_legs):
