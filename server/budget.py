@@ -6,9 +6,10 @@ from contextlib import contextmanager
 
 
 class Budget:
-    """Room goes to the newest claim that fits, so that nobody waits for a whole backlog of stalled clients.
+    """A number of bytes that requests claim shares of, waiting when too few are left.
 
-    A claim that is larger than the budget is met when it is the only one.
+    Room goes to the newest claim that fits, so that nobody waits for a whole backlog of stalled clients. A claim that
+    is larger than the budget is met when it is the only one.
     """
 
     def __init__(self, limit: int) -> None:
@@ -29,6 +30,7 @@ class Budget:
             self.shrink(claim, 0)
 
     def shrink(self, claim: "Claim", size: int) -> None:
+        """Reduce a granted claim to `size`, and offer what that frees to those that wait."""
         if claim.granted.is_set():
             self.used -= claim.size - size
             claim.size = size
@@ -37,7 +39,7 @@ class Budget:
                     del self.waiting[waiter]
 
     def _grant(self, claim: "Claim") -> bool:
-        if not (self.used and claim.size and self.used + claim.size > self.limit):
+        if self.used == 0 or claim.size == 0 or self.used + claim.size <= self.limit:
             self.used += claim.size
             claim.granted.set()
         return claim.granted.is_set()

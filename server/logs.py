@@ -40,7 +40,7 @@ class BackgroundHandler(logging.Handler):
         self._lines.put(line)
 
     def flush(self) -> None:
-        """Waits for what is unwritten, but not for ever."""
+        """Wait for the unwritten lines, for two seconds at most."""
         if not self._is_stuck:
             self._lines.put(written := threading.Event())
             self._is_stuck = not written.wait(_FLUSH_SECONDS)

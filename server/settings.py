@@ -165,7 +165,8 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[LoadSettings]) -> None
         "Each flag also reads SLOTSERVE_<FLAG>, such as SLOTSERVE_MAX_MODEL_LEN; MODEL reads SLOTSERVE_MODEL."
     )
     for setting in fields(kind):
-        flag, default = f"--{setting.name.replace('_', '-')}", setting.default
+        flag = f"--{setting.name.replace('_', '-')}"
+        default = setting.default
         description = setting.metadata["help"] + (f" (default: {default})" if default else "")
         if setting.name == "model":
             parser.add_argument("model", nargs="?", metavar="MODEL", help=setting.metadata["help"])
@@ -185,7 +186,8 @@ def read_settings(kind: type[S], flags: argparse.Namespace, environment: Mapping
     """Build settings from flags, which win, and non-empty variables. Raises `argparse.ArgumentTypeError`."""
     values = {}
     for setting in fields(kind):
-        variable, parse = f"SLOTSERVE_{setting.name.upper()}", setting.metadata["parse"]
+        variable = f"SLOTSERVE_{setting.name.upper()}"
+        parse = setting.metadata["parse"]
         if (given := getattr(flags, setting.name)) is not None:
             values[setting.name] = given
         elif text := environment.get(variable, "").strip():

@@ -16,6 +16,7 @@ OPEN_PATHS = PROBE_PATHS | {"/", "/openapi.json"}  # they need no key, and are n
 
 @web.middleware
 async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Check the Host header, answer preflights, and require an API key or else refuse cross-site writes."""
     settings = request.app[STATE].settings
     if settings.allowed_hosts and request.path not in PROBE_PATHS and not _has_allowed_host(request):
         raise ApiError(403, "the Host header names none of the server's --allowed-hosts", code="host_not_allowed")
@@ -32,11 +33,15 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 def allowed_origin(request: web.Request) -> str | None:
-    allowed, origin = request.app[STATE].settings.allowed_origins, request.headers.get("Origin")
-    return origin if origin in allowed else "*" if origin and "*" in allowed else None
+    allowed = request.app[STATE].settings.allowed_origins
+    origin = request.headers.get("Origin")
+    if origin in allowed:
+        return origin
+    return "*" if origin and "*" in allowed else None
 
 
 def _key_index(request: web.Request) -> int:
+    """Which of the server's API keys the request carries. Raises a 401 for none."""
     scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
     offered = {bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")}
     keys = request.app[STATE].settings.api_key
@@ -53,7 +58,10 @@ def _same(key: str, offered: str) -> bool:
 
 
 def _is_cross_site(request: web.Request) -> bool:
-    """Any page can make a browser POST plain text anywhere, with no preflight. Other clients send neither header."""
+    """Whether a browser says that a page from another site sent the request. Other clients send neither header.
+
+    It matters because any page can make a browser POST plain text anywhere, with no preflight.
+    """
     headers = request.headers
     if (site := headers.get("Sec-Fetch-Site")) is not None:
         return site not in ("same-origin", "none")
@@ -68,7 +76,7 @@ def _is_cross_site(request: web.Request) -> bool:
 
 
 def _has_allowed_host(request: web.Request) -> bool:
-    """A name is allowed with any port, unless it is listed with one."""
+    """Whether the Host header is among --allowed-hosts. A name matches any port, unless it is listed with one."""
     host = request.headers.get("Host", "").lower()
     try:
         name = urlsplit(f"//{host}").hostname

@@ -28,7 +28,8 @@ class UnloadAdapterBody(msgspec.Struct):
 
 async def load_adapter(http: web.Request) -> web.Response:
     """Load a LoRA adapter from inside --lora-dir."""
-    model, body = _adaptable_model(http), await read_body(http, LoadAdapterBody)
+    model = _adaptable_model(http)
+    body = await read_body(http, LoadAdapterBody)
     if body.lora_name == model.name:
         raise InvalidParameterError("lora_name", "lora_name is the base model's name")
     # Shielded, so that a client who leaves cannot stop it halfway.
@@ -38,7 +39,8 @@ async def load_adapter(http: web.Request) -> web.Response:
 
 async def unload_adapter(http: web.Request) -> web.Response:
     """Unload a LoRA adapter. Requests that are using it finish with it."""
-    model, body = _adaptable_model(http), await read_body(http, UnloadAdapterBody)
+    model = _adaptable_model(http)
+    body = await read_body(http, UnloadAdapterBody)
     if body.lora_name not in model.adapters.by_name:
         raise ApiError(404, f"no adapter is called {body.lora_name!r}", param="lora_name", code="model_not_found")
     await asyncio.shield(model.adapters.unload(body.lora_name))

@@ -120,7 +120,8 @@ class MessagesBody(msgspec.Struct, kw_only=True):
     field_names: ClassVar[dict[str, str]] = {"stop": "stop_sequences"}
 
     def to_request(self) -> Request:
-        choice, config = self.tool_choice or ToolChoice(), self.output_config or OutputConfig()
+        choice = self.tool_choice or ToolChoice()
+        config = self.output_config or OutputConfig()
         tools = [
             Tool(tool.name, tool.description or "", tool.input_schema, bool(tool.strict)) for tool in self.tools or ()
         ]
@@ -203,7 +204,10 @@ def error_body(error: ApiError) -> dict[str, Any]:
 
 
 async def _events(model: Model, admitted: Admitted, head: dict[str, Any]) -> AsyncGenerator[bytes, None]:
-    started, index, kind = False, -1, ""
+    """The reply as Anthropic's events. Each run of text or reasoning, and each call, is a content block."""
+    started = False
+    index = -1  # of the open content block
+    kind = ""  # of its pieces; empty before the first
     async with generate(model, admitted) as reply:
         async for (delta,) in reply:
             events: list[dict[str, Any]] = []
@@ -219,13 +223,16 @@ async def _events(model: Model, admitted: Admitted, head: dict[str, Any]) -> Asy
                 events.append({"type": "message_start", "message": message})
             for piece in delta.pieces:
                 if piece.kind == "call" or piece.kind not in (kind, "arguments"):
-                    events += [{"type": "content_block_stop", "index": index}] if kind else []
-                    index, kind = index + 1, piece.kind
+                    if kind:
+                        events.append({"type": "content_block_stop", "index": index})
+                    index = index + 1
+                    kind = piece.kind
                     events.append({"type": "content_block_start", "index": index, "content_block": _block(piece, "")})
                 if piece.kind != "call":
                     events.append({"type": "content_block_delta", "index": index, "delta": _block_delta(piece)})
             if delta.finish_reason:
-                events += [{"type": "content_block_stop", "index": index}] if kind else []
+                if kind:
+                    events.append({"type": "content_block_stop", "index": index})
                 events.append({"type": "message_delta", "delta": _ending(delta), "usage": _usage(reply.usage)})
                 events.append({"type": "message_stop"})
             yield b"".join(map(sse.named_event, events))
@@ -253,7 +260,7 @@ def _ending(delta: Delta) -> dict[str, Any]:
 
 
 def _usage(usage: Usage) -> dict[str, int]:
-    """Here `input_tokens` leaves out those that came from the cache."""
+    """Usage in Anthropic's terms, where `input_tokens` leaves out those that came from the cache."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

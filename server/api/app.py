@@ -68,6 +68,8 @@ def create_app(state: State) -> web.Application:
 
 
 def _handler(route: Route) -> Handler:
+    """Wrap a route, so that the memory claimed for its body is given back before its `Answer` is awaited."""
+
     async def handle(http: web.Request) -> web.StreamResponse:
         with EXCHANGE.get().body_scope:
             answer = await route.handler(http)
@@ -77,7 +79,7 @@ def _handler(route: Route) -> Handler:
 
 
 async def _unknown(http: web.Request) -> web.Response:
-    """In place of aiohttp's own 404 and 405, which would not use `_expect`."""
+    """Answer 404 or 405. aiohttp's own handlers for those would not use `_expect`."""
     for resource in http.app.router.resources():
         if resource.name != "unknown" and (methods := (await resource.resolve(http))[1]):
             raise web.HTTPMethodNotAllowed(http.method, methods)
@@ -85,7 +87,7 @@ async def _unknown(http: web.Request) -> web.Response:
 
 
 async def _expect(http: web.Request) -> web.Response | None:
-    """aiohttp's own handler quotes the header, and fails if that is not UTF-8."""
+    """Answer an Expect header. aiohttp's own handler quotes the header, and fails if that is not UTF-8."""
     if http.version < HttpVersion11:
         return None
     if http.headers["Expect"].lower() != "100-continue":

@@ -39,7 +39,8 @@ def logprob_entries(tokenizer: Tokenizer, scored: Iterable[ScoredToken]) -> Lazy
 
 class _Writer:
     def __init__(self, tokenizer: Tokenizer, body: ChatBody) -> None:
-        self._tokenizer, self._with_logprobs = tokenizer, body.logprobs
+        self._tokenizer = tokenizer
+        self._with_logprobs = body.logprobs
         self._named = isinstance(body.tool_choice, NamedChoice)
         self._calls: dict[int, int] = {}  # for each choice that has begun, how many calls it has made
 

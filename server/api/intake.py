@@ -41,7 +41,7 @@ class _Upload:
 
 
 class Intake:
-    """Long bodies have budgets apart from medium ones, which are done with far sooner."""
+    """The memory budgets for bodies. Long bodies have their own, apart from medium ones, which are done far sooner."""
 
     def __init__(self, max_body_bytes: int, timeout: float) -> None:
         self._max_body_bytes = max_body_bytes
@@ -88,7 +88,10 @@ class Intake:
             raise _no_room()
 
     async def _read(self, request: web.Request, upload: _Upload, budget: Budget, size: int) -> None:
-        """Room for all of a body is claimed at once, since bodies that each had a part could wait for each other."""
+        """Read and inflate a body, pausing for room once it is long enough to count.
+
+        Room for all of it is claimed at once, since bodies that each had a part could wait for each other.
+        """
         inflater = _Inflater(request.headers.get("Content-Encoding", "").lower())
         try:
             while chunk := await request.content.readany():
@@ -107,7 +110,7 @@ class Intake:
             raise InvalidParameterError(None, "the body is not encoded as its headers say") from None
 
     async def _supervise(self, reading: "asyncio.Task[None]", upload: _Upload, budget: Budget) -> None:
-        """Wait for a body, unless it takes too long, or dawdles in room that others want."""
+        """Wait for a body. Give up if it takes too long, or arrives slowly while others wait for its room."""
         deadline = time.monotonic() + self._timeout
         while not reading.done():
             if (left := deadline - time.monotonic()) <= 0:
@@ -128,7 +131,7 @@ class Intake:
 
 
 class _Inflater:
-    """aiohttp's own would run before the API key is checked, and go on after a refusal."""
+    """Decompresses a body. aiohttp's own would run before the API key is checked, and go on after a refusal."""
 
     def __init__(self, encoding: str) -> None:
         if encoding in ("br", "zstd"):

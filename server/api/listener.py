@@ -25,7 +25,8 @@ _protocol_logger = logging.getLogger(f"{__name__}.protocol")
 
 async def listen(state: State, stack: AsyncExitStack) -> str:
     """Serve until `stack` closes. Gives the server's URL."""
-    host, port = state.settings.host, state.settings.port
+    host = state.settings.host
+    port = state.settings.port
     runner = web.AppRunner(
         create_app(state),
         handler_cancellation=True,
@@ -68,11 +69,13 @@ class _Acceptor:
 
 
 def _without_client_text(record: logging.LogRecord) -> bool:
-    """aiohttp's errors quote the bytes that it could not parse, which may be a key or a prompt."""
+    """Rewrite aiohttp's parse errors, which quote bytes that may be a key or a prompt."""
     error = record.exc_info[1] if record.exc_info else None
     if isinstance(error, HttpProcessingError | web.RequestPayloadError):
-        record.msg, record.args = "a request was not valid HTTP: %s", (type(error).__name__,)
-        record.levelno, record.levelname = logging.WARNING, "WARNING"
+        record.msg = "a request was not valid HTTP: %s"
+        record.args = (type(error).__name__,)
+        record.levelno = logging.WARNING
+        record.levelname = "WARNING"
         record.exc_info = None
     return True
 

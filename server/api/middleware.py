@@ -20,12 +20,14 @@ logger = logging.getLogger(__name__)
 
 @web.middleware
 async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Give a request its id, and count and log it once its response has been sent."""
     offered = request.headers.get("X-Request-Id", "")
     exchange = Exchange(offered if re.fullmatch(r"[\w.:-]{1,128}", offered, re.ASCII) else secrets.token_hex(12))
     EXCHANGE.set(exchange)
     if request.path in OPEN_PATHS:
         return await handler(request)
-    state, start = request.app[STATE], time.monotonic()
+    state = request.app[STATE]
+    start = time.monotonic()
     status = 499  # the client left
     state.open_requests += 1
     try:
@@ -70,7 +72,7 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
 
 
 async def _send(request: web.Request, response: web.StreamResponse) -> None:
-    """Sent here, and not by aiohttp afterwards, so that a client who never reads cannot hold the reply for ever."""
+    """Send the response within the client timeout. aiohttp would wait for ever on a client that never reads."""
     transport = request.transport
     if transport is None or transport.is_closing():
         return
@@ -86,7 +88,7 @@ async def _send(request: web.Request, response: web.StreamResponse) -> None:
 
 
 def _forget_frames(error: BaseException | None) -> None:
-    """A traceback holds the body, often in a cycle, and big strings do nothing to wake the collector."""
+    """Drop an error's tracebacks. They hold the body, often in a cycle that the collector would not visit soon."""
     while error is not None:
         error.__traceback__ = None
         error = error.__context__

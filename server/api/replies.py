@@ -28,7 +28,8 @@ class LazyArray:
         return map(self._convert, self._items)
 
     def pieces(self) -> Iterator[bytes]:
-        items, opener = iter(self), b"["
+        items = iter(self)
+        opener = b"["
         while run := list(islice(items, self._at_once)):
             yield opener
             yield from _filled(*_skeleton(run, trim=1))
@@ -46,12 +47,12 @@ def pieces_of(value: Any) -> Iterator[bytes]:
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
-    """For a body that is known to be short."""
+    """Encode a body that is known to be short, all at once."""
     return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
 
 
 async def long_json_response(http: web.Request, body: Any) -> web.StreamResponse:
-    """For a body that grows with the request, and may hold lazy arrays."""
+    """Send a body that grows with the request, and may hold lazy arrays, a chunk at a time."""
     async with aclosing(paced(pieces_of(body))) as chunks:
         first = await anext(chunks)
         if len(first) < CHUNK_BYTES:
@@ -66,7 +67,7 @@ async def long_json_response(http: web.Request, body: Any) -> web.StreamResponse
 
 
 async def paced(pieces: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
-    """The pieces in chunks, of which only the last is short."""
+    """Join pieces into chunks, of which only the last is short, letting other tasks run in between."""
     chunk: list[bytes] = []
     size = 0
     for piece in pieces:
@@ -74,7 +75,8 @@ async def paced(pieces: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
         size += len(piece)
         if size >= CHUNK_BYTES:
             yield b"".join(chunk)
-            chunk, size = [], 0
+            chunk = []
+            size = 0
         if len(chunk) % _PIECES_PER_TURN == 0:
             await asyncio.sleep(0)
     yield b"".join(chunk)
@@ -93,6 +95,7 @@ def _skeleton(value: Any, trim: int = 0) -> tuple[list[bytes], list[LazyArray]]:
 
 
 def _filled(parts: list[bytes], arrays: list[LazyArray]) -> Iterator[bytes]:
+    """The parts of a skeleton, with each lazy array's JSON in the gap that was left for it."""
     for part, array in zip(parts, arrays, strict=False):
         yield part
         yield from array.pieces()
@@ -103,7 +106,8 @@ class StallGuard:
     """Drops a client that leaves one write unread for too long. One timer serves the whole stream."""
 
     def __init__(self, request: web.Request) -> None:
-        self._request, self._patience = request, request.app[STATE].settings.client_timeout
+        self._request = request
+        self._timeout = request.app[STATE].settings.client_timeout
         self._loop = asyncio.get_running_loop()
         self._writing_since: float | None = None
 
@@ -121,7 +125,7 @@ class StallGuard:
 
     def _check(self) -> None:
         waited = 0 if self._writing_since is None else self._loop.time() - self._writing_since
-        if waited < self._patience:
-            self._timer = self._loop.call_later(max(self._patience - waited, 0.01), self._check)
+        if waited < self._timeout:
+            self._timer = self._loop.call_later(max(self._timeout - waited, 0.01), self._check)
         elif self._request.transport is not None:
             self._request.transport.abort()

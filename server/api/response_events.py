@@ -84,7 +84,8 @@ class ResponseBuilder:
             self._emit_for_item("response.content_part.added", part=part)
 
     def _extend_item(self, piece: Piece) -> None:
-        shown, self._unshown = self._unshown, Packed()
+        shown = self._unshown
+        self._unshown = Packed()
         self._texts.append(piece.text)
         if piece.kind == "arguments":
             self._emit_for_item("response.function_call_arguments.delta", delta=piece.text)
@@ -132,7 +133,8 @@ class ResponseBuilder:
         self._sequence_number += 1
 
     def _take_events(self) -> Iterator[bytes]:
-        events, self._events = chain.from_iterable(self._events), []
+        events = chain.from_iterable(self._events)
+        self._events = []
         return events
 
 

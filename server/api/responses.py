@@ -36,7 +36,7 @@ class Item(msgspec.Struct):
         return self.role == "assistant" if self.type in ("message", None) else self.type != "function_call_output"
 
     def for_template(self) -> dict[str, Any]:
-        """Of an item that is not the assistant's."""
+        """The template's message for an item that is not the assistant's."""
         if self.type == "function_call_output":
             return {"role": "tool", "tool_call_id": self.call_id or "", "content": text_of(self.output, "input")}
         return {"role": self.role or "user", "content": text_of(self.content, "input")}
@@ -136,7 +136,7 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
         return {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in settings.items()}
 
     def _messages(self) -> list[dict[str, Any]]:
-        """An assistant's turn comes as several items, and a template wants one message."""
+        """The input as a template's messages. The several items of an assistant's turn become one."""
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         items = [Item(content=self.input)] if isinstance(self.input, str) else self.input
         for is_assistants, group in groupby(items, key=lambda item: item.is_assistants):

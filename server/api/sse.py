@@ -27,7 +27,7 @@ def named_event(payload: dict[str, Any]) -> bytes:
 
 
 def long_named_event(payload: dict[str, Any]) -> Iterable[bytes]:
-    """In pieces, for an event that repeats a whole reply."""
+    """A named event in pieces, for one that repeats a whole reply."""
     return chain([b"event: %b\ndata: " % payload["type"].encode()], pieces_of(payload), [b"\n\n"])
 
 
@@ -40,7 +40,7 @@ async def respond(
     events: AsyncGenerator[bytes, None],
     error_event: Callable[[ApiError], Iterable[bytes]] = _error_event,
 ) -> web.StreamResponse:
-    """Nothing is sent until the first events exist, so a failure before then still gets its status."""
+    """Stream events. Nothing is sent until the first exist, so a failure before then still gets its status."""
     async with aclosing(events):
         first = await anext(events)
         response = web.StreamResponse(headers=_HEADERS)

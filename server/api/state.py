@@ -51,7 +51,8 @@ class Exchange:
     outcome: str = ""  # for its line in the log
 
 
-# What a route gives once it is done with its body. It is awaited after the route's frame, and so the body, has gone.
+# The sending of a reply, which a route returns unawaited. So the route's variables, and with them the body, are freed
+# before generation begins.
 Answer = Awaitable[web.StreamResponse]
 
 STATE = web.AppKey("state", State)
@@ -99,7 +100,8 @@ async def generate(model: Model, admitted: Admitted) -> AsyncIterator[Reply]:
         try:
             yield reply
         finally:
-            usage, finish = reply.usage, ",".join(sorted(set(reply.finish_reasons))) or "abort"
+            usage = reply.usage
+            finish = ",".join(sorted(set(reply.finish_reasons))) or "abort"
             exchange.outcome = (
                 f" prompt={usage.prompt_tokens} cached={usage.cached_tokens} output={usage.completion_tokens}"
                 f" finish={finish}"

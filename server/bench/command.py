@@ -1,3 +1,5 @@
+"""The flags of `slotserve bench`, and its table."""
+
 import argparse
 import asyncio
 import json

@@ -149,5 +149,5 @@ def _summary(replies: Sequence[_Reply], seconds: float) -> dict[str, Any]:
 
 
 def _percentile_ms(seconds: Sequence[float], percent: int) -> float | None:
-    """By nearest rank, so the 99th percentile of fewer than 100 samples is their maximum."""
+    """A percentile by nearest rank, so the 99th of fewer than 100 samples is their maximum."""
     return round(1000 * sorted(seconds)[math.ceil(percent * len(seconds) / 100) - 1], 2) if seconds else None

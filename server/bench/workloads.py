@@ -68,7 +68,8 @@ def make_prompts(workload: Workload, seed: int) -> list[Messages]:
         lap, index = divmod(i, len(openers))
         opener = f"{openers[index]}{lap or ''}:"
         if shared:
-            system, user = shared, f"{opener} {_text(rng, workload.prompt_tokens - 2)}"
+            system = shared
+            user = f"{opener} {_text(rng, workload.prompt_tokens - 2)}"
         else:
             system = f"{opener} {_text(rng, 12)}"
             user = _text(rng, max(1, workload.prompt_tokens - _TEMPLATE_TOKENS - 15))

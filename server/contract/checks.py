@@ -61,6 +61,8 @@ def truncation(**values: Any) -> Check:
 
 
 def penalty(name: str, *strengths: float) -> Check:
+    """A check that tries each strength of a penalty until one changes a token."""
+
     async def check(rig: Rig) -> None:
         for strength in strengths:
             if _was_swayed(*await rig.run(rig.job(None, max_tokens=16, **{name: strength}))):
@@ -71,13 +73,16 @@ def penalty(name: str, *strengths: float) -> Check:
 
 
 async def logit_bias(rig: Rig) -> None:
-    favourite, banned = rig.prompt()[0], (await rig.complete(rig.job(prompt := rig.prompt()))).tokens[0]
+    favourite = rig.prompt()[0]
+    prompt = rig.prompt()
+    banned = (await rig.complete(rig.job(prompt))).tokens[0]
     forced, _ = await rig.run(rig.job(logit_bias={favourite: 100}), rig.job(prompt, logit_bias={banned: -100}))
     require(set(forced.output.tokens) == {favourite}, "a bias of 100 did not force its token")
 
 
 async def stop_and_min_tokens(rig: Rig) -> None:
-    stops = frozenset((await rig.complete(rig.job(prompt := rig.prompt(), max_tokens=8))).tokens[:1])
+    prompt = rig.prompt()
+    stops = frozenset((await rig.complete(rig.job(prompt, max_tokens=8))).tokens[:1])
     await rig.run(rig.job(prompt, stop_token_ids=stops))
     (held,) = await rig.run(rig.job(prompt, stop_token_ids=stops, min_tokens=5))
     require(len(held.output.tokens) > 5, "a stop token came before min_tokens")
@@ -134,6 +139,7 @@ async def speed(rig: Rig) -> str:
 
 
 def _was_swayed(trial: Trial) -> bool:
+    """Whether the sampling rules changed the most likely token anywhere in a reply."""
     return bool(np.any(processed(trial.logits, trial.draws).argmax(axis=1) != trial.logits.argmax(axis=1)))
 
 

@@ -26,7 +26,8 @@ async def beam_search(rig: Rig) -> None:
 
 
 async def adapters(rig: Rig) -> str:
-    prompt, numbers = rig.prompt(), range(len(rig.config.adapters) + 1)
+    prompt = rig.prompt()
+    numbers = range(len(rig.config.adapters) + 1)
     await rig.run(*(replace(rig.job(prompt), adapter=Adapter(number, b"%d" % number)) for number in numbers))
     return f"{len(numbers) - 1} beside the base model, in one batch"
 

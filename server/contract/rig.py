@@ -58,7 +58,7 @@ class Rig:
         self._random = random.Random(0)
 
     def prompt(self, length: int = 12) -> list[int]:
-        """New each time. It repeats itself, so that a real model has something to continue."""
+        """A new random prompt. It repeats itself, so that a real model has something to continue."""
         room = min(self.limits.max_prompt_len or self.limits.max_model_len, self.limits.max_model_len - 32)
         if room < 4:
             raise NotApplicableError(f"a context of {self.limits.max_model_len} tokens is too short")
@@ -71,7 +71,7 @@ class Rig:
             raise NotApplicableError(f"no {', '.join(sorted(capability.value for capability in lacking))}")
 
     def job(self, prompt: list[int] | None = None, **values: Any) -> Job:
-        """Greedy, and with logprobs if the backend has them, unless `values` say otherwise."""
+        """A greedy job, with logprobs if the backend has them, unless `values` say otherwise."""
         with_logprobs = Capability.LOGPROBS in self.limits.capabilities
         longest = self.limits.max_output_len or self.limits.max_model_len
         defaults = {"max_tokens": min(8, longest), "temperature": 0, "logprobs": 0 if with_logprobs else None}
@@ -92,7 +92,8 @@ class Rig:
         """Runs the jobs together, and holds every token and logprob to the reference."""
         trials = []
         for job, output in zip(jobs, await asyncio.gather(*map(self.complete, jobs)), strict=True):
-            params, count = job.params, len(output.tokens)
+            params = job.params
+            count = len(output.tokens)
             stopped = count > 0 and output.tokens[-1] in params.stop_token_ids
             require(stopped or count == params.max_tokens, f"got {count} tokens for max_tokens {params.max_tokens}")
             require(output.finish_reason == ("stop" if stopped else "length"), f"finished with {output.finish_reason}")
@@ -115,8 +116,15 @@ class Rig:
         )
 
     def _judge_tokens(self, trial: Trial) -> None:
-        params, scores = trial.job.params, processed(trial.logits, trial.draws)
+        """Require each token to be one that the reference could have chosen, within the tolerance.
+
+        A greedy token must be the best. A drawn one must survive truncation and, with the shared sampler and a seed,
+        also beat every token that is sure to survive, once the seed's noise is added.
+        """
+        params = trial.job.params
+        scores = processed(trial.logits, trial.draws)
         penalty = max(params.repetition_penalty, 1 / params.repetition_penalty)
+        # Two logits may each stray by the tolerance, and the penalty and the temperature scale that.
         slack = 2 * self.tolerance * penalty / (params.temperature or 1)
         if params.temperature:
             floor = truncation.lowest_kept(scores, trial.draws)
@@ -131,7 +139,8 @@ class Rig:
             require(worst <= slack, f"a greedy token is {worst:.3g} below the reference's best")
 
     def _judge_logprobs(self, trial: Trial) -> None:
-        params, entries = trial.job.params, trial.output.logprobs
+        params = trial.job.params
+        entries = trial.output.logprobs
         if params.logprobs is None:
             return
         expected = logprobs.reported_distribution(trial.logits, trial.draws)

@@ -14,13 +14,17 @@ from .sequence import Sequence
 def build_batch(
     plan: Plan, changed_slots: Collection[int], copies: list[tuple[int, int, int]], limits: Limits
 ) -> Batch:
-    tokens, positions, starts = array("i"), array("i"), [0]
+    """The planned tokens of all sequences end to end, with the indices at which to draw and to score."""
+    tokens = array("i")
+    positions = array("i")
+    starts = [0]
     draw_at: list[int] = []
     score_at: list[int] = []
     for sequence, count in plan.items():
-        start, end = sequence.computed, sequence.computed + count
+        start = sequence.computed
+        end = sequence.computed + count
         if sequence.job.params.prompt_logprobs and (unscored := sequence.unscored):
-            offset = len(tokens) - start
+            offset = len(tokens) - start  # from a position in the sequence to an index in the batch
             score_at += range(max(start, unscored.start) + offset, min(end, unscored.stop) + offset)
         tokens += sequence.tokens(start, end)
         positions.extend(range(start, end))
@@ -46,10 +50,12 @@ def build_batch(
 
 
 def _lookahead(sequence: Sequence, limits: Limits) -> int:
+    """How many draft tokens a sequence may take, and has room for in its blocks."""
     return max(min(sequence.draft_room(limits), len(sequence.tables[0]) * limits.block_size - sequence.length), 0)
 
 
 def _block_tables(plan: Plan) -> Ints:
+    """The tables as one array of [groups, sequences, blocks], padded with block 0."""
     groups = len(next(iter(plan)).tables)
     width = max(len(sequence.tables[0]) for sequence in plan) if groups else 0
     # Joining bytes takes a third of the time that a NumPy assignment for each row does.

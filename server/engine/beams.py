@@ -53,7 +53,7 @@ def search_beams(engine: Engine, jobs: list[Job], width: int, length_penalty: fl
 
 
 class _Round(Stream):
-    """Is told at once when its last job ends, so that the next round joins the very next step."""
+    """The stream of one round's jobs. It starts the next round as its last job ends, in time for the very next step."""
 
     search: "_Search"
     unfinished: int
@@ -76,7 +76,11 @@ class _Round(Stream):
 
 
 class _Search:
-    """Follows transformers: a finished beam scores its logprob over length**penalty, and stopping is its heuristic."""
+    """The beam search for one prompt.
+
+    As in transformers, a finished beam scores its logprob over length**penalty, and the search stops once the best live
+    beam scores no more than the worst of `width` finished ones.
+    """
 
     def __init__(self, engine: Engine, job: Job, width: int, length_penalty: float, stream: Stream, first: int) -> None:
         self.stream = stream
@@ -87,9 +91,10 @@ class _Search:
         self._first = first  # the index of its best beam's output
         self._prompt = array("i", job.prompt)
         self._stop_ids = job.params.stop_ids(engine.end_ids)
-        # This many of a beam's best tokens hold `width` that go on, whatever the model says. Fewer nearly always do.
-        self._ample = min(max(width + len(self._stop_ids), job.params.logprobs or 0), engine.limits.vocab_size)
-        self._asked = min(self._ample, MAX_LOGPROBS)
+        # Among this many of a beam's best tokens, `width` are sure not to be stop ids. Fewer are nearly always enough,
+        # so rounds ask for fewer until one falls short.
+        self._most_logprobs = min(max(width + len(self._stop_ids), job.params.logprobs or 0), engine.limits.vocab_size)
+        self._logprobs = min(self._most_logprobs, MAX_LOGPROBS)
         self._live = [_Beam(0.0, array("i"), None, [])]
         self._done: list[_Beam] = []
         self._scope = ExitStack()
@@ -99,10 +104,11 @@ class _Search:
         self._scope.close()
 
     def start_round(self) -> None:
+        """Submit a one-token job for each live beam, which asks for its most likely next tokens."""
         first = self._cached_tokens is None
         job = replace(
             self._job,
-            params=_RoundParams(max_tokens=1, temperature=0, logprobs=self._asked),
+            params=_RoundParams(max_tokens=1, temperature=0, logprobs=self._logprobs),
             shared_tokens=len(self._prompt) + len(self._live[0].tokens),
             resumes=not first,
         )
@@ -116,6 +122,7 @@ class _Search:
             started.on_scheduled = self._report_scheduled
 
     def end_round(self) -> None:
+        """Extend the beams by the round's logprobs, then start another round or report the result."""
         outputs = [self._round.output(index) for index in range(len(self._live))]
         self._scope.close()
         if self._cached_tokens is None:
@@ -123,13 +130,13 @@ class _Search:
         tops = [output.logprobs[0].top for output in outputs]
         if all(map(self._suffices, tops)):
             self._extend(tops)
-        elif self._asked < self._ample:
-            self._asked = self._ample  # and the round is run again
+        elif self._logprobs < self._most_logprobs:
+            self._logprobs = self._most_logprobs  # and the round is run again
         else:
             raise InvalidParameterError(
                 "stop_token_ids", "this backend gives too few logprobs for a beam search with so many stop_token_ids"
             )
-        if self._live and not self._is_hopeless():
+        if self._live and not self._cannot_improve():
             self.start_round()
         else:
             self._report()
@@ -140,11 +147,15 @@ class _Search:
 
     def _suffices(self, top: _Top) -> bool:
         """Whether no token beyond these could be among the beams that go on."""
-        return len(top) >= self._ample or sum(token not in self._stop_ids for token, _ in top) >= self._width
+        return len(top) >= self._most_logprobs or sum(token not in self._stop_ids for token, _ in top) >= self._width
 
     def _extend(self, tops: list[_Top]) -> None:
-        """The best `width` candidates end or go on, and further ones fill the places of those that end."""
-        params, length = self._job.params, len(self._live[0].tokens) + 1
+        """Rank every one-token extension of the live beams, and keep the best.
+
+        Each of the best `width` either ends or goes on. Further ones fill the places of those that end.
+        """
+        params = self._job.params
+        length = len(self._live[0].tokens) + 1
         candidates = [
             (parent.logprob + logprob, token, TokenLogprobs(logprob, top[: params.logprobs or 0]), parent)
             for parent, top in zip(self._live, tops, strict=True)
@@ -164,7 +175,7 @@ class _Search:
         best = [entry for entry in top[: self._width] if may_stop or entry[0] not in self._stop_ids]
         return best + [entry for entry in top[self._width :] if entry[0] not in self._stop_ids][: self._width]
 
-    def _is_hopeless(self) -> bool:
+    def _cannot_improve(self) -> bool:
         return len(self._done) == self._width and self._score(self._live[0]) <= self._score(self._done[-1])
 
     def _score(self, beam: _Beam) -> float:

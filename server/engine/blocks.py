@@ -10,17 +10,21 @@ from numpy.typing import NDArray
 from ...backends.batch import Ints
 
 NO_BLOCK = -1  # stands in a table for a block that is not cached, or has fallen behind the attention window
-_IDLE_TAILS = 64  # each round of a beam search leaves some behind, and needs them only until the next
+# Unheld partial blocks that are worth keeping. Each round of a beam search leaves some, which only the next one reads.
+_IDLE_TAILS = 64
 
 
 class BlockPool:
-    """Holders are counted in an array, so that sharing or leaving a long prefix costs no Python for each block."""
+    """Hands out blocks, counts their holders, and finds cached ones by digest.
+
+    Holders are counted in an array, so that sharing or leaving a long prefix costs no Python for each block.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.free = size  # blocks that nobody holds
         self._holders = np.zeros(size, np.int32)
-        self._blank: list[int] = []
+        self._blank: list[int] = []  # freed with nothing worth keeping
         self._untouched = 0  # blocks from here on have never been used, and so take no memory yet
         # Cached and unheld, least recently used first. A tail is a block that was published only in part.
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -40,7 +44,7 @@ class BlockPool:
         return np.asarray((blocks != NO_BLOCK) & (self._holders[blocks] > 0))
 
     def take(self) -> int:
-        """A block to write to."""
+        """Take a block to write to: a blank one, else one never used, else a cached one that nobody holds."""
         if self._blank:
             block = self._blank.pop()
         elif self._untouched < self.size and len(self._idle_tails) <= _IDLE_TAILS:
@@ -73,7 +77,7 @@ class BlockPool:
                 self._full.add(block)
 
     def release(self, table: Sequence[int]) -> None:
-        """Of the blocks that this frees, the first is evicted first."""
+        """Let go of blocks. Of the cached ones that this leaves unheld, the first is evicted first."""
         blocks = _present(table)
         self._holders[blocks] -= 1
         for block in blocks[self._holders[blocks] == 0].tolist():

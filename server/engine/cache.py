@@ -13,9 +13,12 @@ from .sequence import Sequence, Shortage
 
 
 class _Group:
+    """One cache group's pool, and which of a sequence's blocks its layers attend to."""
+
     def __init__(self, group: CacheGroup, block_size: int) -> None:
         self.pool = BlockPool(group.blocks)
-        self._window, self._block_size = group.window, block_size
+        self._window = group.window
+        self._block_size = block_size
         self._sink_blocks = -(-group.sinks // block_size)
 
     def behind(self, position: int) -> range:
@@ -25,11 +28,11 @@ class _Group:
 
     def resumable(self, digests: list[bytes]) -> Iterator[int]:
         """Each count of leading blocks that can be skipped, because all that is visible after them is cached."""
-        run_start = 0
+        run_start = 0  # where the latest unbroken run of cached blocks begins
         for count, block in enumerate(self.pool.find_all(digests), 1):
             if block == NO_BLOCK:
                 if count <= self._sink_blocks or not self._window:
-                    return
+                    return  # every later token sees this block
                 run_start = count
             elif not run_start or run_start <= self.behind(count * self._block_size).stop:
                 yield count
@@ -43,10 +46,14 @@ class _Group:
 
 
 class Cache:
-    """With no groups, as for a backend that keeps its own cache, everything fits and nothing is shared."""
+    """The KV blocks of every cache group. Groups may differ in size, and a sequence must fit in each.
+
+    With no groups, as for a backend that keeps its own cache, everything fits and nothing is shared.
+    """
 
     def __init__(self, limits: Limits) -> None:
-        self._block_size, self._max_chunk = limits.block_size, limits.max_num_batched_tokens
+        self._block_size = limits.block_size
+        self._max_chunk = limits.max_num_batched_tokens
         self._groups = [_Group(group, limits.block_size) for group in limits.cache_groups]
         self._shares = bool(self._groups) and not limits.whole_prompts
         self._windowed = any(group.window for group in limits.cache_groups)
@@ -54,14 +61,16 @@ class Cache:
 
     @property
     def usage(self) -> float:
-        """The share of blocks that running sequences hold."""
+        """The share of blocks that running sequences hold, in the fullest group."""
         return max((1 - group.pool.free / group.pool.size for group in self._groups), default=0.0)
 
     def cached_prefix(self, sequence: Sequence) -> int:
         """How many of the sequence's leading tokens need not be computed."""
         whole, rest = divmod(sequence.skippable, self._block_size)
         digests = self._digests(sequence, range(whole))
-        blocks = max(set.intersection(*([{0, *group.resumable(digests)} for group in self._groups] or [{0}])))
+        # Groups evict on their own, so the prefix must end at a point from which all of them can resume.
+        points = [{0, *group.resumable(digests)} for group in self._groups]
+        blocks = max(set.intersection(*points)) if points else 0
         if blocks == whole and rest and self._shares:
             tail = self._tail_digest(sequence, sequence.skippable)
             # The copy needs a block beside its source, and a sequence that is short of room must manage without.
@@ -113,8 +122,9 @@ class Cache:
         return True
 
     def take_copies(self) -> list[tuple[int, int, int]]:
-        """Group, source and target of each copy that must precede the step now planned."""
-        copies, self._copies = self._copies, []
+        """Hand over the block copies that must precede the planned step, each as its group, source and target."""
+        copies = self._copies
+        self._copies = []
         for number, source, _ in copies:
             self._groups[number].pool.release([source])
         return copies
@@ -132,7 +142,8 @@ class Cache:
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Record progress: publish the blocks it filled, and give back those it left behind a window."""
-        before, sequence.computed = sequence.computed, computed
+        before = sequence.computed
+        sequence.computed = computed
         size = self._block_size
         if before // size == computed // size and before >= sequence.job.shared_tokens and not self._windowed:
             return  # the usual case in decoding: there is nothing to publish or give back
@@ -148,10 +159,12 @@ class Cache:
     def release(self, sequence: Sequence) -> None:
         for group, table in zip(self._groups, sequence.tables, strict=True):
             group.pool.release(table[::-1])  # so that a prefix outlives its continuations
-        sequence.tables, sequence.computed = [], 0
+        sequence.tables = []
+        sequence.computed = 0
 
     def _wanted(self, group: _Group, sequence: Sequence, cached: int, digests: list[bytes]) -> int:
-        """The free blocks that reading the rest of the sequence takes. Under a window, some come back on the way."""
+        """How many free blocks of a group it takes to compute the rest of the sequence, after `cached` tokens."""
+        # A windowed group holds most during the last chunk. One block more allows for where that chunk starts.
         given_back = len(group.behind(max(sequence.length - self._max_chunk - self._block_size, cached)))
         at_once = min(self._blocks_for(sequence.length) - given_back, group.pool.size)
         return at_once - int(group.pool.are_held(group.found(digests, cached)).sum())
@@ -168,11 +181,17 @@ class Cache:
         return -(-tokens // self._block_size)
 
     def _digests(self, sequence: Sequence, blocks: range) -> list[bytes]:
-        """A block's digest covers the salt, the adapter, and every token up to the block's end."""
+        """The digests of these blocks of a sequence, hashing those that are not known yet.
+
+        A block's digest covers the salt, the adapter, and every token up to the block's end. Those of the prompt's
+        blocks are kept with the prompt, for all its choices, and the rest with the sequence.
+        """
         if not (blocks and self._shares):
             return []
-        size, shared, own = self._block_size, sequence.prompt.digests, sequence.digests
-        split = sequence.prompt_length // size
+        size = self._block_size
+        shared = sequence.prompt.digests
+        own = sequence.digests
+        split = sequence.prompt_length // size  # the blocks before this one hold only the prompt
         if (known := len(shared) + len(own)) < blocks.stop:
             parent = (own or shared or [sequence.prompt.root])[-1]
             digests = _chain(parent, sequence.tokens(known * size, blocks.stop * size), size)
@@ -182,6 +201,7 @@ class Cache:
         return shared[blocks.start : blocks.stop] + own[max(blocks.start - split, 0) : max(blocks.stop - split, 0)]
 
     def _tail_digest(self, sequence: Sequence, tokens: int) -> bytes:
+        """The digest of the partly filled block in which the first `tokens` of a sequence end."""
         whole = tokens // self._block_size
         parent = self._digests(sequence, range(whole - 1, whole))[0] if whole else sequence.prompt.root
         return _chain(parent, sequence.tokens(whole * self._block_size, tokens), self._block_size)[0]
@@ -189,7 +209,8 @@ class Cache:
 
 def _chain(digest: bytes, tokens: "array[int]", block_size: int) -> list[bytes]:
     """The digest of each block of `tokens`, which follow the block that has `digest`."""
-    data, width = tokens.tobytes(), block_size * tokens.itemsize
+    data = tokens.tobytes()
+    width = block_size * tokens.itemsize
     digests = []
     for start in range(0, len(data), width):
         digest = blake2b(digest + data[start : start + width], digest_size=32).digest()

@@ -1,3 +1,5 @@
+"""Decides when readers are woken."""
+
 import asyncio
 
 from .stream import Stream
@@ -19,10 +21,13 @@ class Delivery:
         self._timer: asyncio.TimerHandle | None = None
 
     def step_launched(self) -> None:
-        """A step begins in Python, where it would wait for the readers to give up the GIL. So it gets a head start,
-        unless steps are so short that it would be over by then.
+        """Wake the readers, after giving the new step a head start.
+
+        A step begins in Python, where it would wait for busy readers to give up the GIL. It gets no head start if steps
+        are so short that it would be over by then.
         """
-        last_launch, self._launched = self._launched, asyncio.get_running_loop().time()
+        last_launch = self._launched
+        self._launched = asyncio.get_running_loop().time()
         if self._launched - last_launch > 2 * _TIMER_SECONDS:
             self._not_before = max(self._not_before, self._launched + _HEAD_START_SECONDS)
         self.wake_readers()
@@ -36,6 +41,7 @@ class Delivery:
                 self._wake(loop)
 
     def _wake(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._timer, self._not_before = None, loop.time() + _SECONDS_PER_READER * len(self.with_news)
+        self._timer = None
+        self._not_before = loop.time() + _SECONDS_PER_READER * len(self.with_news)
         while self.with_news:
             self.with_news.pop().wake()

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
+    """Runs jobs on a backend, one batch at a time. Only it writes to the slot buffer."""
+
     def __init__(self, backend: Backend, limits: Limits, end_ids: frozenset[int]) -> None:
         self.limits = limits
         self.scheduler = Scheduler(limits, self._assign_slot, self._release_slot)
@@ -37,7 +39,7 @@ class Engine:
 
     @contextmanager
     def submit(self, jobs: list[Job], kind: type[Stream] = Stream) -> Iterator[Stream]:
-        """Leaving the scope aborts whatever has not finished."""
+        """Queue jobs, and give the stream of their outputs. Leaving the scope aborts whatever has not finished."""
         if self._stopped is not None:
             raise StoppedError(self._stopped)
         sequences: dict[int, Sequence] = {}
@@ -100,6 +102,7 @@ class Engine:
             self._commit(sequence, count, results.get(sequence.slot) or SlotResult(sequence.slot))
 
     def _commit(self, sequence: Sequence, count: int, result: SlotResult) -> None:
+        """Apply one sequence's result of a step in which `count` of its tokens were computed."""
         if sequence.ended:
             return
         if result.error is not None:
@@ -114,12 +117,14 @@ class Engine:
         computed = sequence.computed + count
         if result.tokens or result.finish_reason:
             self._report(sequence, result)
+            # Accepted drafts were computed in this step too. Only the newest token has no keys and values yet.
             computed = max(sequence.length - 1, sequence.computed)
         elif result.deferred:
             computed -= 1  # so that the next step runs its last token again, and draws from it
         self.scheduler.cache.advance(sequence, computed)
 
     def _report(self, sequence: Sequence, result: SlotResult) -> None:
+        """Add the new tokens to the sequence and its output, up to the first that ends it."""
         output = sequence.stream.output(sequence.index)
         output.cached_tokens = sequence.cached_tokens or 0
         if not sequence.output:
@@ -135,7 +140,8 @@ class Engine:
             output.add_logprobs(entry)
             sequence.cumulative_logprob += entry.logprob
             self._slots.cumulative_logprob[sequence.slot] = sequence.cumulative_logprob
-        output.vector, output.finish_reason = result.vector, finish_reason or result.finish_reason
+        output.vector = result.vector
+        output.finish_reason = finish_reason or result.finish_reason
         self._delivery.with_news.add(sequence.stream)
         if output.finish_reason:
             self._end(sequence)
@@ -150,6 +156,7 @@ class Engine:
         return "length" if len(sequence.output) == sequence.job.params.max_tokens else None
 
     def _end(self, sequence: Sequence) -> None:
+        """Mark a sequence as ended. Its slot and blocks are freed before the next step."""
         if not sequence.ended:
             sequence.ended = True
             del self._unfinished[sequence.stream][sequence.index]
@@ -157,7 +164,9 @@ class Engine:
             self._work.set()
 
     def _assign_slot(self, sequence: Sequence) -> None:
-        job, slot = sequence.job, sequence.slot
+        """Write a sequence into its row of the slot buffer, when it is first scheduled or after a preemption."""
+        job = sequence.job
+        slot = sequence.slot
         self._slots.assign(
             slot,
             job.params,

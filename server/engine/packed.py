@@ -1,4 +1,4 @@
-"""A list in a tenth of its objects' memory, and out of the collector's sight, for logprobs by the million."""
+"""Holds millions of logprobs in a tenth of the memory of their objects, which the garbage collector never walks."""
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ _RUN = 64  # items that are packed together
 
 
 class Packed(Sequence[T]):
-    """It only grows, and is quickest when read in order."""
+    """An append-only list that keeps its items pickled, in runs. It is quickest when read in order."""
 
     __slots__ = ("_recent", "_runs", "_unpacked")
 

@@ -15,8 +15,10 @@ _ADMITTED_TOKENS = 2**16
 
 
 class Scheduler:
-    """A sequence is admitted only while a step has tokens to spare. So every running sequence advances at every
-    step, and at most one, the newest, is partway through its prompt.
+    """Shares each step's budget of tokens: first among the running sequences, then among those that wait.
+
+    A sequence is admitted only while a step has tokens to spare. So every running sequence advances at every step, and
+    at most one, the newest, is partway through its prompt.
     """
 
     def __init__(
@@ -32,11 +34,13 @@ class Scheduler:
         self._on_release = on_release  # and with each slot that is given up
 
     def schedule(self) -> Plan:
+        """Plan the next step, and give its sequences the blocks that it needs."""
         plan: Plan = {}
         budget = self._limits.max_num_batched_tokens
         preempted = False
         for sequence in list(self.running.values()):
             count = min(sequence.length - sequence.computed, budget)
+            # Preempt until it fits. It may be the victim itself, now or on an earlier sequence's turn.
             while sequence.slot != NO_SLOT and not self.cache.grow(sequence, count):
                 budget += plan.pop(self._preempt(), 0)
                 preempted = True
@@ -55,14 +59,16 @@ class Scheduler:
         if sequence.slot == NO_SLOT:
             self.waiting.remove(sequence)
         else:
-            self._vacate(sequence)
+            self._free(sequence)
 
     def _can_admit(self, budget: int) -> bool:
-        return bool(budget and self.waiting and self._free_slots) and not self.cache.still_lacks_room(
-            self.waiting.peek()
-        )
+        if not (budget and self.waiting and self._free_slots):
+            return False
+        return not self.cache.still_lacks_room(self.waiting.peek())
 
     def _admit(self, plan: Plan, budget: int) -> None:
+        """Add waiting sequences to the plan, in order, until one has to wait."""
+        # The blocks that this step will publish. A sequence that needs one waits, and does not compute it again.
         filling = {digest for sequence, count in plan.items() for digest in self._filled_by(sequence, count)}
         admitted_tokens = 0
         while admitted_tokens < _ADMITTED_TOKENS and self._can_admit(budget):
@@ -91,13 +97,14 @@ class Scheduler:
     def _preempt(self) -> Sequence:
         """Send the newest of the least urgent sequences back to wait. It recomputes whatever the cache then lacks."""
         victim = max(reversed(self.running.values()), key=lambda sequence: sequence.job.priority)
-        self._vacate(victim)
+        self._free(victim)
         self.waiting.push_front(victim)
         self.preemptions += 1
         return victim
 
-    def _vacate(self, sequence: Sequence) -> None:
-        slot, sequence.slot = sequence.slot, NO_SLOT
+    def _free(self, sequence: Sequence) -> None:
+        slot = sequence.slot
+        sequence.slot = NO_SLOT
         self.cache.release(sequence)
         del self.running[slot]
         self._free_slots.append(slot)

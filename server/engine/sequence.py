@@ -24,7 +24,7 @@ class Prompt:
 
     @staticmethod
     def key(job: Job) -> object:
-        """Equal for jobs that can share one."""
+        """A key that is equal for jobs that can share one `Prompt`."""
         return id(job.prompt), id(job.digests), job.cache_salt, job.adapter.digest
 
     @cached_property

@@ -28,7 +28,8 @@ class Stream:
                 raise StopAsyncIteration
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
-        outputs, self._unread = self._unread.values(), {}
+        outputs = self._unread.values()
+        self._unread = {}
         for output in outputs:
             if output.finish_reason:
                 self._open.discard(output.index)
@@ -41,7 +42,7 @@ class Stream:
         self._abort(index)
 
     def output(self, index: int) -> Output:
-        """For the engine to add to."""
+        """A job's unread output, which the engine adds to."""
         if (output := self._unread.get(index)) is None:
             output = self._unread[index] = Output(index)
         return output

@@ -5,12 +5,12 @@ from collections import OrderedDict
 
 from .sequence import Sequence
 
-_Line = OrderedDict[Sequence, None]  # unlike a deque, it can be left from the middle without a search
+_Queue = OrderedDict[Sequence, None]  # unlike a deque, it can be left from the middle without a search
 
 
 class WaitingQueue:
     def __init__(self) -> None:
-        self._callers: dict[int, OrderedDict[str, _Line]] = {}  # by priority
+        self._callers: dict[int, OrderedDict[str, _Queue]] = {}  # by priority
         self._priorities: list[int] = []  # its keys, sorted
         self._count = 0
 
@@ -21,15 +21,15 @@ class WaitingQueue:
         if sequence.job.resumes:
             self.push_front(sequence)
         else:
-            self._join(sequence)
+            self._append(sequence)
 
     def push_front(self, sequence: Sequence) -> None:
-        self._join(sequence).move_to_end(sequence, last=False)
+        self._append(sequence).move_to_end(sequence, last=False)
         self._callers[sequence.job.priority].move_to_end(sequence.job.caller, last=False)
 
     def peek(self) -> Sequence:
-        line = next(iter(self._callers[self._priorities[0]].values()))
-        return next(iter(line))
+        queue = next(iter(self._callers[self._priorities[0]].values()))
+        return next(iter(queue))
 
     def pop(self) -> None:
         """Take out the sequence that `peek` gives, and pass the turn on."""
@@ -48,12 +48,12 @@ class WaitingQueue:
             del self._callers[job.priority]
             del self._priorities[bisect_left(self._priorities, job.priority)]
 
-    def _join(self, sequence: Sequence) -> _Line:
+    def _append(self, sequence: Sequence) -> _Queue:
         job = sequence.job
         if job.priority not in self._callers:
             self._callers[job.priority] = OrderedDict()
             insort(self._priorities, job.priority)
-        line = self._callers[job.priority].setdefault(job.caller, OrderedDict())
-        line[sequence] = None
+        queue = self._callers[job.priority].setdefault(job.caller, OrderedDict())
+        queue[sequence] = None
         self._count += 1
-        return line
+        return queue

@@ -13,7 +13,7 @@ _MAX_MESSAGE_CHARACTERS = 500  # a message may quote the files
 
 
 class AdapterFolder:
-    """All but `without_paths` touch the disk, so call them off the event loop."""
+    """A client's `lora_path`, checked to lie inside the root. All but `without_paths` touch the disk."""
 
     def __init__(self, root: Path, path: str) -> None:
         if len(path) > MAX_PATH_CHARACTERS:
@@ -29,7 +29,7 @@ class AdapterFolder:
         self._versions = [self._version(name) for name in (CONFIG, WEIGHTS)]
 
     def check_unchanged(self) -> None:
-        """Else the prefix cache could take one adapter's digest for another's weights."""
+        """Refuse files that changed while they were read, as their digest may not be that of the loaded weights."""
         if self._versions != [self._version(name) for name in (CONFIG, WEIGHTS)]:
             raise _refusal("the adapter's files changed while they were being loaded")
 
@@ -39,6 +39,7 @@ class AdapterFolder:
         return re.sub(r"(?<![\w/])/(?:[^\s/]+/)+", "", message[:_MAX_MESSAGE_CHARACTERS])
 
     def _version(self, name: str) -> tuple[int, ...]:
+        """What changes when a file does: its inode, size and time. Refuses a link that leads outside the root."""
         file = self.path / name
         try:
             target = Path(os.path.realpath(file))
@@ -52,7 +53,7 @@ class AdapterFolder:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def _is_hub_link(self, file: Path, target: Path) -> bool:
-        """In the Hugging Face cache a snapshot links to its repository's blobs, and those may link to shared ones."""
+        """Whether a file links to a blob of its own repository in the Hugging Face cache, or on to a shared one."""
         folders = (self._root, *self._root.parents)
         repository = next((folder for folder in folders if folder.name.startswith("models--")), None)
         if repository is None:

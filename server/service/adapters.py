@@ -18,11 +18,14 @@ logger = logging.getLogger(__name__)
 
 
 class Adapters:
-    """An adapter that is unloaded or replaced stays on the backend until the requests that use it have ended."""
+    """The adapters by name. It starts with those `loaded`, and can load more from inside `folder`.
+
+    An adapter that is unloaded or replaced stays on the backend until the requests that use it have ended.
+    """
 
     def __init__(self, backend: Backend, loaded: Mapping[str, Path], folder: Path | None) -> None:
-        """`loaded` are those that the backend was started with. Others can come only from inside `folder`."""
-        self._backend, self.folder = backend, folder
+        self._backend = backend
+        self.folder = folder
         self._numbers = itertools.count(1)
         self.by_name = {name: Adapter(next(self._numbers), adapter_digest(path)) for name, path in loaded.items()}
         self._paths = dict(enumerate(loaded.values(), 1))
@@ -36,6 +39,7 @@ class Adapters:
 
     @contextmanager
     def using(self, name: str | None) -> Iterator[Adapter]:
+        """Keep the adapter of this name loaded for the scope. The base model's name, or none, gives `BASE_MODEL`."""
         adapter = self.by_name.get(name or "", BASE_MODEL)
         self._users[adapter.number] += 1
         try:
@@ -75,7 +79,7 @@ class Adapters:
         await asyncio.to_thread(check_limits, source.path)
         number = next(self._numbers)
         await self._set({**self._paths, number: source.path})
-        # Only now is every byte read, since the backend refuses weights of the wrong size by their header.
+        # Hashing reads every byte, so it comes after the backend has had its chance to refuse the file by its header.
         digest = await asyncio.to_thread(adapter_digest, source.path)
         await asyncio.to_thread(source.check_unchanged)
         return Adapter(number, digest)

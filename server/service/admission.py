@@ -15,6 +15,8 @@ class OverloadedError(Exception):
 
 @dataclass(eq=False)
 class Ticket:
+    """A request's place in the queue."""
+
     priority: int
     caller: str
     waiting: int  # sequences that have yet to get a slot
@@ -23,7 +25,11 @@ class Ticket:
 
 
 class Admission:
-    """A full queue refuses a newcomer, unless a less urgent request or a greedier caller can give up its place."""
+    """Counts the sequences that wait for a slot, and holds them to a limit.
+
+    A full queue refuses a newcomer, unless a less urgent request, or one from a caller with more waiting, can be
+    evicted.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -33,6 +39,7 @@ class Admission:
 
     @contextmanager
     def place(self, priority: int, caller: str, sequences: int) -> Iterator[Ticket]:
+        """Give a request its place in the queue for the scope, or raise `OverloadedError`."""
         ticket = Ticket(priority, caller, sequences)
         while self._waiting >= self._limit and not ticket.over_limit:
             self._make_room_for(ticket)
@@ -50,6 +57,11 @@ class Admission:
         self._leave(ticket, min(ticket.waiting, 1))
 
     def _make_room_for(self, newcomer: Ticket) -> None:
+        """Evict the weakest request that is weaker than the newcomer.
+
+        One that is still being prepared, or has begun, cannot be evicted. If only such are weaker, the newcomer is let
+        in over the limit, and up to as many sequences again can be.
+        """
         claim = (newcomer.priority, self._by_caller[newcomer.caller] + newcomer.waiting)
         weaker = [ticket for ticket in reversed(self._tickets) if self._claim(ticket) > claim]
         victim = max((ticket for ticket in weaker if ticket.stream), key=self._claim, default=None)
@@ -63,7 +75,7 @@ class Admission:
             raise OverloadedError(self._limit)
 
     def _claim(self, ticket: Ticket) -> tuple[int, int]:
-        """Lower is stronger."""
+        """How strong a request's claim to its place is: by priority, then by its caller's share. Lower is stronger."""
         return ticket.priority, self._by_caller[ticket.caller]
 
     def _leave(self, ticket: Ticket, sequences: int) -> None:

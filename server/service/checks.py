@@ -22,7 +22,9 @@ _SAMPLING_FIELDS = {
 
 
 def checked_params(request: Request, prompt: Prompt, defaults: GenerationDefaults, limits: Limits) -> SamplingParams:
-    name, length = request.input_field, len(prompt.tokens)
+    """A prompt's sampling parameters: the request's over the model's defaults, checked against the limits."""
+    name = request.input_field
+    length = len(prompt.tokens)
     if not length:
         raise InvalidParameterError(name, f"{name} must hold at least one token")
     check_token_ids(name, prompt.tokens, limits.vocab_size)
@@ -56,6 +58,7 @@ def check_logprob_count(request: Request, prompts: Sequence[tuple[Prompt, Sampli
 
 
 def check_capabilities(request: Request, params: SamplingParams, limits: Limits, backend: str) -> None:
+    """Refuse a request that needs something that the backend lacks, naming the field that asks for it."""
     needs = {
         Capability.GRAMMAR: request.has_grammar,
         Capability.CACHE_SALT: request.cache_salt,
@@ -83,10 +86,12 @@ def _field_that_needs(capability: Capability, request: Request, params: Sampling
         return str(capability.value)
     plain = SamplingParams()
     used = [name for name in _SAMPLING_FIELDS[capability] if getattr(params, name) != getattr(plain, name)]
-    return min(used, key=lambda name: name not in request.sampling)  # the others are the model's defaults
+    # Blame a field that the caller set, before one that comes from the model's defaults.
+    return next((name for name in used if name in request.sampling), used[0])
 
 
 def _max_tokens(request: Request, length: int, defaults: GenerationDefaults, limits: Limits) -> int:
+    """The request's `max_tokens` if it fits, or else a default that does, for a prompt of `length` tokens."""
     asked: int | None = request.sampling.get("max_tokens")
     room = limits.max_model_len - length
     if room < (0 if asked == 0 else 1):

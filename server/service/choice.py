@@ -34,7 +34,10 @@ class Echo(NamedTuple):
 
 
 class Choice:
-    """It outlives its request, and so keeps none of that request's long text but an echo."""
+    """Detokenizes one job's outputs, and finds its stop strings, reasoning and tool calls.
+
+    It outlives its request, and so keeps none of that request's long text but an echo.
+    """
 
     def __init__(
         self, request: Request, prepared: Prepared, text: ModelText, tools: Sequence[Tool], echo: Echo | None
@@ -42,7 +45,9 @@ class Choice:
         self._prompt = prepared.prompt._replace(text=None)
         self._params = prepared.params
         self._include_stop = request.include_stop
-        source, use, form = request.inputs[0], request.tool_use, text.chat.call_format
+        source = request.inputs[0]
+        use = request.tool_use
+        form = text.chat.call_format
         new_message = isinstance(source, Conversation) and not source.continue_final_message
         self._detokenizer = Detokenizer(text.tokenizer, starts_text=request.echo or new_message)
         self._stop_ids = prepared.params.stop_ids(text.defaults.end_ids)
@@ -74,7 +79,8 @@ class Choice:
         if self._echo is not None:
             self._read_echo(self._echo, output, delta)
             return delta, False
-        start, end = self._position, self._position + self._portion
+        start = self._position
+        end = self._position + self._portion
         add = self._show if self._stops is None else self._add
         for index, token in enumerate(output.tokens[start:end], start):
             self.token_count += 1
@@ -94,7 +100,9 @@ class Choice:
         return delta, True
 
     def _finish(self, output: Output, delta: Delta) -> None:
-        delta.cumulative_logprob, delta.vector = output.cumulative_logprob, output.vector
+        """Flush what was held back, which may yet complete a stop string, and settle the finish reason."""
+        delta.cumulative_logprob = output.cumulative_logprob
+        delta.vector = output.vector
         if not delta.finish_reason:
             self._add(delta, self._detokenizer.flush())
         if not delta.finish_reason:
@@ -106,15 +114,18 @@ class Choice:
                 delta.finish_reason = "tool_calls"
 
     def _add(self, delta: Delta, text: str) -> None:
+        """Pass new text through the stop scanner, and show what comes out."""
         if self._stops is None or self.token_count <= self._params.min_tokens:
             self._show(delta, text)
             return
         self._show(delta, self._stops.push(text))
         if self._stops.found is not None:
             self._show(delta, self._stops.found if self._include_stop else "")
-            delta.finish_reason, delta.stop_string = "stop", self._stops.found
+            delta.finish_reason = "stop"
+            delta.stop_string = self._stops.found
 
     def _show(self, delta: Delta, text: str) -> None:
+        """Put text in the delta, and through the parser if there is one."""
         delta.text += text
         if self._parser is not None and delta.parsed is not None and text:
             was_reasoning = self._parser.is_reasoning
@@ -124,8 +135,9 @@ class Choice:
                 delta.finish_reason = "stop"
 
     def _read_echo(self, echo: Echo, output: Output, delta: Delta) -> None:
-        """The text comes at once, and the prompt's logprobs in portions."""
-        prompt, start = self._prompt, self._position
+        """Put the prompt in the delta: its text at once, and its logprobs a portion at each call."""
+        prompt = self._prompt
+        start = self._position
         delta.text = "" if start else echo.text
         scored = len(prompt.tokens) if self._params.prompt_logprobs else 0
         self._position = min(start + self._portion, scored)

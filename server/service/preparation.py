@@ -30,9 +30,12 @@ class Prepared:
 
 class Preparer:
     def __init__(self, text: ModelText, limits: Limits, backend_name: str) -> None:
-        self._text, self._limits, self._backend_name = text, limits, backend_name
+        self._text = text
+        self._limits = limits
+        self._backend_name = backend_name
 
     def prepare(self, request: Request) -> list[Prepared]:
+        """Render, tokenize and check each of a request's prompts."""
         if request.embed != (Capability.POOLING in self._limits.capabilities):
             problem = (
                 "generates text, and gives no embeddings"
@@ -75,7 +78,7 @@ class Preparer:
         return str(tokenizer.inner.decode_batch([tokens], skip_special_tokens=False)[0])
 
     def _fitted(self, request: Request, source: Input) -> Prompt:
-        """Tokenizing goes only a little past what could be used."""
+        """Tokenize a prompt, and truncate or refuse it if it is too long. Tokenizing stops soon after the limit."""
         context = self._limits.max_model_len
         keep = context if request.truncate == -1 else request.truncate
         if keep is not None and keep <= context:
@@ -98,7 +101,7 @@ class Preparer:
 
 
 def _truncated(prompt: Prompt, length: int) -> Prompt:
-    """Keeps the start, and whatever the tokenizer put at the end."""
+    """Cut a prompt to `length`, keeping its start and whatever the tokenizer put at its end."""
     if len(prompt.tokens) <= length:
         return prompt
     ending = prompt.tokens[len(prompt.tokens) - min(prompt.appended, length) :]

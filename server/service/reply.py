@@ -1,3 +1,5 @@
+"""Reads a request's outputs from the engine, as deltas or whole."""
+
 import asyncio
 import time
 from collections import deque
@@ -20,8 +22,11 @@ class Reply:
     """
 
     def __init__(self, stream: Stream, choices: list[Choice], n: int, metrics: RequestMetrics, arrived: float) -> None:
-        self._stream, self._choices, self._n = stream, choices, n
-        self._metrics, self._arrived = metrics, arrived
+        self._stream = stream
+        self._choices = choices
+        self._n = n
+        self._metrics = metrics
+        self._arrived = arrived
         self._last_output = [0.0] * len(choices)
         self._cached_tokens = 0
         self._unread: deque[Output] = deque()
@@ -66,6 +71,7 @@ class Reply:
         return (choice.joined() for choice in choices)
 
     def _receive(self, outputs: Iterable[Output]) -> None:
+        """Queue outputs for reading, and record their timing. Each prompt's cached tokens count once."""
         now = time.monotonic()
         for output in outputs:
             index = output.index
@@ -74,7 +80,8 @@ class Reply:
             else:
                 prompt_length = self._choices[index].prompt_length
                 self._metrics.first_tokens(len(output.tokens), now - self._arrived, prompt_length, output.cached_tokens)
-                self._cached_tokens += 0 if index % self._n else output.cached_tokens
+                if index % self._n == 0:
+                    self._cached_tokens += output.cached_tokens
             self._last_output[index] = now
             self._unread.append(output)
 

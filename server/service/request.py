@@ -77,7 +77,7 @@ class Request:
         return "tool_choice" if self.tool_use.required else "tools"
 
     def _check_beams(self, length_penalty: float) -> None:
-        """Beams are ranked by the model's raw logprobs, and end only at tokens."""
+        """Refuse what a beam search cannot honour: it ranks by the model's raw logprobs, and ends only at tokens."""
         plain = SamplingParams()
         unfit = {name: value != getattr(plain, name) for name, value in self.sampling.items() if name not in _FOR_BEAMS}
         unfit |= {
@@ -165,7 +165,7 @@ def joined(deltas: Sequence[Delta]) -> Delta:
 
 
 def merged(pieces: Iterable[Piece]) -> list[Piece]:
-    """With neighbours of one kind run together."""
+    """The pieces, with neighbours of one kind joined."""
     result: list[Piece] = []
     for kind, run in groupby(pieces, key=lambda piece: piece.kind):
         alike = list(run)

@@ -31,7 +31,8 @@ class Conversation:
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, *, allow_markers: bool = False) -> None:
-        self._template, self._allow_markers = template, allow_markers
+        self._template = template
+        self._allow_markers = allow_markers
         self._tokenizer = tokenizer
         self._source = "".join(template.sources.values())
         self._guard = MarkerGuard(tokenizer, self._source)
@@ -45,13 +46,14 @@ class ChatEncoder:
                 raise InvalidParameterError("chat_template_kwargs", f"chat_template_kwargs cannot set {name!r}")
         arguments = JsonReader()
         messages = [self._adapt(message, arguments) for message in conversation.messages]
+        # To continue the last message, mark where its text ends, and cut off what the template puts after that.
         ending = secrets.token_hex(8) if conversation.continue_final_message else ""
         messages[-1]["content"] += ending
         template = partial(self._template.render, max_length=min(max_length, MAX_RENDERED))
         try:
-            rendered = self._through(template, conversation, messages)
-        except InvalidParameterError:
-            rendered = self._through(template, conversation, plain_turns(messages))
+            rendered = self._apply(template, conversation, messages)
+        except InvalidParameterError:  # the template may be strict about the order of turns
+            rendered = self._apply(template, conversation, plain_turns(messages))
         if not rendered:
             raise InvalidParameterError("messages", "the model's chat template makes an empty prompt of these messages")
         if ending and ending not in rendered:
@@ -59,7 +61,7 @@ class ChatEncoder:
         return rendered.rpartition(ending)[0] if ending else rendered
 
     def encode(self, rendered: str, limit: int = sys.maxsize) -> Prompt:
-        """The tokens stop soon after `limit`."""
+        """Tokenize what `render` gave, stopping soon after `limit` tokens."""
         if self._allow_markers:
             return self._tokenizer.prompt(rendered, add_special_tokens=False, limit=limit)
         return self._guard.encode(rendered, limit)
@@ -67,9 +69,10 @@ class ChatEncoder:
     def reasoning_after(self, prompt: Prompt) -> Reasoning:
         return reasoning_after(prompt.text or "", self._source)
 
-    def _through(
+    def _apply(
         self, template: Callable[[dict[str, Any]], str], conversation: Conversation, messages: list[dict[str, Any]]
     ) -> str:
+        """Run the template on the messages, with the conversation's tools and variables."""
         variables = {
             **conversation.variables,
             **self._tools.variables(messages, conversation.tools),
@@ -87,7 +90,7 @@ class ChatEncoder:
 
 
 def _with_parsed_arguments(call: dict[str, Any], reader: JsonReader) -> dict[str, Any]:
-    """Templates expect an object. A call that was cut short, or is past the reader's limits, keeps its text."""
+    """A call with its arguments as an object, as templates expect. Any that cannot be decoded stay as text."""
     function = call["function"]
     if not isinstance(function["arguments"], str):
         return call

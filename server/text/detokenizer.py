@@ -1,13 +1,17 @@
+"""From tokens to text, as they arrive."""
+
 import codecs
 
 from .tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Turns tokens into text one at a time, holding back the bytes of an unfinished character."""
+    """Turns tokens into text one at a time, holding back the bytes of an unfinished character.
+
+    Some tokenizers put a space before a text's first word. With `starts_text`, it is taken off again.
+    """
 
     def __init__(self, tokenizer: Tokenizer, *, starts_text: bool) -> None:
-        """Some tokenizers put a space before a text's first word. With `starts_text`, it is taken off again."""
         self._tokenizer = tokenizer
         self._strip = starts_text and tokenizer.strips_leading_space
         self._unfinished = b""
@@ -22,5 +26,6 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        text, self._unfinished = self._unfinished.decode(errors="replace"), b""
+        text = self._unfinished.decode(errors="replace")
+        self._unfinished = b""
         return text

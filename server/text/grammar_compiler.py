@@ -29,7 +29,7 @@ _REMEMBERED = 4096
 
 
 class GrammarCompiler:
-    """A new grammar gets a quick trial and, if that is not enough, a long one. Then it is compiled for real."""
+    """Compiles a request's grammar, after a quick trial in another process and, if that is not enough, a long one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -49,7 +49,7 @@ class GrammarCompiler:
         self._long_compiler = Worker("slotserve-long-grammar", stack_bytes=stack_bytes)
 
     def load_vocabulary(self, vocab_size: int, end_ids: frozenset[int]) -> None:
-        """It holds the GIL for up to seconds, so it belongs to start-up. Without it, every grammar is refused."""
+        """Build llguidance's vocabulary, without which every grammar is refused. It holds the GIL for up to seconds."""
         if not end_ids:
             self._obstacle = "it needs an end token, and this model's files name none"
             return
@@ -107,7 +107,8 @@ class GrammarCompiler:
         if source.is_fixed:
             return Verdict(True), self._fixed_compiler
         digest = blake2b(f"{source.kind} {source.text}".encode()).digest()
-        self._known[digest] = known = self._known.pop(digest, None) or await self._try(source)
+        known = self._known.pop(digest, None) or await self._try(source)
+        self._known[digest] = known  # now the most recently used
         if len(self._known) > _REMEMBERED:
             self._known.popitem(last=False)
         return known

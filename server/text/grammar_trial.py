@@ -30,15 +30,14 @@ class Verdict(NamedTuple):
 
 
 class Trials:
-    """One trial at a time. The process that forks them starts with the first."""
+    """Runs trials one at a time, each with `seconds` of processor time. Their parent process starts on demand."""
 
     def __init__(self, seconds: float) -> None:
-        """`seconds` is each trial's processor time."""
         self._seconds = seconds
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, kind: str, source: str, check_interrupt: Callable[[], None]) -> Verdict:
-        """Blocks. If `check_interrupt` raises meanwhile, the trial is killed."""
+        """Try a grammar, and block until the verdict. If `check_interrupt` raises meanwhile, the trial is killed."""
         if self._process is None or self._process.poll() is not None:
             self.close()
             # In a session of its own, so that a terminal's Ctrl-C leaves it to the server to drain.
@@ -49,7 +48,8 @@ class Trials:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        requests, answers = self._process.stdin, self._process.stdout
+        requests = self._process.stdin
+        answers = self._process.stdout
         assert requests is not None
         assert answers is not None
         try:
@@ -77,7 +77,7 @@ class Trials:
 
 
 def compile_grammar(kind: str, source: str, vocabulary: LLTokenizer) -> LLMatcher:
-    """Raises `ValueError` with llguidance's words for a grammar that it cannot enforce."""
+    """Compile a grammar. Raises `ValueError` with llguidance's words for one that it cannot enforce."""
     readers: dict[str, Callable[[str], str]] = {
         "json": LLMatcher.grammar_from_json_schema,
         "regex": LLMatcher.grammar_from_regex,
@@ -91,6 +91,7 @@ def compile_grammar(kind: str, source: str, vocabulary: LLTokenizer) -> LLMatche
 
 
 def _serve(seconds: float) -> None:
+    """Fork a confined child for each line of input, and print its verdict. A child that was killed gives none."""
     vocabulary = LLTokenizer("byte")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     for line in sys.stdin.buffer:
@@ -111,7 +112,7 @@ def _serve(seconds: float) -> None:
 
 
 def _confine(seconds: float) -> None:
-    """Past any of these limits, the kernel ends the process."""
+    """Limit this process's memory, stack and processor time. Past any of them, the kernel ends it."""
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_DATA: MEMORY_BYTES, resource.RLIMIT_STACK: STACK_BYTES}
     for kind, size in limits.items():
         _, most = resource.getrlimit(kind)

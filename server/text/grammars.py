@@ -68,13 +68,15 @@ class GrammarSource(NamedTuple):
 
 
 class GrammarWriter:
+    """Writes grammars for one vocabulary. `special_id` gives the id of a marker that llguidance counts as special."""
+
     def __init__(self, special_id: Callable[[str], int | None]) -> None:
-        """`special_id` gives the id of a marker that llguidance counts as a special token."""
         self._special_id = special_id
 
     def write(
         self, output: OutputFormat | None, use: ToolUse, call_format: CallFormat, reasoning: Reasoning
     ) -> GrammarSource:
+        """Check the sizes of a request's schemas and patterns, and write its grammar in the simplest form."""
         field = output.field if output and not use.is_enforced else "tools"
         if output and output.kind == "json":
             _check_schemas([output.value], output.field)
@@ -85,12 +87,12 @@ class GrammarWriter:
         if output and not use.tools and reasoning is Reasoning.NONE:
             text = _schema(output.value) if output.kind == "json" else output.value
             return GrammarSource(output.kind, text, text, field, is_fixed)
-        with_ids, without = (
-            writer._lark(output, use, call_format, reasoning) for writer in (self, GrammarWriter(lambda marker: None))
-        )
+        with_ids = self._lark(output, use, call_format, reasoning)
+        without = GrammarWriter(lambda marker: None)._lark(output, use, call_format, reasoning)
         return GrammarSource("lark", with_ids, without, field, is_fixed)
 
     def _lark(self, output: OutputFormat | None, use: ToolUse, call_format: CallFormat, reasoning: Reasoning) -> str:
+        """A Lark grammar for optional reasoning, followed by one of the answers that the request allows."""
         rules = [r"ANY: /(.|\n)*/"]
         answers = []
         if use.tools:
@@ -101,10 +103,10 @@ class GrammarWriter:
                 f"formatted: {f'%json {_schema(output.value)}' if output.kind == 'json' else _regex(output.value)}"
             )
             answers.append("formatted")
-        elif not use.required and call_format.opener:
+        elif not use.required and call_format.opener:  # free text, which turns into calls at the opener
             rules.append(self._up_to("lead", call_format.opener))
             answers = ["ANY", "lead calls"]
-        elif not use.required:
+        elif not use.required:  # with no opener, free text is whatever does not begin as a call does
             heads = (
                 head.replace(NAME, tool.name)
                 for tool in use.tools
@@ -122,9 +124,10 @@ class GrammarWriter:
         return "\n".join([f"start: {start} ({' | '.join(answers)})", *rules])
 
     def _call_rules(self, use: ToolUse, form: CallFormat) -> list[str]:
-        """`calls` begins after the first opener."""
+        """The Lark rules for tool calls. The one called `calls` begins after the first opener."""
         tools = [tool for tool in use.tools if use.only in (None, tool.name)]
-        rules, calls = [], []
+        rules = []
+        calls = []
         for index, tool in enumerate(tools):
             rules.append(f"arguments_{index}: %json {_schema(_arguments_schema(tool, use))}")
             calls.append(f"{self._literal(form.head.replace(NAME, tool.name))} arguments_{index}")
@@ -135,12 +138,13 @@ class GrammarWriter:
         return [*rules, f'calls: "[" call {more} "]"' if form.listed else f"calls: call {more}"]
 
     def _up_to(self, rule: str, marker: str) -> str:
-        """Any text, then the marker."""
+        """A Lark rule for any text, followed by the marker."""
         literal = self._literal(marker)
-        return f"{rule}{'[lazy]' if literal.startswith(chr(34)) else ''}: ANY {literal}"
+        is_text = literal.startswith('"')  # ANY could match that too, so the rule must stop at its first occurrence
+        return f"{rule}{'[lazy]' if is_text else ''}: ANY {literal}"
 
     def _literal(self, text: str) -> str:
-        """Text can never match a token that llguidance counts as special, so those go by id."""
+        """A text as Lark literals. Special tokens go by id, since in llguidance no text matches them."""
         parts = []
         for part in filter(None, re.split(r"(<[^<>]+>|\[[A-Z_]+\])", text)):
             token = self._special_id(part)
@@ -153,7 +157,7 @@ def _arguments_schema(tool: Tool, use: ToolUse) -> dict[str, Any]:
 
 
 def _check_schemas(schemas: Sequence[dict[str, Any]], field: str) -> None:
-    """The limits that can be told at a glance. A trial of the grammar finds whatever else is too costly."""
+    """Refuse schemas past the limits that counting shows. A trial of the grammar finds whatever else is too costly."""
     properties = values = 0
     for schema in schemas:
         references = 0
@@ -195,6 +199,6 @@ def _schema(schema: dict[str, Any]) -> str:
 
 
 def _regex(pattern: str) -> str:
-    """As a Lark literal, which ends at a bare slash or a line break."""
+    """A pattern as a Lark literal, escaping the slashes and line breaks that would end it."""
     escaped = re.sub(r"\\.|[/\n]", lambda match: {"/": r"\/", "\n": r"\n"}.get(match[0], match[0]), pattern, flags=re.S)
     return f"/{escaped}/"

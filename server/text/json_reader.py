@@ -21,11 +21,11 @@ _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class JsonError(ValueError):
-    """The message says what is wrong with a text, and reads on from its name."""
+    """A text is not acceptable JSON. The message completes a sentence about the text, as in "the body ..."."""
 
 
 class JsonReader:
-    """All the texts that one reader takes share its limits."""
+    """Measures and decodes JSON. All the texts that one reader takes share its limits."""
 
     def __init__(self, max_values: int = MAX_VALUES) -> None:
         self._max_values = max_values
@@ -62,6 +62,11 @@ class JsonReader:
             raise JsonError(f"is not valid JSON: {error}") from None
 
     def _without_strings(self, data: bytes | bytearray) -> bytes:
+        """The text outside its strings, where every bracket, colon and comma is structure.
+
+        With escaped backslashes and quotes removed, splitting at quotes gives stretches that are in turn outside and
+        inside a string. The count of quotes so far says which comes first in each part.
+        """
         kept: list[bytes] = []
         quotes = 0
         escape = b""  # a backslash that ended the last part
@@ -75,7 +80,7 @@ class JsonReader:
         return b"".join(kept)
 
     def _fraction(self, text: str) -> float:
-        """msgspec's own parser takes 20 microseconds for a number such as 1e308."""
+        """Count and parse a float. msgspec's own parser takes 20 microseconds for a number such as 1e308."""
         self._count("numbers with a fraction or an exponent", 1, MAX_FRACTIONS)
         if math.isinf(number := float(text)):
             raise JsonError("is not valid JSON: a number is out of range")

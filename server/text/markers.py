@@ -60,8 +60,9 @@ class MarkerGuard:
 
         # Only the stretches between two real markers that hold a disguise or a look-alike are encoded again.
         ids: list[int] = []
-        start = first = 0
-        is_suspect = False
+        start = 0  # the stretch's first character
+        first = 0  # and its first token
+        is_suspect = False  # whether it holds a look-alike
         for index, place in [*encoded.markers, (len(encoded.ids), slice(len(rendered), None))]:
             marker = encoded.ids[index : index + 1]
             if marker and self._tokenizer.markers[marker[0]] not in rendered[place]:
@@ -73,11 +74,13 @@ class MarkerGuard:
             else:
                 ids += encoded.ids[first:index]
             ids += marker
-            start, first, is_suspect = place.stop, index + 1, False
+            start = place.stop
+            first = index + 1
+            is_suspect = False
         return Prompt(ids, self._restore(rendered))
 
     def _disguise(self, variables: Variables, pattern: re.Pattern[str], names: set[str]) -> Variables:
-        """With each match of `pattern` in a string, and each string that is one of `names`, in disguise."""
+        """The variables, with a disguise for each match of `pattern` in a string, and for each string among `names`."""
         count = 0
 
         def hidden(text: str) -> str:
@@ -90,7 +93,8 @@ class MarkerGuard:
         def disguise(text: str) -> str:
             if self._is_one_of(names, text):
                 return hidden(text)
-            parts, position = [], 0
+            parts = []
+            position = 0
             for match in self._matches(pattern, text):
                 parts += [text[position : match.start()], hidden(match[0])]
                 position = match.end()
@@ -102,6 +106,7 @@ class MarkerGuard:
         return self._disguised.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
 
     def _blank(self, text: str) -> str:
+        """A text with question marks for whatever a template could build a marker from."""
         if self._is_one_of(self._names, text):
             return "?" * len(text)
         if len(text) > _SCANNED_AT_ONCE:  # one emoji makes each copy of it four times as large
@@ -117,6 +122,7 @@ class MarkerGuard:
         return [sys.intern(match[0]) for match in self._matches(self._markers, text)]
 
     def _matches(self, pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+        """As `pattern.finditer`, but in short searches, so that none holds the GIL for long."""
         position = 0
         while position < len(text):
             end = position + _SCANNED_AT_ONCE
@@ -133,7 +139,7 @@ def _letters(text: str) -> str:
 
 
 def _with_strings(variables: Variables, change: Callable[[str], str]) -> Variables:
-    """With every string in the variables' values changed, keys included."""
+    """The variables, with `change` applied to every string in their values, keys included."""
 
     def changed(value: Any) -> Any:
         if isinstance(value, str):
@@ -149,7 +155,7 @@ def _with_strings(variables: Variables, change: Callable[[str], str]) -> Variabl
 
 
 def _any_of(words: Iterable[str]) -> str:
-    """A pattern shaped as a trie, which scans as fast for a thousand markers as for one."""
+    """A pattern that matches any of the words. Shaped as a trie, it scans as fast for a thousand as for one."""
     branches = [
         re.escape(head) + _any_of(word[1:] for word in group) if head else ""
         for head, group in groupby(sorted(words, reverse=True), key=lambda word: word[:1])

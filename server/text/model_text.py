@@ -1,3 +1,5 @@
+"""A model's tokenizer, chat template and generation defaults, read together."""
+
 from pathlib import Path
 
 from ...backends.checkpoint import Fields
@@ -22,7 +24,7 @@ class ModelText:
         self._lowers_case = Fields.read(folder / "sentence_bert_config.json", optional=True).flag("do_lower_case")
 
     def for_embedding(self, text: str) -> str:
-        """As sentence-transformers prepares it."""
+        """A text as sentence-transformers would embed it: after the default prompt, and in lower case if asked."""
         text = self._embedding_prefix + text
         return text.lower() if self._lowers_case else text
 

@@ -2,7 +2,8 @@
 
 import enum
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 
 class Reasoning(enum.Enum):

@@ -21,6 +21,8 @@ class Piece(NamedTuple):
 
 
 class ReplyParser:
+    """A recursive-descent parser, written as generators that pause when the text runs out. `push` resumes them."""
+
     def __init__(
         self,
         reasoning: Reasoning,
@@ -30,14 +32,18 @@ class ReplyParser:
         one_call: bool,
         required: bool = False,
     ) -> None:
-        self._format, self._tools, self._one_call = call_format, tools, one_call
+        self._format = call_format
+        self._tools = tools
+        self._one_call = one_call
         self._required = required
         self._heads = {
             _squeezed(head.replace(NAME, tool.name) + "{"): tool.name
             for tool in tools
             for head in (call_format.head, *call_format.other_heads)
         }
-        self._text, self._at, self._ended = "", 0, False
+        self._text = ""
+        self._at = 0
+        self._ended = False
         self._pieces: list[Piece] = []
         self.calls = 0
         self.last_call_closed = False
@@ -49,7 +55,8 @@ class ReplyParser:
         self._text += text
         self._ended = last
         next(self._reading, None)
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         return pieces
 
     def _reply(self, reasoning: Reasoning) -> Reading[None]:
@@ -71,24 +78,30 @@ class ReplyParser:
 
     def _calls(self) -> Reading[None]:
         """Reads calls and the markup between them, from just after an opener."""
-        opener, closer = self._format.opener, self._format.closer
+        opener = self._format.opener
+        closer = self._format.closer
         markup = [text for text in (opener, closer, "[", ",", ";", "]") if text]
-        start, opened = self._at, bool(opener)
+        start = self._at  # where to go back to if what follows is no call
+        opened = bool(opener)  # an opener has been read, and its call has not
         while not self.finished:
             found = yield from self._expect([*self._heads, *markup])
             if found in self._heads:
                 yield from self._streamed_call(self._heads[found])
-                start, opened, markup = self._at, False, [text for text in markup if text != "["]
-            elif found and (found == opener or (self.calls and not opened)):
-                start, opened = self._at, opened or found == opener
+                start = self._at
+                opened = False
+                markup = [text for text in markup if text != "["]  # a list opens only before the first call
+            elif found and (found == opener or (self.calls and not opened)):  # markup between calls
+                start = self._at
+                opened = opened or found == opener
             elif not found and (self._required or self.calls) and self._is_cut_inside([*self._heads, *markup]):
-                self._at = len(self._text)
+                self._at = len(self._text)  # the reply ended midway through markup, which is dropped
                 break
-            elif not found or found != "[":
+            elif found != "[":  # a call in some other form, or no call
                 self._at = start
                 if not (opened and (yield from self._whole_calls())):
                     break
-                start, opened = self._at, False
+                start = self._at
+                opened = False
         if self.calls:
             yield from self._skip_whitespace()
 
@@ -103,7 +116,7 @@ class ReplyParser:
             yield from self._to_closing_brace(lambda text: None)
 
     def _whole_calls(self) -> Reading[bool]:
-        """What cannot be read as calls is passed on as text, markup and all."""
+        """Reads up to the end of the markup, and gives whether it held calls. If not, it is passed on as text."""
         parts: list[str] = []
         ending = self._format.closer or self._format.opener
         closed = yield from self._until(ending, parts.append)
@@ -113,13 +126,14 @@ class ReplyParser:
         for name, arguments in calls[: 1 if self._one_call else None]:
             self._begin_call(name)
             self._emit("arguments", arguments)
-            self.finished, self.last_call_closed = self._one_call, True
+            self.finished = self._one_call
+            self.last_call_closed = True
         if not calls and (closed or self._looks_like_prose("".join(parts))):
             self._emit("text", self._format.opener + "".join(parts) + (self._format.closer if closed else ""))
         return bool(calls)
 
     def _looks_like_prose(self, text: str) -> bool:
-        """False for a call that was cut off before its arguments."""
+        """Whether a text is anything but a call that was cut off before its arguments."""
         return not any(head.startswith(_squeezed(text).removeprefix("[")) for head in self._heads)
 
     def _is_cut_inside(self, options: Collection[str]) -> bool:
@@ -147,12 +161,17 @@ class ReplyParser:
 
     def _expect(self, options: Collection[str]) -> Reading[str]:
         """Moves past the longest option that comes next, whitespace aside. Gives "" and stays if none does."""
-        seen, best, best_end = "", "", self._at
+        seen = ""
+        best = ""
+        best_end = self._at
         while options and (yield from self._more()):
-            character, self._at = self._text[self._at], self._at + 1
+            character = self._text[self._at]
+            self._at = self._at + 1
             if not character.isspace():
                 seen += character
-                best, best_end = (seen, self._at) if seen in options else (best, best_end)
+                if seen in options:
+                    best = seen
+                    best_end = self._at
                 options = [option for option in options if option.startswith(seen) and option != seen]
         self._at = best_end
         return best
@@ -173,15 +192,25 @@ class ReplyParser:
             yield
 
     def _to_closing_brace(self, take: Callable[[str], None]) -> Reading[bool]:
-        depth, in_string, escaped = 1, False, False
+        """Hands over the rest of a JSON object whose opening brace has been read, and says whether it was closed."""
+        depth = 1
+        in_string = False
+        escaped = False
         while depth and (yield from self._more()):
             start = self._at
             while depth and self._at < len(self._text):
-                character, self._at = self._text[self._at], self._at + 1
-                if in_string:
-                    in_string, escaped = escaped or character != '"', not escaped and character == "\\"
-                else:
-                    in_string, depth = character == '"', depth + (character == "{") - (character == "}")
+                character = self._text[self._at]
+                self._at = self._at + 1
+                if escaped:
+                    escaped = False
+                elif character == '"':
+                    in_string = not in_string
+                elif in_string:
+                    escaped = character == "\\"
+                elif character == "{":
+                    depth += 1
+                elif character == "}":
+                    depth -= 1
             take(self._text[start : self._at])
         return not depth
 

@@ -1,3 +1,5 @@
+"""Finds stop strings in text that arrives in pieces."""
+
 from collections.abc import Sequence
 
 
@@ -11,8 +13,9 @@ class StopScanner:
         self.found: str | None = None
 
     def push(self, text: str) -> str:
-        """What is now safe to show. Once a stop is `found`, `flush` gives the text after it."""
-        held, text = len(self._held), self._held + text
+        """Take more text, and give what is safe to show. Once a stop is `found`, `flush` gives the text after it."""
+        held = len(self._held)
+        text = self._held + text
         matches = []
         for index, stop in enumerate(self._stops):
             earliest = held - self._matched[index]
@@ -29,7 +32,9 @@ class StopScanner:
         return text[:safe]
 
     def flush(self) -> str:
-        text, self._held, self._matched = self._held, "", [0] * len(self._stops)
+        text = self._held
+        self._held = ""
+        self._matched = [0] * len(self._stops)
         return text
 
 

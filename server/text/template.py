@@ -48,7 +48,7 @@ class ChatTemplate:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Can be interrupted wherever a template looks into its input, as any loop over messages does."""
+    """Jinja's sandbox, which can be interrupted wherever a template looks into its input."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         check_interrupt()
@@ -104,7 +104,7 @@ def _read(file: Path) -> str:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML and sorts keys, and models were trained on neither."""
+    """The `tojson` filter. Jinja's own escapes for HTML and sorts keys, and models were trained on neither."""
     if options.get("indent") is None:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
     # Indenting a deep value can make it a hundred times as long.
@@ -112,7 +112,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _joined(parts: Iterable[str], max_length: int) -> str:
-    kept, length = [], 0
+    kept = []
+    length = 0
     for part in parts:
         kept.append(part)
         length += len(part)

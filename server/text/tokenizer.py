@@ -47,23 +47,24 @@ class Tokenizer:
         self.markers: dict[int, str] = {id_: token.content for id_, token in self._added.items() if token.special}
 
         steps = _decoder_steps(self.inner.decoder)
-        self._byte_level, self._byte_fallback = "ByteLevel" in steps, "ByteFallback" in steps
+        self._byte_level = "ByteLevel" in steps
+        self._byte_fallback = "ByteFallback" in steps
         prepends = steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
         self.strips_leading_space: bool = prepends or steps.get("Strip", {}).get("start", 0) > 0
         self._bytes: dict[int, bytes] = {}
 
     def prompt(self, text: str, *, add_special_tokens: bool, limit: int = sys.maxsize) -> Prompt:
-        """The tokens stop soon after `limit`."""
+        """Tokenize a text as a prompt, stopping soon after `limit` tokens."""
         before, after = self._special_tokens if add_special_tokens else ([], [])
         encoded = self._encode(self.inner, text, limit, {})
         return Prompt([*before, *encoded.ids, *after], text, len(before), len(after), encoded.is_partial)
 
     def encode(self, text: str, limit: int = sys.maxsize) -> Encoded:
-        """With markers as control tokens. The tokens stop soon after `limit`."""
+        """Tokenize a text with its markers as control tokens, and say where they are. It stops soon after `limit`."""
         return self._encode(self.inner, text, limit, self.markers)
 
     def encode_as_text(self, text: str) -> list[int]:
-        """With markers as plain text."""
+        """Tokenize a text with its markers as plain text."""
         encoded = self._encode(self._without_markers, text, sys.maxsize, self.markers)
         ids: list[int] = []
         position = 0
@@ -85,13 +86,13 @@ class Tokenizer:
         return self.markers[marker] in (text if normalizer is None else normalizer.normalize_str(text))
 
     def bytes_of(self, token: int) -> bytes:
-        """Empty for the ids with which a model pads its vocabulary."""
+        """The bytes that a token stands for. There are none for the ids with which a model pads its vocabulary."""
         if (known := self._bytes.get(token)) is None:
             known = self._bytes[token] = self._look_up(token)
         return known
 
     def _encode(self, tokenizer: tokenizers.Tokenizer, text: str, limit: int, to_place: Container[int]) -> Encoded:
-        """`to_place` are the markers whose places are wanted. Each takes far more memory than its token."""
+        """Tokenize a text, and find the tokens that are in `to_place`. A place takes far more memory than a token."""
         ids: list[int] = []
         markers: list[tuple[int, slice]] = []
         for window, indices in token_runs(tokenizer, text, limit):
@@ -115,7 +116,7 @@ class Tokenizer:
 
     @cached_property
     def _without_markers(self) -> tokenizers.Tokenizer:
-        """It shares the vocabulary, since a copy would hold the GIL for up to seconds."""
+        """A tokenizer that reads markers as text. It shares the vocabulary, since copying would hold the GIL."""
         plain = tokenizers.Tokenizer(self.inner.model)
         for step in ("normalizer", "pre_tokenizer"):
             if getattr(self.inner, step) is not None:

@@ -7,7 +7,7 @@ Message = dict[str, Any]
 
 
 def plain_turns(messages: list[Message]) -> list[Message]:
-    """No role twice in a row, no user turn straight after a result, and one call a turn."""
+    """The messages with no role twice in a row, no user turn straight after a result, and one call a turn."""
     turns: list[Message] = []
     for role, group in groupby(messages, key=lambda message: message["role"]):
         run = list(group)
@@ -27,7 +27,7 @@ def _merged(run: list[Message]) -> Message:
 
 
 def _one_call_a_turn(turns: list[Message]) -> list[Message]:
-    """Each call is followed by its own result."""
+    """Split a turn with several calls, so that each call is followed by its own result."""
     split: list[Message] = []
     for are_results, group in groupby(turns, key=lambda turn: turn["role"] == "tool"):
         run = list(group)

@@ -82,6 +82,7 @@ def token_runs(tokenizer: tokenizers.Tokenizer, text: str, limit: int) -> Iterat
 
 
 def _wider(tokenizer: tokenizers.Tokenizer, text: str, window: Window, first: int) -> Window:
+    """The window at twice its size, for when it and the next disagree on the tokens where they overlap."""
     if window.size >= MAX_WINDOW:
         raise UnbrokenTextError
     wider = Window(tokenizer, text, window.start, 2 * window.size)
@@ -91,6 +92,6 @@ def _wider(tokenizer: tokenizers.Tokenizer, text: str, window: Window, first: in
 
 
 def _token_start(window: Window, near: int) -> int:
-    """Starting where a token starts keeps a long run of one character in step."""
+    """Where the token at character `near` starts. A window that begins there splits a long run as the last one did."""
     touching = window.tokens_in(near, near + 1)
     return max(window.characters(touching.start).start, near - _OVERLAP) if touching else near

@@ -98,5 +98,5 @@ def tool_use(
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:
-    """What templates call the switch for reasoning."""
+    """The template variables that switch reasoning on or off for this effort."""
     return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}

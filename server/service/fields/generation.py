@@ -88,6 +88,7 @@ class GenerationBody(msgspec.Struct, kw_only=True):
         raise NotImplementedError
 
     def request(self, inputs: Sequence[Input], input_field: str, sampling: dict[str, Any], **options: Any) -> Request:
+        """Make a `Request` of the shared fields, and of what a subclass adds."""
         given = {name: getattr(self, name) for name in _PASSED_TO_SAMPLER}
         given |= {"logit_bias": self._biases(), "stop_token_ids": frozenset(self.stop_token_ids or ()), **sampling}
         length_penalty = 1.0 if self.length_penalty is None else self.length_penalty

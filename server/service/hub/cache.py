@@ -20,21 +20,21 @@ _TREE_VERSION = 1
 
 
 class _Listing(msgspec.Struct):
-    """Ours, since older releases of the library keep none, and none keeps one when it fetches single files."""
+    """Our record of a commit's files. The library keeps none in older releases, nor when it fetches single files."""
 
     version: int
     files: list[str]
 
 
 class _Tree(msgspec.Struct):
-    """The library's, which `hf download` leaves."""
+    """The library's record of a commit's files, which `hf download` leaves."""
 
     format_version: int
     files: dict[str, msgspec.Raw]
 
 
 class CachedRepository:
-    """Every write may fail without harm, as on a read-only volume."""
+    """Reads and writes a repository's refs and listings. A write may fail without harm, as on a read-only volume."""
 
     def __init__(self, name: str) -> None:
         self._root = Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"models--{name.replace('/', '--')}"
@@ -50,7 +50,7 @@ class CachedRepository:
             _replace(self._root / "refs" / revision, commit.encode())
 
     def unnamed_commits(self) -> list[str]:
-        """Those with a snapshot that no branch or tag points at, the last written first."""
+        """The commits with a snapshot that no branch or tag points at, the last written first."""
         named = {_read_ref(ref) for ref in self._root.glob("refs/**/*")}
         folders = [folder for folder in self._root.glob("snapshots/*") if COMMIT.fullmatch(folder.name)]
         folders.sort(key=lambda folder: folder.stat().st_mtime, reverse=True)
@@ -72,7 +72,7 @@ class CachedRepository:
         _replace(self._listing_file(commit), msgspec.json.encode(_Listing(_LISTING_VERSION, sorted(files))))
 
     def remove_abandoned_downloads(self) -> None:
-        """A process that is stopped leaves BLOB.RANDOM.incomplete, which the library neither resumes nor removes."""
+        """Delete each BLOB.RANDOM.incomplete that a stopped process left. The library never resumes or removes one."""
         for file in self._root.glob("blobs/*.*.incomplete"):
             lock = self._root.parent / ".locks" / self._root.name / f"{file.name.partition('.')[0]}.lock"
             with contextlib.suppress(OSError), lock.open("a") as held:
@@ -91,7 +91,7 @@ def _read_ref(file: Path) -> str | None:
 
 
 def _replace(file: Path, content: bytes) -> None:
-    """At once, since several servers may share the cache."""
+    """Write a file atomically, since several servers may share the cache."""
     temporary = file.with_name(f"{file.name}.{secrets.token_hex(4)}.tmp")
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -28,7 +28,7 @@ def look_up(name: str, revision: str, seconds: float) -> tuple[str, frozenset[st
 
 
 def download(name: str, commit: str, files: Sequence[str]) -> None:
-    """Into the cache. On a `Worker`, cancelling the call drops the files that have not been started."""
+    """Fetch files into the cache. On a `Worker`, cancelling the call drops those that have not been started."""
     from multiprocessing.pool import ThreadPool
 
     from huggingface_hub import hf_hub_download
@@ -50,11 +50,12 @@ def download(name: str, commit: str, files: Sequence[str]) -> None:
 
 @contextmanager
 def _explained(prefix: str = "") -> Iterator[None]:
+    """Turn whatever the library raises into a `HubError` of one line."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
         yield
     except Exception as error:  # which types the library raises depends on its version and its HTTP client
-        # Whatever the hub has answered, this one blames the connection.
+        # This error's own message blames the connection whatever the hub answered, so report its cause.
         cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
         raise HubError(prefix + (" ".join(str(cause).split()) or type(cause).__name__)) from error

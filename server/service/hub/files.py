@@ -114,7 +114,7 @@ class Copy:
         return self._offers(INDEX) and not self._offers(SINGLE_FILE)
 
     def _has_usual_template(self) -> bool:
-        """If so, the processor's template is not read, and transformers' tokenizers do not fetch it."""
+        """Whether the tokenizer has a template. If so, the processor's is not read, nor fetched by transformers."""
         config = Fields.read(self.folder / "tokenizer_config.json", optional=True)
         return self._offers("chat_template.jinja") or bool(config.values.get("chat_template"))
 

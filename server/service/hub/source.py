@@ -45,7 +45,7 @@ class Source:
         pending = self.pending
         if absent := [file for file in self.copy.missing() if file not in pending]:
             files = f"{SINGLE_FILE} or {INDEX}" if absent == [SINGLE_FILE] else _some(absent)
-            remedy = "; give --tokenizer a repository or folder that has one" * (absent == ["tokenizer.json"])
+            remedy = "; give --tokenizer a repository or folder that has one" if absent == ["tokenizer.json"] else ""
             raise CheckpointError(f"{self.name} has no {files}{remedy}")
 
     def fetch_weights(self) -> None:
@@ -67,10 +67,14 @@ def resolve_model(model: str, *, text_only: bool = False, revision: str | None =
 
 
 def find(name: str, parts: Part, revision: str | None = None) -> Source:
-    """Downloads no weights. A cached copy that is known to be whole is used without asking the hub for a newer one."""
+    """Resolve a folder or a Hugging Face name, fetching the small files but no weights.
+
+    A cached copy that is known to be whole is used without asking the hub for a newer one.
+    """
     try:
         folder = Path(name).expanduser()
-        is_folder, exists = folder.is_dir(), folder.exists()
+        is_folder = folder.is_dir()
+        exists = folder.exists()
     except (OSError, RuntimeError) as error:
         raise StartupError(f"{name} cannot be read: {error}") from None
     if is_folder:
@@ -122,7 +126,10 @@ def _ask_hub(name: str, parts: Part, revision: str, cached: Source | None) -> So
 
 
 def _holds_weights(copy: Copy) -> bool:
-    """A model's count even where only its tokenizer is wanted, since moving the branch would strand them."""
+    """Whether a copy has all its weights.
+
+    A model's count even where only its tokenizer is wanted, since moving the branch would strand them.
+    """
     weights = replace(copy, parts=Part.MODEL if copy.parts == Part.TEXT else copy.parts & ~Part.POOLING).weights()
     return bool(weights) and all(map(copy.holds, weights))
 
@@ -143,9 +150,11 @@ def _fetch(source: Source, files: list[str]) -> None:
 
 
 def _without_hub(name: str, parts: Part, revision: str, cached: Source | None, error: HubError) -> Source:
-    """The best copy that is not known to be partial. A revision that was asked for has no substitute."""
+    """The best cached copy that is not known to be partial. Only `main` may fall back on another commit."""
     others = CachedRepository(name).unnamed_commits() if revision == _MAIN else []
-    for source in [*([cached] if cached else []), *(_cached(name, parts, commit) for commit in others)]:
+    candidates = [cached] if cached else []
+    candidates += [_cached(name, parts, commit) for commit in others]
+    for source in candidates:
         if source.copy.is_partial():
             continue
         if source is not cached:

@@ -15,7 +15,7 @@ class Tool:
     strict: bool = False
 
     def for_parser(self) -> "Tool":
-        """With only what reading a call needs: which parameters are not strings."""
+        """The tool with only what reading a call needs: which parameters are not strings."""
         properties = (self.parameters or {}).get("properties")
         schemas = properties.items() if isinstance(properties, dict) else ()
         typed = (key for key, schema in schemas if isinstance(schema, dict) and schema.get("type") != "string")
@@ -46,7 +46,8 @@ class CallFormat:
         return f"{self.opener}{self.head.replace(NAME, name)}{arguments}{self.tail}{self.closer}"
 
 
-_WITH_ARGUMENTS, _WITH_PARAMETERS = '{"name": "NAME", "arguments": ', '{"name": "NAME", "parameters": '
+_WITH_ARGUMENTS = '{"name": "NAME", "arguments": '
+_WITH_PARAMETERS = '{"name": "NAME", "parameters": '
 
 HERMES = CallFormat(
     opener="<tool_call>",

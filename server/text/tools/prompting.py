@@ -22,6 +22,8 @@ To call one, reply in this form, once for each call:
 
 
 class ToolPrompter:
+    """Learns from trial renderings what a template can show, and writes the rest into the messages as text."""
+
     def __init__(self, template: ChatTemplate) -> None:
         call = {"id": "a" * 9, "type": "function", "function": {"name": "probe", "arguments": {"key": "seen-call"}}}
         question = {"role": "user", "content": "Hi"}
@@ -52,6 +54,7 @@ class ToolPrompter:
         return {"messages": messages, "tools": listed or None}
 
     def _spelled_out(self, messages: list[Message]) -> list[Message]:
+        """The messages with calls written into the assistant's text, and results into a user turn."""
         turns: list[tuple[Message, list[str]]] = []  # each with the lines of its content
         for index, message in enumerate(messages):
             follows_result = index > 0 and messages[index - 1]["role"] == "tool"
@@ -71,6 +74,7 @@ class ToolPrompter:
         return [{**turn, "content": "\n".join(lines)} for turn, lines in turns]
 
     def _briefed(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+        """The messages with a description of the tools in the system turn, or else in the first other one."""
         briefing = _BRIEFING.format(
             tools="\n".join(_json(tool["function"]) for tool in tools),
             example=self.format.write("function_name", '{"parameter": "value"}'),

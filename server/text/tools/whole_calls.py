@@ -12,7 +12,7 @@ _MISTRAL_WITH_ID = re.compile(r"\s*([\w.-]+)\[CALL_ID\]\w+\[ARGS\](.*)", re.DOTA
 
 
 def read_whole_calls(text: str, tools: Sequence[Tool]) -> list[tuple[str, str]]:
-    """Names and JSON arguments. Empty if the text is anything but calls."""
+    """The name and JSON arguments of each call in a text. Empty if the text is anything but calls."""
     if match := _FUNCTION.fullmatch(text):
         calls: Any = {"name": match[1], "arguments": _xml_arguments(match[1], match[2], tools)}
     elif match := _MISTRAL_WITH_ID.fullmatch(text):
@@ -31,7 +31,7 @@ def read_whole_calls(text: str, tools: Sequence[Tool]) -> list[tuple[str, str]]:
 
 
 def _xml_arguments(name: str, body: str, tools: Sequence[Tool]) -> dict[str, Any]:
-    """Values are bare text there, so the schema says which are strings."""
+    """The arguments of a call in XML. Values are bare text there, so the schema says which are strings."""
     schemas = next(((tool.parameters or {}).get("properties") for tool in tools if tool.name == name), None)
     arguments = {}
     for parameter in body.split("<parameter=")[1:]:
@@ -44,7 +44,7 @@ def _xml_arguments(name: str, body: str, tools: Sequence[Tool]) -> dict[str, Any
 
 
 def _encodable(text: str) -> str:
-    """JSON can spell half of a surrogate pair, and UTF-8 cannot."""
+    """A text without lone surrogates, which JSON can spell and UTF-8 cannot."""
     return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
 
 
