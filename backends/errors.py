@@ -10,6 +10,6 @@ class BackendError(Exception):
     """The backend can serve nothing more. A failure of one sequence goes in `SlotResult.error` instead."""
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: BaseException | str) -> str:
     """The error's message on one line and cut short, since a framework's can run to pages."""
     return " ".join(str(error).split())[:400] or type(error).__name__

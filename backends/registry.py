@@ -83,7 +83,7 @@ def _named(name: str) -> Plugin:
 
 def _best() -> Plugin:
     plugins = installed()
-    # One whose device is idle may still run when asked for, but not on the device that earned it its rank.
+    # A backend that cannot reach its accelerator may be usable on the CPU, where its high rank does not apply.
     usable = [each for each in plugins if each.probe.usable and each.probe.rank > 0 and not each.probe.idle_device]
     if not usable:
         raise StartupError("no backend can run here; `slotserve backends` says why")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slotserve.backends.machine import host
-from slotserve.backends.model.architecture import Architecture
+from slotserve.backends.model import DecoderSpec
 from slotserve.server.bench.workloads import Workload
 
 
@@ -24,23 +24,21 @@ def measure_hardware() -> Hardware:
         return Hardware(*map(float, subprocess.check_output([program, str(host.usable_cores())], env=apart).split()))
 
 
-def best_rate(workload: Workload, model: Architecture, hardware: Hardware, weight_bytes: int) -> float:
+def best_rate(workload: Workload, model: DecoderSpec, hardware: Hardware, weight_bytes: int) -> float:
     """Each phase takes the longer of its reading and its arithmetic. Bytes multiply four times as fast."""
-    heads = model.head_size * len(model.layers)
-    body = model.hidden_size * (
-        2 * (model.heads + model.kv_heads) * heads + 3 * model.intermediate_size * len(model.layers)
-    )
-    weights = body + model.hidden_size * model.vocab_size
+    mixers = [layer.mixer for layer in model.layers]
+    weights = model.weights_per_token
+    body = weights - model.hidden_size * model.vocab_size
     multiplies = hardware.flops / 2 * (4 if weight_bytes == 1 else 1)
 
     def attention(context: float) -> float:
-        return 4 * model.heads * heads * context / hardware.flops
+        return 4 * sum(mixer.heads * mixer.head_size for mixer in mixers) * context / hardware.flops
 
     shared, own = workload.shared_tokens, workload.prompt_tokens
     prompts = shared * (body / multiplies + attention(shared / 2))
     prompts += workload.requests * own * (body / multiplies + attention(shared + own / 2))
     context = own + workload.output_tokens / 2
-    cache = 2 * model.kv_heads * heads * 4 * (shared + workload.clients * context)
+    cache = 2 * sum(mixer.kv_heads * mixer.head_size for mixer in mixers) * 4 * (shared + workload.clients * context)
     step = max(
         (weights * weight_bytes + cache) / hardware.bytes_per_second,
         workload.clients * (weights / multiplies + attention(shared + context)),

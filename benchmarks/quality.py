@@ -12,7 +12,7 @@ import numpy as np
 
 from slotserve.backends import LoadConfig
 from slotserve.backends.cpu.backend import CpuBackend, CpuOptions
-from slotserve.backends.runtime.selfcheck import trial_batch
+from slotserve.backends.runtime.synthetic import trial_batch
 from slotserve.sampling import NumpyArrays
 from slotserve.server.service.hub import resolve_model
 from slotserve.server.text.tokenizer import Tokenizer
@@ -53,7 +53,9 @@ async def logprobs(folder: Path, pieces: list[list[int]], config: dict, options:
         batch = trial_batch([(0, len(piece) - 1)], limits.block_size, len(limits.cache_groups))
         batch.tokens[:] = piece[:-1]
         results.append(
-            NumpyArrays().log_softmax(backend._runner.logits(backend._runner.forward(batch), batch.positions))
+            NumpyArrays().log_softmax(
+                backend.loaded.runners[0].head(backend.loaded.runners[0].forward(batch), batch.positions)
+            )
         )
     await backend.close()
     return results

@@ -43,13 +43,13 @@ class InferAttention(PortableAttention):
     @staticmethod
     def lacks(shape: AttentionShape) -> str | None:
         """Which head sizes work depends on the CANN release, so within these bounds the check at load decides."""
-        if not shape.causal or shape.sinks:
+        if not shape.causal or shape.sink_tokens:
             return "sink tokens" if shape.causal else "bidirectional attention"
         if shape.head_size % 16 or shape.head_size > 256:
             return f"a head size of {shape.head_size}"
         return "more than 64 query heads to a KV head" if shape.heads > 64 * shape.kv_heads else None
 
-    def store(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
+    def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
         group = self.shape.group
         slots = step.once(("slots", group), lambda: step.upload(step.batch.cache_entries(group, self.block_size)))
         self._api.npu_scatter_pa_kv_cache(

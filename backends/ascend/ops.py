@@ -8,20 +8,18 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.nn import functional
 
 from ...sampling import Arrays, NumpyArrays
 from ..batch import Batch
-from ..model import Attention, AttentionShape, Embedding, Function, Rotary, Weight
-from ..model.architecture import Activation, Architecture
-from ..runtime.selfcheck import trial_batch
+from ..model import Activation, Attention, AttentionShape, Embedding, Function, Rotary, RotaryShape, Weight
+from ..runtime.synthetic import trial_batch
 from ..torch.arrays import TorchArrays
 from ..torch.ops import TorchEmbedding, TorchOps
 from .attention_310p import NzAttention
 from .attention_a2 import InferAttention
-from .backend import AscendOptions
 from .chips import Chip
 from .masks import Masks
+from .options import AscendOptions
 from .rotary import FusedRotary, rotary_operator
 from .sampling import checked_arrays
 from .vendor import FRACTAL_NZ, Npu
@@ -30,20 +28,19 @@ logger = logging.getLogger(__name__)
 
 
 class AscendOps(TorchOps):
-    def __init__(self, npu: Npu, precision: str, architecture: Architecture, options: AscendOptions) -> None:
+    def __init__(self, npu: Npu, precision: str, vocab_size: int, options: AscendOptions) -> None:
         super().__init__(npu.device, precision)
-        self._npu, self._api, self._architecture = npu, npu.api, architecture
-        self._fused, self._is_310p = options.fused, npu.chip is Chip.P310
+        self._npu = npu
+        self._api = npu.api
+        self._fused = options.fused
+        self._is_310p = npu.chip is Chip.P310
         self.block_size = options.block_size
         # A 310P's operators need much workspace, and the vendor's own server leaves them half too.
         self.cache_share = options.cache_share or (0.5 if self._is_310p else 0.9)
         self.arrays: Arrays = (
-            NumpyArrays()
-            if options.sampler == "host"
-            else checked_arrays(TorchArrays(self.device), architecture.vocab_size)
+            NumpyArrays() if options.sampler == "host" else checked_arrays(TorchArrays(self.device), vocab_size)
         )
         self._masks = Masks(npu)
-        self._swiglus: dict[int, Function] = {}
         self._reported: set[str] = set()
 
     def free_memory(self) -> int:
@@ -51,13 +48,11 @@ class AscendOps(TorchOps):
         return int(self._api.npu.mem_get_info(self.device)[0])
 
     def embedding(self, weight: Weight, scale: float) -> Embedding:
-        return _Embedding(self.weight(weight), scale, self._linear)
-
-    def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
-        return self._linear(self.weight(weight), None if bias is None else self.weight(bias))
+        return _Embedding(self.weight(weight), scale, self.resident_product)
 
     def norm(self, weight: Weight, eps: float) -> Function:
-        portable, size = partial(super().norm, weight, eps), len(weight)
+        portable = partial(super().norm, weight, eps)
+        size = len(weight)
         if not self._fused or (self._is_310p and size * self.dtype.itemsize < 32):
             return portable()
 
@@ -67,13 +62,17 @@ class AscendOps(TorchOps):
 
         return self.check.function("npu_rms_norm", fused, portable, size)
 
-    def rotary(self, table: Weight, head_size: int) -> Rotary:
-        portable, name = partial(super().rotary, table, head_size), rotary_operator(self._npu.chip, table.shape[1])
+    def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
+        portable = partial(super().rotary, table, shape)
+        name = rotary_operator(self._npu.chip, table.shape[1])
         if not self._fused or name is None:
             return portable()
-        widths = (self._architecture.heads * head_size, self._architecture.kv_heads * head_size)
         return self.check.rotary(
-            name, lambda: FusedRotary(self._npu, self.weight(table), head_size), portable, widths, len(table)
+            name,
+            lambda: FusedRotary(self._npu, self.weight(table), shape.head_size),
+            portable,
+            shape.widths,
+            len(table),
         )
 
     def attention(self, shape: AttentionShape) -> Attention:
@@ -95,34 +94,27 @@ class AscendOps(TorchOps):
             return portable(shape)
         return attention
 
-    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """A width is checked when first seen, which is in the steps that measure memory at load."""
-        width = gate_up.shape[1]
-        if not self._fused or activation != "silu" or (self._is_310p and width % 32):
-            return super().gate(gate_up, activation)
-        if width not in self._swiglus:
-            api, portable = self._api, partial(super().gate, activation=activation)
-            self._swiglus[width] = self.check.function(
-                "npu_swiglu", lambda: lambda tensor: api.npu_swiglu(tensor.contiguous()), lambda: portable, width
-            )
-        gated: Tensor = self._swiglus[width](gate_up)
-        return gated
+    def gate(self, activation: Activation, width: int) -> Function:
+        portable = partial(super().gate, activation, width)
+        if not self._fused or activation != "silu" or (self._is_310p and 2 * width % 32):
+            return portable()
+        api = self._api
+        return self.check.function(
+            "npu_swiglu", lambda: lambda tensor: api.npu_swiglu(tensor.contiguous()), portable, 2 * width
+        )
 
     def to_float(self, tensor: Tensor) -> Any:
         """For the host, logits are widened after the transfer, which halves it."""
         return tensor.cpu().float().numpy() if self.arrays.shares_host_memory else tensor.float()
 
-    def _linear(self, matrix: Tensor, bias: Tensor | None) -> Function:
-        def using(stored: Tensor) -> Function:
-            return lambda tensor: functional.linear(tensor, stored, bias)
-
+    def resident_product(self, matrix: Tensor, bias: Tensor | None = None) -> Function:
         if not (self._fused and self._is_310p) or 1 in matrix.shape:
-            return using(matrix)
+            return self.product(matrix, bias)
         outputs, inputs = matrix.shape
         return self.check.function(
             "npu_format_cast of weights to NZ",
-            lambda: using(self._api.npu_format_cast(matrix, FRACTAL_NZ)),
-            lambda: using(matrix),
+            lambda: self.product(self._api.npu_format_cast(matrix, FRACTAL_NZ), bias),
+            lambda: self.product(matrix, bias),
             inputs,
             outputs,
             bias is not None,

@@ -8,7 +8,7 @@ import numpy as np
 from ...sampling import Arrays, NumpyArrays, Sampler, SamplingParams, SlotBuffer
 from ...sampling.noise import draw_keys, token_hashes
 from ...sampling.sampler import Drawn
-from .vendor import one_line
+from ..errors import one_line
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import StartupError
+from ..errors import StartupError, one_line
 from .chips import Chip, identify
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def count_devices() -> int:
 
 
 def open_npu(index: int) -> Npu:
-    """Call it on the thread that will use the device, which torch-npu remembers per thread."""
+    """Makes an NPU the calling thread's device, which torch-npu remembers for each thread."""
     os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")  # steps of many sizes fragment memory
     api = _import_torch_npu()
     import torch
@@ -72,12 +72,8 @@ def require_npu(api: Any, index: int) -> None:
         raise StartupError(f"there is no NPU {index}; set the ascend option `device` to an index below {count}")
 
 
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300]
-
-
 def _import_torch_npu() -> Any:
-    """Before torch, whose own import would otherwise load torch-npu and bury the cause of a failure."""
+    """Imports it before torch, whose own import would otherwise load torch-npu and bury the cause of a failure."""
     try:
         return importlib.import_module("torch_npu")
     except (ImportError, OSError, RuntimeError) as error:

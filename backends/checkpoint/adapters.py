@@ -22,7 +22,7 @@ MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_DEPTH = 16
 MAX_HEADER_BYTES = 2 * 2**20  # several times what a model of 126 layers needs
 
-_TENSOR = re.compile(r"base_model\.model\.(?:.*\.)?(layers\.\d+\.(?:self_attn|mlp)\.\w+)\.lora_([AB])\.weight")
+_TENSOR = re.compile(r"base_model\.model\.(?:.*\.)?(layers\.\d+\.[\w.]{1,200})\.lora_([AB])\.weight")
 _UNSUPPORTED = (
     "use_dora",
     "lora_bias",
@@ -42,7 +42,7 @@ class LowRank(NamedTuple):
 
 
 def adapter_digest(folder: Path) -> bytes:
-    """Of its content, so that the prefix cache never mistakes one adapter for another of the same name."""
+    """Digests its content, so that the prefix cache never mistakes one adapter for another of the same name."""
     digest = hashlib.blake2b()
     for path in (folder / CONFIG, folder / WEIGHTS):
         own = hashlib.blake2b()
@@ -57,7 +57,7 @@ def check_limits(folder: Path) -> None:
     """Refuses files that would cost too much to read. It needs no model, so it can run beside the device's steps."""
     config = _read_config(folder / CONFIG)
     with _open_weights(folder / WEIGHTS) as weights:
-        _own_alphas(config, (match[1] for name in weights.names if (match := _TENSOR.fullmatch(name))))
+        _own_alphas(config, (module for module, _ in map(_module_of, weights.names) if module))
 
 
 def check_adapter_config(folder: Path) -> None:
@@ -69,7 +69,7 @@ def check_adapter_config(folder: Path) -> None:
 
 
 def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], largest: float) -> dict[str, LowRank]:
-    """`shapes` has the outputs and inputs of each matrix that can be adapted, named from `layers.` on."""
+    """Reads an adapter's pairs, by module. `shapes` has the outputs and inputs of each that can be adapted."""
     config = _read_config(folder / CONFIG)
     _refuse_other_kinds(config)
     usual_alpha, rank_power = _scaling(config)
@@ -77,11 +77,12 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], largest: f
     with _open_weights(folder / WEIGHTS) as weights:
         pairs: dict[str, dict[str, str]] = {}
         for name in weights.names:
-            if not (match := _TENSOR.fullmatch(name)) or match[1] not in shapes:
+            module, half = _module_of(name)
+            if module not in shapes:
                 raise CheckpointError(
                     f"{folder / WEIGHTS}: tensor {name} adapts no attention or MLP matrix of this model"
                 )
-            pairs.setdefault(match[1], {})[match[2]] = name
+            pairs.setdefault(module, {})[half] = name
         alphas = _own_alphas(config, pairs)
         for module, names in pairs.items():
             if len(names) < 2 or not 0 < (rank := (*weights.shape(names["A"]), 0)[0]) <= MAX_RANK:
@@ -97,6 +98,12 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], largest: f
     if not updates:
         raise CheckpointError(f"{folder / WEIGHTS}: holds no tensors")
     return updates
+
+
+def _module_of(tensor: str) -> tuple[str, str]:
+    """The model's name for the module that a tensor adapts, and A or B. Both are empty for any other tensor."""
+    match = _TENSOR.fullmatch(tensor)
+    return (f"model.{match[1]}", match[2]) if match else ("", "")
 
 
 def _refuse_other_kinds(config: Fields) -> None:
@@ -115,14 +122,14 @@ def _scaling(config: Fields) -> tuple[float, float]:
 
 
 def _own_alphas(config: Fields, modules: Iterable[str]) -> dict[str, float]:
-    """Of the modules that `alpha_pattern` names."""
+    """The alpha of each module that `alpha_pattern` names."""
     if not (alphas := config.get("alpha_pattern", dict[str, float], {})):
         return {}
     try:
-        found = first_matches(tuple(alphas), tuple(sorted({f"model.{module}" for module in modules})))
+        found = first_matches(tuple(alphas), tuple(sorted(set(modules))))
     except ValueError as error:
         raise config.error("alpha_pattern", str(error)) from None
-    return {name.removeprefix("model."): alphas[pattern] for name, pattern in found.items()}
+    return {name: alphas[pattern] for name, pattern in found.items()}
 
 
 def _read_config(path: Path) -> Fields:

@@ -63,8 +63,13 @@ class Weights:
             raise CheckpointError(
                 f"{path}: tensor {name} is {header.get_shape()}; the model's config.json implies {list(shape)}"
             )
-        tensor: Weight = header[part] if part else file.get_tensor(stored_name)
+        is_whole = all(cut == slice(0, size) for cut, size in zip(part, shape, strict=False))
+        tensor: Weight = file.get_tensor(stored_name) if is_whole else header[part]
         return tensor
+
+    def error(self, name: str, problem: str) -> CheckpointError:
+        path, _, stored_name = self._places[name]
+        return CheckpointError(f"{path}: tensor {stored_name} {problem}")
 
 
 @contextmanager

@@ -8,8 +8,7 @@ from ...sampling import Arrays, NumpyArrays
 from ..errors import StartupError
 from ..interface import BackendOptions, LoadConfig, Probe, Speculation
 from ..machine import host
-from ..model import Decoder, Ops
-from ..model.architecture import Architecture
+from ..model import Architecture, Ops, Transformer
 from ..model.reference import NumpyOps
 from ..runtime.backend import StepBackend
 from ..runtime.runner import Runner
@@ -35,6 +34,7 @@ class CpuBackend(StepBackend):
     options: CpuOptions
 
     honours = StepBackend.honours | {"quantization"}
+    device_name = "the machine"
     default_speculation = Speculation("ngram")
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 96  # enough to fill the multipliers; more only lengthens the gaps in a stream
@@ -63,7 +63,8 @@ class CpuBackend(StepBackend):
         return NumpyOps()
 
     def _kernel_ops(self, config: LoadConfig, level: str) -> KernelOps:
-        converted, precision = None, str(self.options.kv_dtype)
+        converted = None
+        precision = str(self.options.kv_dtype)
         if config.quantization and self.options.arithmetic != "float32":
             raise StartupError("--quantization int8 has its own arithmetic; unset the arithmetic option")
         if self.options.arithmetic == "bfloat16":
@@ -81,10 +82,10 @@ class CpuBackend(StepBackend):
     def create_arrays(self, ops: Ops) -> Arrays:
         return KernelArrays(ops.library) if isinstance(ops, KernelOps) else NumpyArrays()
 
-    def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
-        if isinstance(decoder.ops, KernelOps):
-            return ReplayRunner(decoder, decoder.ops, max_tokens, max_logit_rows)
-        return super().create_runner(decoder, max_tokens, max_logit_rows)
+    def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
+        if isinstance(model.ops, KernelOps):
+            return ReplayRunner(model, model.ops, max_tokens, max_logit_rows)
+        return super().create_runner(model, max_tokens, max_logit_rows)
 
     async def close(self) -> None:
         await super().close()

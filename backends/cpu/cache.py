@@ -7,8 +7,10 @@ from ..machine import host
 
 
 class CacheMemory:
-    """One block of every layer lies side by side. Blocks are first used in order, so the cache grows at one place,
-    and can take huge pages without leaving one partly empty for each layer.
+    """A cache group's blocks, each with all its layers side by side.
+
+    Blocks are first used in order, so the cache grows at one place, and can take huge pages without leaving one partly
+    empty for each layer.
     """
 
     def __init__(self) -> None:

@@ -1,7 +1,9 @@
 """`Ops` that record calls to the C kernels."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -13,18 +15,21 @@ from ..batch import Batch, Ints
 from ..errors import StartupError
 from ..machine import host
 from ..model import (
+    Activation,
     Attention,
     AttentionShape,
     Embedding,
+    Experts,
     ExpertWeights,
     Function,
     LookupKey,
-    Mixture,
     Ops,
     Rotary,
+    RotaryShape,
+    Router,
+    Routing,
     Weight,
 )
-from ..model.architecture import Activation, Experts
 from .cache import CacheMemory
 from .library import Library
 from .panels import Format, Packer, Panels, padded
@@ -34,6 +39,7 @@ _SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {  # `linear` and `cubic
     "silu": (1.0, 0.0),
     "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
 }
+_NO_MATRIX = (None,) * len(Matrix._fields)
 _PARTIAL_BYTES = 128 * 2**20  # for `Partial` of attention.c; little of it is ever touched
 
 
@@ -62,14 +68,27 @@ class KernelOps(Ops):
     """Tensors are `Matrix` placeholders, and each operation adds its calls to `program`."""
 
     cache_share = 0.5
-    rows_per_overhead = 6
+    step_overhead_tokens = 6
     program: Program
 
     def __init__(self, library: Library, packer: Packer, cache_format: Format, precision: str) -> None:
-        self.library, self._packer, self.cache_format, self.precision = library, packer, cache_format, precision
+        self.library = library
+        self._packer = packer
+        self.cache_format = cache_format
+        self.precision = precision
         self.block_size = library.block_size
-        self.step, self.cache = KernelStep(), CacheMemory()
+        self.step = KernelStep()
+        self.caches: dict[int, CacheMemory] = defaultdict(CacheMemory)  # by cache group
         self.partials = host.untouched((_PARTIAL_BYTES,), np.uint8)
+
+    @contextmanager
+    def recording(self, owner: object, max_rows: int) -> Iterator[Program]:
+        """Sends the operations to a new program, and then lets go of it, so that `owner` lasts only as long as it."""
+        self.program = Program(self.library, max_rows, owner)
+        try:
+            yield self.program
+        finally:
+            del self.program
 
     def free_memory(self) -> int:
         return host.free_memory()
@@ -94,7 +113,8 @@ class KernelOps(Ops):
         return lambda tensor: self.project(tensor, panels)
 
     def project(self, tensor: Matrix, panels: Panels, bias: NDArray[np.float32] | None = None) -> Matrix:
-        tiles, out = self.program.matrix(tensor.rows, tensor.width), self.program.matrix(tensor.rows, panels.outputs)
+        tiles = self.program.matrix(tensor.rows, tensor.width)
+        out = self.program.matrix(tensor.rows, panels.outputs)
         self.program.record("tile_rows", tensor, panels, tiles.data)
         self.program.record("matmul", tiles.data, panels, bias, out)
         return out
@@ -105,9 +125,9 @@ class KernelOps(Ops):
     def layer_norm(self, weight: Weight, bias: Weight, eps: float) -> Function:
         return lambda tensor: self._result("norm", tensor, tensor, weight, bias, len(weight), float(eps))
 
-    def rotary(self, table: Weight, head_size: int) -> Rotary:
+    def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
         def turn(queries: Matrix, keys: Matrix, step: KernelStep) -> tuple[Matrix, Matrix]:
-            self.program.record("rotate", step.struct, table, table.shape[1] // 2, head_size, queries, keys)
+            self.program.record("rotate", step.struct, table, table.shape[1] // 2, shape.head_size, queries, keys)
             return queries, keys
 
         return turn
@@ -119,27 +139,46 @@ class KernelOps(Ops):
             )
         return _Attention(self, shape)
 
-    def mixture(self, experts: Experts, weights: Iterable[ExpertWeights], activation: Activation) -> Mixture:
-        mlps = [(self.linear(expert.gate_up), self.linear(expert.down)) for expert in weights]
+    def router(self, routing: Routing) -> Router:
+        """The result has a column for each expert: its share, or a negative number where it is not chosen."""
+        return lambda logits: self._result("route", logits, logits, routing.per_token, routing.normalise)
 
-        def mix(hidden: Matrix, router_logits: Matrix) -> Matrix:
+    def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
+        gate = self.gate(activation, weights.down.shape[2])
+        mlps = [
+            (self.linear(gate_up), self.linear(down))
+            for gate_up, down in zip(weights.gate_up, weights.down, strict=True)
+        ]
+        held = weights.held
+
+        def mix(hidden: Matrix, shares: Matrix) -> Matrix:
             program = self.program
-            shares, total = program.matrix(hidden.rows, experts.count), program.matrix(hidden.rows, hidden.width)
-            program.record("route", router_logits, experts.per_token, experts.normalise, shares, total)
+            total = self._result("clear", hidden)
             own = program.matrix(program.row_count(), hidden.width)
-            for index, (gate_up, down) in enumerate(mlps):
-                program.record("gather", shares.columns(index, 1), hidden, own)
-                program.record("scatter", shares.columns(index, 1), total, down(self.gate(gate_up(own), activation)))
+            for expert, (gate_up, down) in zip(held, mlps, strict=True):
+                program.record("gather", shares.columns(expert, 1), hidden, own)
+                program.record("scatter", shares.columns(expert, 1), total, down(gate(gate_up(own))))
             return total
 
         return mix
 
-    def gate(self, gate_up: Matrix, activation: Activation) -> Matrix:
-        gate, up = self.split(gate_up, [gate_up.width // 2] * 2)
-        return self._result("gate", gate, gate, up, *_SIGMOID_TERMS[activation])
+    def gate(self, activation: Activation, width: int) -> Function:
+        if activation not in _SIGMOID_TERMS:
+            return super().gate(activation, width)
 
-    def gelu(self, tensor: Matrix) -> Matrix:
-        return self._result("gelu", tensor, tensor)
+        def gated(gate_up: Matrix) -> Matrix:
+            gate, up = self.split(gate_up, (width, width))
+            return self._result("gate", gate, gate, up, *_SIGMOID_TERMS[activation])
+
+        return gated
+
+    def activate(self, tensor: Matrix, activation: Activation) -> Matrix:
+        if activation == "gelu":
+            return self._result("gelu", tensor, tensor)
+        return self._result("gate", tensor, tensor, _NO_MATRIX, *_SIGMOID_TERMS[activation])
+
+    def scale(self, tensor: Matrix, factor: float) -> Matrix:
+        return self._result("scale", tensor, tensor, float(factor))
 
     def multiply(self, left: Matrix, right: Matrix) -> Matrix:
         return self._result("combine", left, left, right, True)
@@ -182,13 +221,15 @@ class _Embedding:
 
 class _Attention:
     def __init__(self, ops: KernelOps, shape: AttentionShape) -> None:
-        self._ops, self._shape = ops, shape
+        self._ops = ops
+        self._shape = shape
+        self._memory = ops.caches[shape.group]
         features = shape.kv_heads * padded(shape.head_size, ops.library.chunk)
         self.block_bytes = 2 * ops.block_size * features * (2 if ops.cache_format is Format.FLOAT16 else 4)
-        self._columns = ops.cache.reserve(self.block_bytes)
+        self._columns = self._memory.reserve(self.block_bytes)
 
     def allocate(self, blocks: int) -> None:
-        self._pages = self._ops.cache.pages(blocks)[:, self._columns]
+        self._pages = self._memory.pages(blocks)[:, self._columns]
 
     def copy_blocks(self, sources: Ints, targets: Ints) -> None:
         self._pages[targets] = self._pages[sources]
@@ -203,8 +244,9 @@ class _Attention:
             self._ops.cache_format,
             shape.group,
         )
-        span = (shape.window or 2**31, shape.sinks, shape.causal)
-        partials, out = (self._ops.partials, _PARTIAL_BYTES), program.matrix(queries.rows, queries.width)
-        program.record("remember", step.struct, keys, values, cache)
-        program.record("attend", step.struct, queries, cache, float(shape.scale), span, partials, out)
+        mask = (shape.window or 2**31, shape.sink_tokens, shape.causal)
+        partials = (self._ops.partials, _PARTIAL_BYTES)
+        out = program.matrix(queries.rows, queries.width)
+        program.record("store_kv", step.struct, keys, values, cache)
+        program.record("attend", step.struct, queries, cache, float(shape.scale), mask, partials, out)
         return out

@@ -3,7 +3,6 @@
 A pass makes hundreds of kernel calls. Made from Python, each would have to win the GIL back from the event loop.
 """
 
-import copy
 import weakref
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -32,9 +31,11 @@ class Matrix(NamedTuple):
 
 
 class Program:
-    def __init__(self, library: Library, max_rows: int) -> None:
-        self._library, self._max_rows = library, max_rows
-        self.owner: object = None  # whatever holds the weights that the calls point at
+    def __init__(self, library: Library, max_rows: int, owner: object = None) -> None:
+        """`owner` is whatever holds the weights that the calls point at."""
+        self._library = library
+        self._max_rows = max_rows
+        self._owner = owner
         self._calls: list[bytes] = []
         self._spare: dict[int, list[NDArray[np.float32]]] = defaultdict(list)  # by stride
         self._counts: list[NDArray[np.int64]] = []
@@ -59,11 +60,14 @@ class Program:
         """Two programs that together do what this one does. Call it before `run`."""
         address = self._library.address_of(kernel)
         cut = max(index for index, call in enumerate(self._calls) if call.startswith(address))
-        first, second = copy.copy(self), copy.copy(self)
-        first._calls, second._calls = self._calls[:cut], self._calls[cut:]
-        return first, second
+        return self._part(self._calls[:cut]), self._part(self._calls[cut:])
 
     def run(self) -> None:
         if len(self._calls) != 1:
             self._calls = [b"".join(self._calls)]
         self._library.run(self._calls[0])
+
+    def _part(self, calls: list[bytes]) -> "Program":
+        part = Program(self._library, self._max_rows, owner=self)
+        part._calls = calls
+        return part

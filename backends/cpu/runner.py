@@ -1,38 +1,39 @@
-"""Records the decoder's passes, and replays them."""
+"""Records the model's passes, and replays them."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from ..batch import Batch, Ints
-from ..model import Decoder, Function
+from ..model import Function, Transformer, Updates
 from ..runtime.runner import Head, Pass, Runner
 from .ops import KernelOps
 from .program import Matrix, Program
 
 
 class ReplayRunner(Runner):
-    def __init__(self, decoder: Decoder, ops: KernelOps, max_tokens: int, max_logit_rows: int) -> None:
-        super().__init__(decoder, max_tokens, max_logit_rows)
+    def __init__(self, model: Transformer, ops: KernelOps, max_tokens: int, max_logit_rows: int) -> None:
+        super().__init__(model, max_tokens, max_logit_rows)
         self._ops = ops
-        # The rest of the last pass. It is held weakly, since it would keep an unloaded adapter's weights.
-        self._put_off: weakref.ref[Program] | None = None
+        # The end of the last pass, if it was left out because no hidden states were wanted. A head runs it after all.
+        # It is held weakly, since it would keep an unloaded adapter's weights.
+        self._deferred: weakref.ref[Program] | None = None
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, blocks: Sequence[int]) -> None:
         super().allocate(blocks)
-        self._forward, self._logits = self.pass_of(self.decoder), self.head_of(self.decoder.logits)
+        self._forward = self.pass_of({})
+        self._head = self.head_of(self.model.head)
 
     def forward(self, batch: Batch) -> Any:
         return self._forward(batch)
 
-    def logits(self, hidden: Matrix, rows: Ints) -> Any:
-        return self._logits(hidden, rows)
+    def head(self, hidden: Matrix, rows: Ints) -> Any:
+        return self._head(hidden, rows)
 
-    def pass_of(self, variant: Decoder) -> Pass:
+    def pass_of(self, updates: Updates) -> Pass:
         ops, max_tokens = self._ops, self.max_tokens
-        with self._recording(variant, max_tokens) as program:
-            hidden = variant.forward(ops.step)
+        with ops.recording((self.model, updates), max_tokens) as program:
+            hidden = self.model.forward(ops.step, updates)
         # Midway through a prompt, all that is wanted of the last layer is its keys and values.
         caching, rest = program.split_before_last("attend")
 
@@ -40,35 +41,25 @@ class ReplayRunner(Runner):
             if len(batch.tokens) > max_tokens:
                 raise ValueError(f"a batch of {len(batch.tokens)} tokens exceeds the limit of {max_tokens}")
             ops.prepare(batch)
-            self._put_off = None if len(batch.draw_at) or len(batch.score_at) else weakref.ref(rest)
-            (caching if self._put_off else program).run()
+            self._deferred = None if len(batch.draw_at) or len(batch.score_at) else weakref.ref(rest)
+            (caching if self._deferred else program).run()
             return hidden
 
         return replay
 
     def head_of(self, function: Function) -> Head:
         ops = self._ops
-        with self._recording(function, self.max_logit_rows) as program:
-            selected = program.matrix(program.row_count(), self.decoder.architecture.hidden_size)
+        with ops.recording(function, self.max_logit_rows) as program:
+            selected = program.matrix(program.row_count(), self.model.architecture.hidden_size)
             result = function(selected)
 
         def replay(hidden: Matrix, rows: Ints) -> Any:
-            if self._put_off and (rest := self._put_off()):
+            if self._deferred and (rest := self._deferred()):
                 rest.run()
-                self._put_off = None
+                self._deferred = None
             selected.rows[0] = len(rows)
             selected.values()[:] = ops.select(hidden, rows)
             program.run()
             return ops.to_float(result)
 
         return replay
-
-    @contextmanager
-    def _recording(self, owner: object, max_rows: int) -> Iterator[Program]:
-        """The ops let go of the program afterwards, so that it and `owner` last no longer than their replay."""
-        self._ops.program = program = Program(self._ops.library, max_rows)
-        program.owner = owner
-        try:
-            yield program
-        finally:
-            del self._ops.program

@@ -18,5 +18,5 @@ def torchrun_rank() -> RankInfo | None:
     """None unless torchrun has started this process as one of several."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
-    seat = RankInfo(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
-    return seat if seat.ranks > 1 else None
+    info = RankInfo(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+    return info if info.ranks > 1 else None

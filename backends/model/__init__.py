@@ -1,37 +1,64 @@
 """The model, written once against `Ops`."""
 
-from .decoder import Decoder
-from .encoder import Encoder
+from ..checkpoint import Weight
+from .architecture import Architecture, Transformer
+from .decoder import Decoder, DecoderSpec
+from .eager import Choices, EagerOps, WeightMover
+from .linear import Block, ForwardContext, Linear, Updates
+from .loader import Loader
 from .ops import (
+    Activation,
     Attention,
     AttentionShape,
     Embedding,
+    Experts,
     ExpertWeights,
     Function,
     LookupKey,
-    Mixture,
     Ops,
     Rotary,
+    RotaryShape,
+    Routed,
+    Router,
+    Routing,
     Step,
     Tensor,
-    Weight,
-    WeightMover,
+    Window,
 )
+from .site import Axis, Site, Split
 
 __all__ = [
+    "Activation",
+    "Architecture",
     "Attention",
     "AttentionShape",
+    "Axis",
+    "Block",
+    "Choices",
     "Decoder",
+    "DecoderSpec",
+    "EagerOps",
     "Embedding",
-    "Encoder",
     "ExpertWeights",
+    "Experts",
+    "ForwardContext",
     "Function",
+    "Linear",
+    "Loader",
     "LookupKey",
-    "Mixture",
     "Ops",
     "Rotary",
+    "RotaryShape",
+    "Routed",
+    "Router",
+    "Routing",
+    "Site",
+    "Split",
     "Step",
     "Tensor",
+    "Transformer",
+    "Updates",
     "Weight",
     "WeightMover",
+    "Window",
 ]

@@ -1,77 +1,72 @@
-"""The record that describes a decoder. Every supported family is a set of values for it."""
+"""What the runtime knows of a model, whatever its kind: before loading, and after."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from .rope import Rope
-
-Activation = Literal["silu", "gelu_tanh"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Experts:
-    count: int
-    per_token: int
-    intermediate_size: int
-    normalise: bool  # whether the chosen experts' shares are rescaled to sum to 1
+from ..batch import Ints
+from .linear import Updates
+from .loader import Loader
+from .ops import Step, Tensor, Window
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayerShape:
-    rope: Rope
-    window: int | None = None  # a token sees this many tokens, itself included
-    sinks: int = 0  # and this many at the start
-    experts: Experts | None = None
+class Architecture(ABC):
+    """A model as its config describes it."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class NormNames:
-    """What the checkpoint calls a layer's norms. None where there is no such norm."""
-
-    before_attention: str = "input_layernorm"
-    after_attention: str | None = None
-    before_mlp: str = "post_attention_layernorm"
-    after_mlp: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class EncoderLayout:
-    """What a BERT-family checkpoint calls its parts, and the sizes of its extra embeddings."""
-
-    layer: str
-    qkv: tuple[str, str, str]
-    output: str
-    attention_norm: str
-    up: str
-    down: str
-    mlp_norm: str
-    positions: int = 0
-    first_position: int = 0
-    token_types: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
     vocab_size: int
     max_length: int
     hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    layers: tuple[LayerShape, ...]
-    activation: Activation
-    norm_eps: float
-    attention_scale: float
-    tied_embeddings: bool
     dtype: str  # what the checkpoint says it was saved in
     overflows_float16: bool = False  # its activations are known to pass 65,504
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    norms: NormNames = NormNames()
-    norm_offset: float = 0.0  # added to every norm's weights
-    embedding_scale: float = 1.0
-    interleaved_rope: bool = False  # pairs are neighbours, not half a head apart
-    encoder: EncoderLayout | None = None
+
+    @property
+    @abstractmethod
+    def windows(self) -> tuple[Window, ...]:
+        """One for each cache group."""
+
+    @property
+    def gives_logits(self) -> bool:
+        return False
+
+    @abstractmethod
+    def build(self, loader: Loader) -> "Transformer": ...
+
+
+class Transformer(ABC):
+    """A loaded model, with its KV cache. Nothing about it changes after loading but the cache."""
+
+    def __init__(self, architecture: Architecture, loader: Loader) -> None:
+        self.architecture = architecture
+        self.ops = loader.ops
+        self.length = loader.length
+        self.windows = loader.windows
+        self.linears = loader.linears
+        self.attentions = loader.attentions
+
+    @abstractmethod
+    def forward(self, step: Step, updates: Updates) -> Tensor:
+        """Runs the layers, and gives the hidden states, a row for each token."""
+
+    @abstractmethod
+    def head(self, hidden: Tensor) -> Tensor:
+        """The logits for some rows of hidden states or, in an embedding model, the states to pool."""
+
+    @property
+    def block_bytes(self) -> tuple[int, ...]:
+        """What one block takes in each cache group."""
+        sizes = [0] * len(self.windows)
+        for shape, attention in self.attentions:
+            sizes[shape.group] += attention.block_bytes
+        return tuple(sizes)
+
+    def allocate(self, blocks: Sequence[int]) -> None:
+        """Makes the cache, with that many blocks in each group."""
+        for shape, attention in self.attentions:
+            attention.allocate(blocks[shape.group])
+
+    def copy_blocks(self, copies: Ints) -> None:
+        """Makes the copies of `Batch.block_copies`."""
+        for shape, attention in self.attentions:
+            if len(own := copies[copies[:, 0] == shape.group]):
+                attention.copy_blocks(own[:, 1].copy(), own[:, 2].copy())

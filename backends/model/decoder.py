@@ -1,162 +1,79 @@
-"""The decoder that every family and every step backend runs."""
+"""The decoder that every generating family and every step backend runs."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import partial
 
-from ..batch import Ints
-from ..checkpoint import Weights
-from .architecture import Architecture, Experts, LayerShape
-from .loader import Parts
-from .ops import Attention, AttentionShape, Function, Ops, Rotary, Step, Tensor
-
-LayerBuilder = Callable[
-    [int, "Callable[[Ops], Layer]"], "Layer"
-]  # given its number, makes a layer from ops of its choice
-Around = Callable[[Callable[[Tensor, Step], Tensor], Tensor, Step], Tensor]
+from .architecture import Architecture, Transformer
+from .layers import LayerSpec, RmsNorm
+from .linear import ForwardContext, Updates, unchanged
+from .loader import Loader
+from .ops import Function, Step, Tensor, Window
+from .site import Axis
 
 
-class Decoder:
-    def __init__(
-        self,
-        architecture: Architecture,
-        weights: Weights,
-        ops: Ops,
-        length: int,
-        build: LayerBuilder | None = None,
-        span: range | None = None,
-    ) -> None:
-        """`length` is the longest context that will be served.
-
-        A `span` loads only those layers. Unless it starts at the first, there is then no embedding and no head.
-        """
-        model, parts = architecture, Parts(architecture, weights, ops)
-        self.architecture, self.ops, self.length = architecture, ops, length
-        self.windows = tuple(dict.fromkeys((shape.window, shape.sinks) for shape in model.layers))  # by cache group
-        self.replayable = build is None  # whether a recording of a step's device calls is the whole step
-
-        span = span or range(len(model.layers))
-        if span.start == 0:
-            self._load_ends(parts)
-        ropes = dict.fromkeys(shape.rope for shape in model.layers)
-        rotaries = {rope: ops.rotary(rope.table(length), model.head_size) for rope in ropes}
-
-        def layer(index: int, shape: LayerShape) -> Layer:
-            def make(own: Ops) -> Layer:
-                group = self.windows.index((shape.window, shape.sinks))
-                return Layer(replace(parts, ops=own), f"model.layers.{index}", shape, rotaries[shape.rope], group)
-
-            return build(index, make) if build else make(ops)
-
-        self.layers = [layer(index, shape) for index, shape in enumerate(model.layers) if index in span]
-
-    def _load_ends(self, parts: Parts) -> None:
-        model = self.architecture
-        table = parts.weights.read("model.embed_tokens.weight", model.vocab_size, model.hidden_size)
-        self.embedding = self.ops.embedding(table, model.embedding_scale)
-        del table
-        self.norm = parts.norm("model.norm")
-        if model.tied_embeddings:
-            self.head = self.embedding.as_head()
-        else:
-            self.head = parts.linear("lm_head", model.vocab_size, model.hidden_size)
-
-    def attentions(self) -> Iterator[tuple[int, Attention]]:
-        """Each layer's cache group and attention."""
-        return ((layer.attention.group, layer.attention.paged) for layer in self.layers)
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec(Architecture):
+    layers: tuple[LayerSpec, ...]
+    norm: RmsNorm  # the kind of every norm in the model
+    tied_embeddings: bool
+    has_head: bool = True  # False where only hidden states are wanted
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    skipped: tuple[str, ...] = ()  # prefixes of tensors under `model.` that text does not need
 
     @property
-    def block_bytes(self) -> int:
-        return sum(attention.block_bytes for _, attention in self.attentions())
+    def windows(self) -> tuple[Window, ...]:
+        return tuple(dict.fromkeys(layer.mixer.window for layer in self.layers))
 
-    def allocate(self, blocks: int) -> None:
-        for _, attention in self.attentions():
-            attention.allocate(blocks)
+    @property
+    def gives_logits(self) -> bool:
+        return self.has_head
 
-    def copy_blocks(self, copies: Ints) -> None:
-        for group, attention in self.attentions():
-            if len(own := copies[copies[:, 0] == group]):
-                attention.copy_blocks(own[:, 1].copy(), own[:, 2].copy())
+    @property
+    def weights_per_token(self) -> int:
+        """The number of weights that a token is multiplied by, the head's included."""
+        body = sum(site.weights_per_token for layer in self.layers for site in layer.sites)
+        return body + self.vocab_size * self.hidden_size
 
-    def forward(self, step: Step) -> Tensor:
-        hidden = self.embedding(step)
+    def build(self, loader: Loader) -> "Decoder":
+        return Decoder(self, loader, range(len(self.layers)))
+
+
+class Decoder(Transformer):
+    architecture: DecoderSpec
+
+    def __init__(self, spec: DecoderSpec, loader: Loader, layers: range) -> None:
+        """Loads those `layers`. The embedding and the head come with layer 0."""
+        super().__init__(spec, loader)
+        if 0 in layers:
+            self._load_ends(spec, loader)
+        self.layers = []
+        for index in layers:
+            prefix = f"model.layers.{index}"
+            self.layers.append(loader.layer(prefix, partial(spec.layers[index].build, loader, prefix, spec.norm)))
+
+    def forward(self, step: Step, updates: Updates) -> Tensor:
+        return self.run_layers(self.embedding(step), ForwardContext(step, updates))
+
+    def run_layers(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         for layer in self.layers:
-            hidden = layer(hidden, step)
+            hidden = layer(hidden, context)
         return hidden
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self.norm(hidden))
+    def head(self, hidden: Tensor) -> Tensor:
+        result, scale = self._project(self.norm(hidden)), self.architecture.logit_scale
+        return self.ops.scale(result, scale) if scale != 1 and self.architecture.has_head else result
 
-
-class Layer:
-    around: Around | None = None  # called instead of the layer, and handed it
-
-    def __init__(self, parts: Parts, prefix: str, shape: LayerShape, rotary: Rotary, group: int) -> None:
-        def norm(name: str | None) -> Function:
-            return parts.norm(f"{prefix}.{name}") if name else unchanged
-
-        names = parts.architecture.norms
-        self.ops = parts.ops
-        self.before_attention, self.after_attention = norm(names.before_attention), norm(names.after_attention)
-        self.before_mlp, self.after_mlp = norm(names.before_mlp), norm(names.after_mlp)
-        self.attention = SelfAttention(parts, f"{prefix}.self_attn", shape, rotary, group)
-        self.mlp = SparseMlp(parts, f"{prefix}.mlp", shape.experts) if shape.experts else Mlp(parts, f"{prefix}.mlp")
-
-    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
-        return self.around(self._run, hidden, step) if self.around else self._run(hidden, step)
-
-    def _run(self, hidden: Tensor, step: Step) -> Tensor:
-        hidden = self.ops.add(hidden, self.after_attention(self.attention(self.before_attention(hidden), step)))
-        return self.ops.add(hidden, self.after_mlp(self.mlp(self.before_mlp(hidden))))
-
-
-class SelfAttention:
-    def __init__(self, parts: Parts, prefix: str, shape: LayerShape, rotary: Rotary, group: int) -> None:
-        model = parts.architecture
-        self.ops, self.rotary, self.widths, self.group = parts.ops, rotary, parts.qkv_widths, group
-        self.qkv = parts.qkv(prefix, shape.rope)
-        self.query_norm = parts.norm(f"{prefix}.q_norm", model.head_size) if model.qk_norm else unchanged
-        self.key_norm = parts.norm(f"{prefix}.k_norm", model.head_size) if model.qk_norm else unchanged
-        self.paged = parts.ops.attention(
-            AttentionShape(
-                heads=model.heads,
-                kv_heads=model.kv_heads,
-                head_size=model.head_size,
-                scale=model.attention_scale,
-                window=shape.window,
-                sinks=shape.sinks,
-                group=group,
-            )
-        )
-        self.output = parts.linear(f"{prefix}.o_proj", model.hidden_size, self.widths[0], bias=model.output_bias)
-
-    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
-        queries, keys, values = self.ops.split(self.qkv(hidden), self.widths)
-        queries, keys = self.rotary(self.query_norm(queries), self.key_norm(keys), step)
-        return self.output(self.paged(queries, keys, values, step))
-
-
-class Mlp:
-    def __init__(self, parts: Parts, prefix: str) -> None:
-        model = parts.architecture
-        self.ops, self.activation = parts.ops, model.activation
-        self.gate_up = parts.gate_up(prefix)
-        self.down = parts.linear(f"{prefix}.down_proj", model.hidden_size, model.intermediate_size, bias=model.mlp_bias)
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.down(self.ops.gate(self.gate_up(hidden), self.activation))
-
-
-class SparseMlp:
-    def __init__(self, parts: Parts, prefix: str, experts: Experts) -> None:
-        model = parts.architecture
-        self.router = parts.ops.exact_linear(
-            parts.weights.read(f"{prefix}.gate.weight", experts.count, model.hidden_size)
-        )
-        self.mixture = parts.ops.mixture(experts, parts.experts(f"{prefix}.experts", experts), model.activation)
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.mixture(hidden, self.router(hidden))
-
-
-def unchanged(tensor: Tensor) -> Tensor:
-    return tensor
+    def _load_ends(self, spec: DecoderSpec, loader: Loader) -> None:
+        self.embedding = loader.embedding("model.embed_tokens", spec.vocab_size, spec.hidden_size, spec.embedding_scale)
+        self.norm = spec.norm.build(loader, "model.norm", Axis(spec.hidden_size))
+        self._project: Function = unchanged
+        if spec.has_head:
+            loader.declare("lm_head.weight")  # some tied checkpoints store a copy
+            if spec.tied_embeddings:
+                self._project = self.embedding.as_head()
+            else:
+                self._project = loader.output_head("lm_head", spec.vocab_size, spec.hidden_size)
+            loader.refuse_undeclared("lm_head.")
+        # Each layer checks its own tensors. Those numbered past the last are a draft model's.
+        loader.refuse_undeclared("model.", skipping=("model.layers.", *spec.skipped))

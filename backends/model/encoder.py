@@ -1,74 +1,110 @@
-"""BERT-family encoders. They run as a decoder does, and the cache is only their attention's working space."""
+"""BERT-family encoders. Attention sees a whole prompt, and uses the paged cache only as working space."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from ..checkpoint import Weights
-from .architecture import Architecture, EncoderLayout
-from .decoder import Decoder, unchanged
-from .loader import Parts
-from .ops import Attention, AttentionShape, Function, Ops, Step, Tensor
+from ..checkpoint import Weight
+from .architecture import Architecture, Transformer
+from .linear import Block, ForwardContext, Linear, Updates
+from .loader import Loader
+from .ops import AttentionShape, Function, Step, Tensor, Window
+from .site import Axis, Site
 
 
-class Encoder(Decoder):
-    def __init__(self, architecture: Architecture, weights: Weights, ops: Ops, length: int) -> None:
-        model, layout, parts = architecture, architecture.encoder, Parts(architecture, weights, ops)
-        assert layout is not None
-        self.architecture, self.ops, self.length = architecture, ops, length
-        self.windows, self.layers, self.replayable = ((None, 0),), [], False
+@dataclass(frozen=True, kw_only=True)
+class EncoderNames:
+    """What a checkpoint calls its layers, and their modules."""
 
-        def table(name: str, rows: int) -> np.ndarray:
-            return weights.read(f"embeddings.{name}_embeddings.weight", rows, model.hidden_size)
+    layer: str
+    qkv: tuple[str, str, str]
+    output: str
+    attention_norm: str
+    up: str
+    down: str
+    mlp_norm: str
 
-        self.embedding = ops.embedding(table("word", model.vocab_size), 1.0)
-        places = table("position", layout.positions)[layout.first_position :].astype(np.float32)
-        if layout.token_types:  # a single text is all of the first type
-            places += table("token_type", layout.token_types)[0].astype(np.float32)
-        self._places, self._first_norm = ops.lookup(places, "positions"), _layer_norm(parts, "embeddings.LayerNorm")
-        self._blocks = [_Block(parts, layout, f"{layout.layer}.{index}") for index in range(len(model.layers))]
-        self.norm = self.head = unchanged
 
-    def attentions(self) -> Iterator[tuple[int, Attention]]:
-        return ((0, block.attention) for block in self._blocks)
+@dataclass(frozen=True, kw_only=True)
+class EncoderSpec(Architecture):
+    names: EncoderNames
+    layer_count: int
+    heads: int
+    intermediate_size: int
+    norm_eps: float
+    positions: int  # rows of the position embedding
+    first_position: int = 0
+    token_types: int = 0
 
-    def forward(self, step: Step) -> Tensor:
-        hidden = self._first_norm(self.ops.add(self.embedding(step), self._places(step)))
-        for block in self._blocks:
-            hidden = block(hidden, step)
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        return (Window(),)
+
+    def build(self, loader: Loader) -> "Encoder":
+        return Encoder(self, loader)
+
+
+class Encoder(Transformer):
+    def __init__(self, spec: EncoderSpec, loader: Loader) -> None:
+        super().__init__(spec, loader)
+
+        def table(name: str, rows: int) -> Weight:
+            return loader.read(f"embeddings.{name}.weight", Axis(rows), Axis(spec.hidden_size)).astype(np.float32)
+
+        self._words = loader.embedding("embeddings.word_embeddings", spec.vocab_size, spec.hidden_size)
+        positions = table("position_embeddings", spec.positions)[spec.first_position :]
+        if spec.token_types:  # a single text is all of the first type
+            positions += table("token_type_embeddings", spec.token_types)[0]
+        self._positions = self.ops.lookup(positions, "positions")
+        self._norm = _layer_norm(spec, loader, "embeddings.LayerNorm")
+        loader.refuse_undeclared("embeddings.")
+        prefixes = [f"{spec.names.layer}.{index}" for index in range(spec.layer_count)]
+        self._layers = [loader.layer(prefix, partial(_layer, spec, loader, prefix)) for prefix in prefixes]
+
+    def forward(self, step: Step, updates: Updates) -> Tensor:
+        hidden = self._norm(self.ops.add(self._words(step), self._positions(step)))
+        for layer in self._layers:
+            hidden = layer(hidden, ForwardContext(step, updates))
         return hidden
 
+    def head(self, hidden: Tensor) -> Tensor:
+        return hidden  # the last layer ends in a norm
 
-class _Block:
-    def __init__(self, parts: Parts, layout: EncoderLayout, prefix: str) -> None:
-        model, self.ops = parts.architecture, parts.ops
-        hidden, inner = model.hidden_size, model.intermediate_size
-        self.qkv = [parts.linear(f"{prefix}.{name}", hidden, hidden, bias=True) for name in layout.qkv]
-        self.attention = parts.ops.attention(
-            AttentionShape(
-                heads=model.heads,
-                kv_heads=model.heads,
-                head_size=model.head_size,
-                scale=model.attention_scale,
-                window=None,
-                group=0,
-                causal=False,
-            )
+
+def _layer(spec: EncoderSpec, loader: Loader, prefix: str) -> Block:
+    def linear(name: str, outputs: int, inputs: int) -> Linear:
+        return loader.linear(prefix, Site({name: Axis(outputs)}, Axis(inputs), bias=True))
+
+    ops, names, size = loader.ops, spec.names, spec.hidden_size
+    head_size = size // spec.heads
+    qkv = [linear(name, size, size) for name in names.qkv]
+    attend = loader.attention(
+        AttentionShape(
+            heads=spec.heads,
+            kv_heads=spec.heads,
+            head_size=head_size,
+            scale=head_size**-0.5,
+            window=None,
+            group=0,
+            causal=False,
         )
-        self.output = parts.linear(f"{prefix}.{layout.output}", hidden, hidden, bias=True)
-        self.up = parts.linear(f"{prefix}.{layout.up}", inner, hidden, bias=True)
-        self.down = parts.linear(f"{prefix}.{layout.down}", hidden, inner, bias=True)
-        self.attention_norm = _layer_norm(parts, f"{prefix}.{layout.attention_norm}")
-        self.mlp_norm = _layer_norm(parts, f"{prefix}.{layout.mlp_norm}")
+    )
+    output = linear(names.output, size, size)
+    attention_norm = _layer_norm(spec, loader, f"{prefix}.{names.attention_norm}")
+    up = linear(names.up, spec.intermediate_size, size)
+    down = linear(names.down, size, spec.intermediate_size)
+    mlp_norm = _layer_norm(spec, loader, f"{prefix}.{names.mlp_norm}")
 
-    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
-        queries, keys, values = (project(hidden) for project in self.qkv)
-        hidden = self.attention_norm(self.ops.add(hidden, self.output(self.attention(queries, keys, values, step))))
-        return self.mlp_norm(self.ops.add(hidden, self.down(self.ops.gelu(self.up(hidden)))))
+    def forward(hidden: Tensor, context: ForwardContext) -> Tensor:
+        queries, keys, values = (project(hidden, context) for project in qkv)
+        hidden = attention_norm(ops.add(hidden, output(attend(queries, keys, values, context.step), context)))
+        return mlp_norm(ops.add(hidden, down(ops.activate(up(hidden, context), "gelu"), context)))
+
+    return forward
 
 
-def _layer_norm(parts: Parts, name: str) -> Function:
-    model = parts.architecture
-    keys = ("gamma", "beta") if f"{name}.gamma" in parts.weights else ("weight", "bias")  # the first BERTs' names
-    weight, bias = (parts.weights.read(f"{name}.{key}", model.hidden_size).astype(np.float32) for key in keys)
-    return parts.ops.layer_norm(weight, bias, model.norm_eps)
+def _layer_norm(spec: EncoderSpec, loader: Loader, name: str) -> Function:
+    keys = ("gamma", "beta") if f"{name}.gamma" in loader.weights else ("weight", "bias")  # the first BERTs' names
+    weight, bias = (loader.read(f"{name}.{key}", Axis(spec.hidden_size)).astype(np.float32) for key in keys)
+    return loader.ops.layer_norm(weight, bias, spec.norm_eps)

@@ -1,77 +1,181 @@
-"""Turns a checkpoint's tensors into the few shapes that `Ops` take."""
+"""The one door through which weights enter a model: it reads what a layer declares, cuts it, and places it."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
-from ..checkpoint import Weights
-from .architecture import Architecture, Experts
-from .ops import ExpertWeights, Function, Ops, Weight
+from ..checkpoint import Weight, Weights
+from .linear import Block, Linear, unchanged
+from .ops import (
+    Activation,
+    Attention,
+    AttentionShape,
+    Embedding,
+    Experts,
+    ExpertWeights,
+    Function,
+    Ops,
+    Rotary,
+    RotaryShape,
+    Window,
+)
 from .rope import Rope
+from .site import Axis, Site
+
+# Older releases of transformers saved these buffers, which follow from the config.
+_DERIVED = (".inv_freq", ".position_ids", ".token_type_ids")
 
 
-@dataclass(frozen=True)
-class Parts:
-    architecture: Architecture
-    weights: Weights
-    ops: Ops
+class Loader:
+    """Loads a whole model onto one device.
 
-    @property
-    def qkv_widths(self) -> tuple[int, int, int]:
-        model = self.architecture
-        return model.heads * model.head_size, model.kv_heads * model.head_size, model.kv_heads * model.head_size
-
-    def norm(self, name: str, size: int | None = None) -> Function:
-        model = self.architecture
-        weight = self.weights.read(f"{name}.weight", size or model.hidden_size).astype(np.float32)
-        return self.ops.norm(weight + np.float32(model.norm_offset), model.norm_eps)
-
-    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Function:
-        weight = self.weights.read(f"{name}.weight", outputs, inputs)
-        return self.ops.linear(weight, self.weights.read(f"{name}.bias", outputs) if bias else None)
-
-    def qkv(self, prefix: str, rope: Rope) -> Function:
-        model = self.architecture
-        pieces = dict(zip(("q_proj", "k_proj", "v_proj"), self.qkv_widths, strict=True))
-        order = rope_order(model, rope)
-        weight = self._fused(prefix, "qkv_proj", pieces, "weight", model.hidden_size)[order]
-        return self.ops.linear(
-            weight, self._fused(prefix, "qkv_proj", pieces, "bias")[order] if model.qkv_bias else None
-        )
-
-    def gate_up(self, prefix: str) -> Function:
-        model = self.architecture
-        pieces = dict.fromkeys(("gate_proj", "up_proj"), model.intermediate_size)
-        weight = self._fused(prefix, "gate_up_proj", pieces, "weight", model.hidden_size)
-        return self.ops.linear(weight, self._fused(prefix, "gate_up_proj", pieces, "bias") if model.mlp_bias else None)
-
-    def experts(self, prefix: str, experts: Experts) -> Iterator[ExpertWeights]:
-        hidden, inner = self.architecture.hidden_size, experts.intermediate_size
-        pieces = dict.fromkeys(("gate_proj", "up_proj"), inner)
-        for index in range(experts.count):
-            yield ExpertWeights(
-                self._fused(f"{prefix}.{index}", "gate_up_proj", pieces, "weight", hidden),
-                self.weights.read(f"{prefix}.{index}.down_proj.weight", hidden, inner),
-            )
-
-    def _fused(self, prefix: str, whole: str, pieces: Mapping[str, int], kind: str, *inputs: int) -> Weight:
-        """Projections of one input as one tensor, whether or not they were stored so."""
-        if f"{prefix}.{whole}.{kind}" in self.weights:
-            return self.weights.read(f"{prefix}.{whole}.{kind}", sum(pieces.values()), *inputs)
-        tensors = [self.weights.read(f"{prefix}.{piece}.{kind}", size, *inputs) for piece, size in pieces.items()]
-        mixed = len({tensor.dtype for tensor in tensors}) > 1
-        return np.concatenate([tensor.astype(np.float32) for tensor in tensors] if mixed else tensors)
-
-
-def rope_order(model: Architecture, rope: Rope) -> Weight | slice:
-    """The order of the fused query, key and value outputs, with any interleaved pairs moved half a head apart.
-
-    Queries and keys move alike, so their products do not change.
+    Tensor parallelism overrides how weights are cut (`held`), and streaming where they go (`place_linear`,
+    `place_experts`). LoRA finds its targets in `linears`.
     """
-    if not model.interleaved_rope:
-        return slice(None)
-    order = np.arange((model.heads + 2 * model.kv_heads) * model.head_size).reshape(-1, model.head_size)
-    turned = order[: model.heads + model.kv_heads, : 2 * len(rope.frequencies)]
-    turned[:] = np.concatenate([turned[:, 0::2], turned[:, 1::2]], axis=1)
-    return order.ravel()
+
+    def __init__(self, weights: Weights, ops: Ops, length: int, windows: Sequence[Window]) -> None:
+        """`length` is the longest context that will be served, and `windows` has one for each cache group."""
+        self.weights = weights
+        self.ops = ops
+        self.length = length
+        self.windows = tuple(windows)
+        self.all_reduce: Function = unchanged
+        self.linears: list[Linear] = []
+        self.attentions: list[tuple[AttentionShape, Attention]] = []
+        self._rotaries: dict[tuple[Rope, RotaryShape], Rotary] = {}
+        self._declared: set[str] = set()
+
+    def held(self, axis: Axis) -> range:
+        """The units of `axis` that this rank holds."""
+        return range(axis.count)
+
+    def width(self, axis: Axis) -> int:
+        """The number of features in those units."""
+        return len(self.held(axis)) * axis.size
+
+    def place_linear(self, matrix: Weight, bias: Weight | None) -> Function:
+        return self.ops.linear(matrix, bias)
+
+    def place_experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
+        return self.ops.experts(weights, activation)
+
+    def layer(self, prefix: str, build: Callable[[], Block]) -> Block:
+        """Builds a layer, which must declare every tensor that the checkpoint has under `prefix`."""
+        layer = build()
+        self.refuse_undeclared(f"{prefix}.")
+        return layer
+
+    def linear(self, prefix: str, site: Site) -> Linear:
+        order = self._order(list(site.outputs.values()))
+        bias = self.bias(prefix, site)[order] if site.bias else None
+        product = self.place_linear(self.matrix(prefix, site)[order], bias)
+        edges = [0, *accumulate(map(self.width, site.outputs.values()))]
+        modules = {f"{prefix}.{name}": range(edges[i], edges[i + 1]) for i, name in enumerate(site.outputs)}
+        if site.fused:
+            modules[f"{prefix}.{site.fused}"] = range(edges[-1])
+        all_reduce = self.all_reduce if site.inputs.split else unchanged
+        self.linears.append(Linear(product, all_reduce, self.width(site.inputs), edges[-1], modules, order))
+        return self.linears[-1]
+
+    def experts(self, prefix: str, gate_up: Site, down: Site, activation: Activation) -> Experts:
+        weights = ExpertWeights(self._stack(prefix, gate_up), self._stack(prefix, down), self.held(down.expert_axis))
+        experts, all_reduce = self.place_experts(weights, activation), self.all_reduce
+        return lambda hidden, routed: all_reduce(experts(hidden, routed))
+
+    def embedding(self, name: str, vocab_size: int, hidden_size: int, scale: float = 1.0) -> Embedding:
+        return self.ops.embedding(self.read(f"{name}.weight", Axis(vocab_size), Axis(hidden_size)), scale)
+
+    def output_head(self, name: str, vocab_size: int, hidden_size: int) -> Function:
+        return self.ops.linear(self.read(f"{name}.weight", Axis(vocab_size), Axis(hidden_size)))
+
+    def rms_norm(self, name: str, axis: Axis, eps: float, offset: float) -> Function:
+        """Normalises each run of features that is as long as `axis`. `offset` is added to the stored weights."""
+        weight = self.read(f"{name}.weight", axis)[self._order([axis])].astype(np.float32)
+        return self.ops.norm(weight + np.float32(offset), eps)
+
+    def rotary(self, rope: Rope, shape: RotaryShape) -> Rotary:
+        """Layers with equal ropes share one table."""
+        if (rope, shape) not in self._rotaries:
+            self._rotaries[rope, shape] = self.ops.rotary(rope.table(self.length), shape)
+        return self._rotaries[rope, shape]
+
+    def attention(self, shape: AttentionShape) -> Attention:
+        attention = self.ops.attention(shape)
+        self.attentions.append((shape, attention))
+        return attention
+
+    def matrix(self, prefix: str, site: Site, expert: int = 0) -> Weight:
+        """This rank's part of a site's weights, in the checkpoint's order."""
+        return self._join(prefix, site, expert, "weight", site.inputs)
+
+    def bias(self, prefix: str, site: Site) -> Weight:
+        return self._join(prefix, site, 0, "bias")
+
+    def read(self, name: str, *axes: Axis) -> Weight:
+        """This rank's part of one tensor, which must have the shape that `axes` give."""
+        self.declare(name)
+        return self.weights.read(name, *(axis.features for axis in axes), part=tuple(map(self._cut, axes)))
+
+    def declare(self, name: str) -> None:
+        """Marks a tensor as known to the model, whether or not this rank reads it."""
+        self._declared.add(name)
+
+    def refuse_undeclared(self, *prefixes: str, skipping: tuple[str, ...] = ()) -> None:
+        """The model was trained with every tensor in its body, so leaving one out would give wrong answers."""
+        for name in self.weights.names:
+            excused = name.startswith(skipping) or name.endswith(_DERIVED)
+            if name.startswith(prefixes) and name not in self._declared and not excused:
+                raise self.weights.error(name, "is no part of the model that config.json describes")
+
+    def _cut(self, axis: Axis, offset: int = 0) -> slice:
+        held = self.held(axis)
+        return slice(offset + held.start * axis.size, offset + held.stop * axis.size)
+
+    def _join(self, prefix: str, site: Site, expert: int, kind: str, *inputs: Axis) -> Weight:
+        """The site's outputs as one tensor, whether or not they are stored so."""
+        if site.fused and (fused := _name(prefix, site.fused, expert, kind)) in self.weights:
+            pieces = self._read_fused(fused, list(site.outputs.values()), inputs)
+        else:
+            pieces = [
+                self.read(_name(prefix, name, expert, kind), axis, *inputs) for name, axis in site.outputs.items()
+            ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(_in_one_dtype(pieces))
+
+    def _read_fused(self, name: str, outputs: list[Axis], inputs: Sequence[Axis]) -> list[Weight]:
+        """This rank's part of each of the outputs, which lie one after another in one tensor."""
+        edges = [0, *accumulate(axis.features for axis in outputs)]
+        if sum(map(self.width, outputs)) == edges[-1]:  # all of them, so joining pieces would only cost a copy
+            return [self.read(name, Axis(edges[-1]), *inputs)]
+        self.declare(name)
+        shape, columns = (edges[-1], *(axis.features for axis in inputs)), tuple(map(self._cut, inputs))
+        cuts = (self._cut(axis, edge) for axis, edge in zip(outputs, edges, strict=False))
+        return [self.weights.read(name, *shape, part=(rows, *columns)) for rows in cuts]
+
+    def _stack(self, prefix: str, site: Site) -> Weight:
+        """The matrices of the experts that this rank holds, as `[experts, outputs, inputs]`."""
+        held = self.held(site.expert_axis)
+        for expert in set(range(site.expert_axis.count)).difference(held):
+            for module in filter(None, (*site.outputs, site.fused)):
+                self.declare(_name(prefix, module, expert, "weight"))
+        return np.stack(_in_one_dtype([self.matrix(prefix, site, expert) for expert in held]))
+
+    def _order(self, axes: Sequence[Axis]) -> Any:
+        """An index that rearranges the features of `axes`, which lie one after another, as each asks."""
+        if not any(axis.order for axis in axes):
+            return slice(None)
+        index: list[int] = []
+        for axis in axes:
+            for first in range(len(index), len(index) + self.width(axis), axis.size):
+                index += (first + feature for feature in axis.order or range(axis.size))
+        return np.array(index)
+
+
+def _name(prefix: str, module: str, expert: int, kind: str) -> str:
+    return f"{prefix}.{module.format(expert)}.{kind}"
+
+
+def _in_one_dtype(tensors: list[Weight]) -> list[Weight]:
+    mixed = len({tensor.dtype for tensor in tensors}) > 1
+    return [tensor.astype(np.float32) for tensor in tensors] if mixed else tensors

@@ -1,28 +1,56 @@
 """The operations that a backend supplies, and the model is written in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
-from numpy.typing import NDArray
-
 from ..batch import Batch, Ints
-from .architecture import Activation, Experts
+from ..checkpoint import Weight
 
 Tensor = Any  # `[tokens, features]`, in the backend's own type
 Step = Any  # whatever `Ops.prepare` makes of a batch
-Weight = NDArray[Any]  # bfloat16, float16 or float32, on the host
+Routed = Any  # each token's experts and their shares, in whatever form `Ops.router` hands them to `Ops.experts`
 
+Activation = Literal["silu", "gelu_tanh", "gelu"]
 LookupKey = Literal["positions", "adapters"]
 Function = Callable[[Tensor], Tensor]
 Rotary = Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]]  # queries and keys in, and out
-Mixture = Callable[[Tensor, Tensor], Tensor]  # of hidden states and the router's logits
+Router = Callable[[Tensor], Routed]
+Experts = Callable[[Tensor, Routed], Tensor]
+
+
+class Window(NamedTuple):
+    """What a layer attends to. Layers with equal windows form a cache group, which has one block table."""
+
+    size: int | None = None  # a token sees this many tokens, itself included; None for all
+    sink_tokens: int = 0  # and this many at the start
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """A token goes to the experts with the highest logits, and each one's share is its softmax."""
+
+    experts: int
+    per_token: int
+    normalise: bool  # whether the chosen experts' shares are rescaled to sum to 1
 
 
 class ExpertWeights(NamedTuple):
-    gate_up: Weight
-    down: Weight
+    gate_up: Weight  # [experts, 2 * inner, hidden]
+    down: Weight  # [experts, hidden, inner]
+    held: range  # their numbers, which under expert parallelism are only some of the router's
+
+
+class RotaryShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Of the queries and the keys."""
+        return self.heads * self.head_size, self.kv_heads * self.head_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +61,7 @@ class AttentionShape:
     scale: float
     window: int | None  # a token sees this many tokens, itself included
     group: int  # which of the batch's block tables this layer reads
-    sinks: int = 0  # the first tokens of a sequence, which stay visible behind the window
+    sink_tokens: int = 0  # the first tokens of a sequence, which stay visible behind the window
     causal: bool = True  # False for an encoder, whose sequences each come whole in one step
 
     @property
@@ -48,7 +76,7 @@ class AttentionShape:
             return behind == behind
         if self.window is None:
             return behind >= 0
-        return (behind >= 0) & ((behind < self.window) | (key_positions < self.sinks))
+        return (behind >= 0) & ((behind < self.window) | (key_positions < self.sink_tokens))
 
 
 class Embedding(Protocol):
@@ -74,30 +102,13 @@ class Attention(Protocol):
         """Store this step's keys and values, then attend."""
 
 
-class WeightMover(Protocol):
-    """Streams weights from host memory."""
-
-    def pin(self, weight: Weight) -> Any:
-        """In the model's dtype, in host memory that the device can read by itself."""
-
-    def fetch(self, pinned: Sequence[Any]) -> Callable[[], Sequence[Tensor]]:
-        """Start copying to the device. Call the result just before the copies are needed."""
-
-    def linear(self, tensor: Tensor, *parts: Tensor) -> Tensor:
-        """`parts` are a fetched matrix, and its bias if it has one."""
-
-
 class Ops(ABC):
     """Methods that take weights are called once, at load, and return the function that a step calls."""
 
     block_size: int  # tokens in a KV block
     precision: str = "float32"  # of the arithmetic; see `Limits.precision`
     cache_share: float  # the part of free memory that the KV cache takes by default
-    rows_per_overhead: float = 128  # tokens that cost as much to compute as a step costs when empty
-
-    def weight_mover(self) -> WeightMover | None:
-        """None where weights cannot be streamed."""
-        return None
+    step_overhead_tokens: float = 128  # a step's fixed cost, as the number of tokens that take as long to compute
 
     @abstractmethod
     def free_memory(self) -> int:
@@ -108,7 +119,8 @@ class Ops(ABC):
         """Work out and upload, once, what the layers need to know about a batch."""
 
     @abstractmethod
-    def embedding(self, weight: Weight, scale: float) -> Embedding: ...
+    def embedding(self, weight: Weight, scale: float) -> Embedding:
+        """Each token's row of `weight`, times `scale`."""
 
     @abstractmethod
     def lookup(self, table: Weight, by: LookupKey) -> Callable[[Step], Tensor]:
@@ -116,7 +128,7 @@ class Ops(ABC):
 
     @abstractmethod
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
-        """`weight` is `[outputs, inputs]`."""
+        """The product with a matrix of `[outputs, inputs]`, plus the bias."""
 
     def exact_linear(self, weight: Weight) -> Function:
         """As `linear`, for a small matrix that must not be quantized."""
@@ -127,26 +139,38 @@ class Ops(ABC):
         """RMS norm of each run of `len(weight)` features: a whole row, or one head."""
 
     @abstractmethod
-    def layer_norm(self, weight: Weight, bias: Weight, eps: float) -> Function: ...
+    def layer_norm(self, weight: Weight, bias: Weight, eps: float) -> Function:
+        """Layer norm of each row."""
 
     @abstractmethod
-    def rotary(self, table: Weight, head_size: int) -> Rotary:
-        """`table` is `Rope.table`. With n pairs, a head's feature i turns with i + n, and those past 2n stay."""
+    def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
+        """Turns queries and keys by `Rope.table`. With n pairs, a head's feature i turns with i + n; the rest stay."""
 
     @abstractmethod
     def attention(self, shape: AttentionShape) -> Attention: ...
 
     @abstractmethod
-    def mixture(self, experts: Experts, weights: Iterable[ExpertWeights], activation: Activation) -> Mixture:
-        """The sum of each token's best experts, weighted by the softmax of the router's logits."""
+    def router(self, routing: Routing) -> Router:
+        """Chooses each token's experts from its logits."""
 
     @abstractmethod
-    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """The activation of the first half of the features, times the second half."""
+    def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
+        """For each token, the sum of its experts' gated MLPs times their shares. Experts not held add nothing."""
+
+    def gate(self, activation: Activation, width: int) -> Function:
+        """The activation of the first `width` features, times the next `width`."""
+
+        def gated(gate_up: Tensor) -> Tensor:
+            gate, up = self.split(gate_up, (width, width))
+            return self.multiply(self.activate(gate, activation), up)
+
+        return gated
 
     @abstractmethod
-    def gelu(self, tensor: Tensor) -> Tensor:
-        """The exact one, by the error function."""
+    def activate(self, tensor: Tensor, activation: Activation) -> Tensor: ...
+
+    @abstractmethod
+    def scale(self, tensor: Tensor, factor: float) -> Tensor: ...
 
     @abstractmethod
     def multiply(self, left: Tensor, right: Tensor) -> Tensor: ...

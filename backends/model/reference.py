@@ -1,33 +1,23 @@
 """`Ops` in plain NumPy and float32: the reference for every self-check, and the fallback without C kernels."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..batch import Batch, Ints
+from ..checkpoint import Weight
 from ..machine import host
-from .architecture import Activation, Experts
-from .ops import (
-    Attention,
-    AttentionShape,
-    Embedding,
-    ExpertWeights,
-    Function,
-    LookupKey,
-    Mixture,
-    Ops,
-    Rotary,
-    Tensor,
-    Weight,
-)
+from .eager import EagerOps
+from .ops import Activation, Attention, AttentionShape, Embedding, Function, LookupKey, Rotary, RotaryShape, Tensor
 
 
-class NumpyOps(Ops):
+class NumpyOps(EagerOps):
     cache_share = 0.5
-    rows_per_overhead = 6
+    step_overhead_tokens = 6
 
     def __init__(self, block_size: int = 16) -> None:
         self.block_size = block_size
@@ -44,10 +34,12 @@ class NumpyOps(Ops):
     def lookup(self, table: Weight, by: LookupKey) -> Callable[[Batch], Tensor]:
         return lambda batch: table[batch.positions if by == "positions" else batch.token_adapters]
 
-    def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
-        matrix = weight.astype(np.float32).T
-        offset = np.float32(0) if bias is None else bias.astype(np.float32)
-        return lambda tensor: tensor @ matrix + offset
+    def weight(self, weight: Weight) -> Tensor:
+        return weight.astype(np.float32)
+
+    def product(self, matrix: Tensor, bias: Tensor | None = None) -> Function:
+        offset = np.float32(0) if bias is None else bias
+        return lambda tensor: tensor @ matrix.T + offset
 
     def norm(self, weight: Weight, eps: float) -> Function:
         def normalise(tensor: Tensor) -> Tensor:
@@ -60,8 +52,8 @@ class NumpyOps(Ops):
         scale = self.norm(weight, eps)
         return lambda tensor: scale(tensor - tensor.mean(axis=1, keepdims=True)) + bias
 
-    def rotary(self, table: Weight, head_size: int) -> Rotary:
-        pairs = table.shape[1] // 2
+    def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
+        pairs, head_size = table.shape[1] // 2, shape.head_size
 
         def turn(tensor: Tensor, batch: Batch) -> Tensor:
             cos, sin = np.split(table[batch.positions][:, None], 2, axis=-1)
@@ -74,36 +66,36 @@ class NumpyOps(Ops):
     def attention(self, shape: AttentionShape) -> Attention:
         return _Attention(shape, self.block_size)
 
-    def mixture(self, experts: Experts, weights: Iterable[ExpertWeights], activation: Activation) -> Mixture:
-        mlps = [(self.linear(expert.gate_up), self.linear(expert.down)) for expert in weights]
+    def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
+        if activation == "gelu":
+            return tensor * (1 + np.vectorize(math.erf, [np.float32])(tensor * 0.5**0.5)) / 2
+        # The others are x * sigmoid(f(x)), and sigmoid(2y) is (1 + tanh(y)) / 2, which cannot overflow.
+        if activation == "silu":
+            half = tensor / 2
+        else:
+            half = (2 / np.pi) ** 0.5 * (tensor + 0.044715 * tensor * tensor * tensor)
+        return tensor * (1 + np.tanh(half)) / 2
 
-        def mix(hidden: Tensor, router_logits: Tensor) -> Tensor:
-            chosen = np.argsort(-router_logits, axis=1, kind="stable")[:, : experts.per_token]
-            shares = np.take_along_axis(_softmax(router_logits), chosen, axis=1)
-            if experts.normalise:
-                shares /= shares.sum(axis=1, keepdims=True)
-            total = np.zeros_like(hidden)
-            for index, (gate_up, down) in enumerate(mlps):
-                rows, ranks = np.nonzero(chosen == index)
-                total[rows] += down(self.gate(gate_up(hidden[rows]), activation)) * shares[rows, ranks, None]
-            return total
+    def softmax(self, tensor: Tensor) -> Tensor:
+        return _softmax(tensor)
 
-        return mix
+    def top_columns(self, tensor: Tensor, count: int) -> Tensor:
+        return np.argsort(-tensor, axis=1, kind="stable")[:, :count]
 
-    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        gate, up = np.split(gate_up, 2, axis=1)
-        # Both are x * sigmoid(f(x)), and sigmoid(2y) is (1 + tanh(y)) / 2, which cannot overflow.
-        half = gate / 2 if activation == "silu" else (2 / np.pi) ** 0.5 * (gate + 0.044715 * gate * gate * gate)
-        return gate * (1 + np.tanh(half)) / 2 * up
+    def take_columns(self, tensor: Tensor, columns: Tensor) -> Tensor:
+        return np.take_along_axis(tensor, columns, axis=1)
 
-    def gelu(self, tensor: Tensor) -> Tensor:
-        return tensor * (1 + np.vectorize(math.erf, [np.float32])(tensor * 0.5**0.5)) / 2
+    def concatenate(self, tensors: list[Tensor]) -> Tensor:
+        return np.concatenate(tensors)
 
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        return left * right
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        return np.zeros_like(tensor)
 
-    def add(self, left: Tensor, right: Tensor) -> Tensor:
-        return left + right
+    def cast(self, tensor: Tensor, like: Tensor) -> Tensor:
+        return tensor
+
+    def to_host(self, tensor: Tensor) -> NDArray[Any]:
+        return np.asarray(tensor)
 
     def split(self, tensor: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return np.split(tensor, np.cumsum(widths)[:-1], axis=1)

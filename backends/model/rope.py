@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checkpoint.fields import Fields
+from ..checkpoint import Fields
 
 Floats = NDArray[np.float32]
 
@@ -29,7 +29,7 @@ class Rope:
 
 
 def read_rope(config: Fields, parameters: Fields, head_size: int, theta_field: str = "rope_theta") -> Rope:
-    """`parameters` is the config's `rope_parameters` or, in the older layout, its `rope_scaling`."""
+    """The rope that a config describes. `parameters` is its `rope_parameters` or the older `rope_scaling`."""
     theta = parameters.number("rope_theta", config.number(theta_field, 10_000.0))
     share = parameters.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
     rotated = int(head_size * share)

@@ -27,7 +27,10 @@ class PagedAttention:
     """Keys and values are each `[blocks * block_size, kv_heads, head_size]`."""
 
     def __init__(self, shape: AttentionShape, block_size: int, device: Device, precision: str) -> None:
-        self.shape, self.block_size, self._device, self._precision = shape, block_size, device, precision
+        self.shape = shape
+        self.block_size = block_size
+        self._device = device
+        self._precision = precision
         self.block_bytes = 2 * block_size * shape.kv_heads * shape.head_size * (4 if precision == "float32" else 2)
         self._caches: list[Tensor] = []
 

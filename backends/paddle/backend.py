@@ -1,18 +1,14 @@
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cache
 from typing import Annotated
 
 import msgspec
 
-from ...sampling import Arrays, HostSlots
-from ..batch import Batch, SlotResult
-from ..errors import BackendError, StartupError
-from ..interface import BackendOptions, Limits, LoadConfig, Probe
+from ...sampling import Arrays
+from ..errors import StartupError
+from ..interface import BackendOptions, LoadConfig, Probe
 from ..machine import host
 from ..machine.threads import Worker
-from ..model import Decoder, Ops
-from ..model.architecture import Architecture
+from ..model import Architecture, Ops, Transformer
 from ..runtime.backend import StepBackend
 from ..runtime.precision import choose_precision
 from ..runtime.runner import Runner
@@ -38,10 +34,8 @@ class PaddleBackend(StepBackend):
     Options = PaddleOptions
     options: PaddleOptions
 
-    def __init__(self, options: BackendOptions | None = None) -> None:
-        super().__init__(options)
-        self._worker.stop()
-        self._worker = _LastingWorker()
+    def create_worker(self) -> Worker:
+        return _LastingWorker()
 
     @classmethod
     def probe(cls) -> Probe:
@@ -52,22 +46,11 @@ class PaddleBackend(StepBackend):
             raise StartupError("--kv-cache-tokens and the cache_share option both size the KV cache; set only one")
         super().check_settings(config)
 
-    async def check_config(self, config: LoadConfig) -> None:
-        with _as_startup_error():
-            await super().check_config(config)
+    def driver_failure(self, error: Exception) -> str | None:
+        return install.cause_of(error) if isinstance(error, OSError) else None  # from CUDA, or one of its libraries
 
-    async def load(self, config: LoadConfig) -> Limits:
-        with _as_startup_error():
-            return await super().load(config)
-
-    async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
-        try:
-            return await super().step(batch, slots)
-        except Exception:
-            # Any call may be the one to report an earlier kernel's fault, so ask the device and not the exception.
-            if fault := await self._worker.run(self._device.fault):
-                raise BackendError(f"{self._device.name} has failed: {fault}") from None
-            raise
+    def find_fault(self, error: Exception) -> str | None:
+        return self._device.fault()  # any call may be the one to report an earlier kernel's fault
 
     def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
         install.import_paddle()
@@ -75,7 +58,7 @@ class PaddleBackend(StepBackend):
         from .ops import PaddleOps
 
         self._device = open_device(self.options.device, config.threads or host.usable_cores())
-        self._max_sequences = config.max_num_seqs or self.default_max_num_seqs
+        self.device_name = f"device {self._device.name}"
         precision = choose_precision(config.dtype, architecture, f"Paddle on {self._device.name}", self._device.dtypes)
         flash = self.options.flash_attention is not False and self._device.has_flash_attention(precision)
         if self.options.flash_attention and not flash:
@@ -90,23 +73,10 @@ class PaddleBackend(StepBackend):
 
         return PaddleArrays()
 
-    def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
+    def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
         from .device import Gpu
-        from .profile import ProfilingRunner
+        from .runner import GpuRunner
 
         if isinstance(self._device, Gpu):
-            return ProfilingRunner(decoder, max_tokens, max_logit_rows, self._device, self._max_sequences)
-        return super().create_runner(decoder, max_tokens, max_logit_rows)
-
-
-@contextmanager
-def _as_startup_error() -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
-        raise StartupError(
-            "out of memory at load; lower --max-model-len, --max-num-batched-tokens or --max-num-seqs, "
-            f"or use a smaller model: {install.one_line(error)}"
-        ) from None
-    except OSError as error:  # how Paddle reports a failure in CUDA or one of its libraries
-        raise StartupError(f"Paddle failed at load: {install.one_line(error)}") from None
+            return GpuRunner(model, max_tokens, max_logit_rows, self._device)
+        return super().create_runner(model, max_tokens, max_logit_rows)

@@ -10,7 +10,7 @@ from paddle import Tensor
 from ..errors import StartupError
 from ..machine import host
 from ..runtime.precision import ALL_DTYPES, WITHOUT_BFLOAT16
-from .install import INSTALL_GPU, one_line
+from .install import INSTALL_GPU, cause_of
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,8 @@ class Gpu(Device):
     cache_share = 0.9
 
     def __init__(self, index: int) -> None:
-        self.name, self._index = f"gpu:{index}", index
+        self.name = f"gpu:{index}"
+        self._index = index
         self._is_ampere_or_later = paddle.device.cuda.get_device_capability(index) >= (8, 0)
         self.dtypes = ALL_DTYPES if self._is_ampere_or_later else WITHOUT_BFLOAT16
 
@@ -68,7 +69,7 @@ class Gpu(Device):
         try:
             paddle.device.synchronize(self.name)  # once a kernel has faulted, every wait fails
         except Exception as error:
-            return one_line(error)
+            return cause_of(error)
         return None
 
     def peak_memory(self, work: Callable[[], None]) -> int:
@@ -83,7 +84,7 @@ class Gpu(Device):
 
 
 def open_device(name: str, threads: int) -> Device:
-    """Makes it the place of every new tensor. Call this on the thread that will use it."""
+    """Opens a device, and makes it the place of every new tensor. Call this on the thread that will use it."""
     paddle.base.core.set_num_threads(threads)
     gpus = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
     if name == "cpu" or (name == "auto" and not gpus):

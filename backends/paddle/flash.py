@@ -17,7 +17,7 @@ from .attention import PaddedAttention, PagedAttention, Plan, joined
 from .device import Device
 
 
-class Span(enum.Enum):
+class Phase(enum.Enum):
     """What a sequence brings to a step. Each kind asks something else of the operator, so each has its own check."""
 
     DECODE = "decoding"  # one query, which sees every key and so needs no mask
@@ -28,7 +28,7 @@ class Span(enum.Enum):
 
     def sequences(self, batch: Batch) -> Index:
         single, fresh = np.diff(batch.starts) == 1, batch.positions[batch.starts[:-1]] == 0
-        kinds = {Span.DECODE: single, Span.START: ~single & fresh, Span.CONTINUATION: ~single & ~fresh}
+        kinds = {Phase.DECODE: single, Phase.START: ~single & fresh, Phase.CONTINUATION: ~single & ~fresh}
         return np.flatnonzero(kinds[self])
 
 
@@ -38,11 +38,11 @@ def fits_flash(shape: AttentionShape) -> bool:
 
 class FlashAttention(PagedAttention):
     def __init__(
-        self, shape: AttentionShape, block_size: int, device: Device, precision: str, spans: Collection[Span]
+        self, shape: AttentionShape, block_size: int, device: Device, precision: str, phases: Collection[Phase]
     ) -> None:
-        """Sequences of a kind that is not in `spans` get the portable attention."""
+        """Sequences of a kind that is not in `phases` get the portable attention."""
         super().__init__(shape, block_size, device, precision)
-        self._spans = spans
+        self._phases = phases
 
     def plan(self, batch: Batch) -> Plan:
         parts = list(self._parts(batch))
@@ -53,15 +53,15 @@ class FlashAttention(PagedAttention):
 
     def _parts(self, batch: Batch) -> Iterator[tuple[Index, Plan]]:
         shape, left = self.shape, np.arange(len(batch.slots))
-        for span in self._spans:
-            sequences = span.sequences(batch)
+        for phase in self._phases:
+            sequences = phase.sequences(batch)
             left = np.setdiff1d(left, sequences)
             # The operator takes no block table, so contexts are copied out, and no more at once than this bound.
             runs = np.cumsum(batch.context_lengths[sequences], dtype=np.int64)
             runs = runs * 2 * shape.kv_heads * shape.head_size // WORKING_ELEMENTS
             for run in np.unique(runs):
                 rows, part = _subset(batch, sequences[runs == run])
-                yield rows, _FlashCall(part, shape, self.block_size, causal=shape.causal and span is not Span.DECODE)
+                yield rows, _FlashCall(part, shape, self.block_size, causal=shape.causal and phase is not Phase.DECODE)
         if len(left):
             rows, part = _subset(batch, left)
             yield rows, PaddedAttention(part, shape, self.block_size)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module, metadata
 
-from ..errors import StartupError
+from ..errors import StartupError, one_line
 from ..interface import Probe
 from ..machine import nvidia
 
@@ -43,12 +43,12 @@ def import_paddle() -> None:
         try:
             import_module("paddle")
         except (ImportError, OSError) as error:
-            raise StartupError(f"Paddle cannot be imported: {one_line(error)}; {_REMEDY}") from None
+            raise StartupError(f"Paddle cannot be imported: {cause_of(error)}; {_REMEDY}") from None
 
 
-def one_line(error: BaseException) -> str:
-    """Paddle's messages run to many lines, and may begin with a C++ stack."""
-    return " ".join(str(error).rpartition("Error Message Summary:")[2].split()).lstrip("- ")[:300]
+def cause_of(error: BaseException) -> str:
+    """One line of Paddle's message, without the C++ stack that it may begin with."""
+    return one_line(str(error).rpartition("Error Message Summary:")[2].lstrip("- \n") or error)
 
 
 def _version(distribution: str) -> str | None:

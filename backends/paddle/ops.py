@@ -1,39 +1,40 @@
 """`Ops` from stock Paddle operators."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.nn import functional
 
 from ..batch import Batch, Ints
 from ..model import (
+    Activation,
     Attention,
     AttentionShape,
+    EagerOps,
     Embedding,
-    ExpertWeights,
     Function,
     LookupKey,
-    Mixture,
-    Ops,
     Rotary,
+    RotaryShape,
     Weight,
     WeightMover,
 )
-from ..model.architecture import Activation, Experts
 from ..runtime.padding import Index
 from ..runtime.selfcheck import SelfCheck
 from .arrays import upload
 from .attention import PagedAttention, joined
 from .device import Device
-from .flash import FlashAttention, Span, fits_flash
+from .flash import FlashAttention, Phase, fits_flash
 from .step import PaddleStep
 
 
-class PaddleOps(Ops):
+class PaddleOps(EagerOps):
     """Norms, rotation and routing work in float32, whatever the model's dtype."""
 
     block_size = 16
@@ -41,12 +42,13 @@ class PaddleOps(Ops):
     def __init__(
         self, device: Device, precision: str, *, flash: bool = False, cache_share: float | None = None
     ) -> None:
-        self.precision, self.cache_share = precision, cache_share or device.cache_share
-        self._device, self._flash = device, flash
+        self.precision = precision
+        self.cache_share = cache_share or device.cache_share
+        self._device = device
+        self._flash = flash
         self._check = SelfCheck(self, self.weight, lambda tensor: self.to_float(tensor).numpy())
 
     def weight(self, weight: Weight) -> Tensor:
-        """On the device, in the model's dtype."""
         if weight.dtype.name == "bfloat16":
             weight = weight.view(np.uint16)  # which is how Paddle spells it in NumPy
         return upload(weight).astype(self.precision)
@@ -70,12 +72,9 @@ class PaddleOps(Ops):
     def weight_mover(self) -> WeightMover:
         return _Mover(self)
 
-    def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
-        product = _product(self.weight(weight))
-        if bias is None:
-            return product
-        offset = self.weight(bias)
-        return lambda tensor: product(tensor) + offset
+    def product(self, matrix: Tensor, bias: Tensor | None = None) -> Function:
+        product = _product(matrix)
+        return product if bias is None else lambda tensor: product(tensor) + bias
 
     def norm(self, weight: Weight, eps: float) -> Function:
         gain = upload(weight.astype(np.float32))
@@ -91,8 +90,9 @@ class PaddleOps(Ops):
         scale, offset = self.norm(weight, eps), self.weight(bias)
         return lambda tensor: scale(self.to_float(tensor) - self.to_float(tensor).mean(axis=1, keepdim=True)) + offset
 
-    def rotary(self, table: Weight, head_size: int) -> Rotary:
-        angles, pairs = upload(table.astype(np.float32)), table.shape[1] // 2
+    def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
+        angles = upload(table.astype(np.float32))
+        pairs, head_size = table.shape[1] // 2, shape.head_size
         widths = [width for width in (pairs, pairs, head_size - 2 * pairs) if width]
 
         def look_up(batch: Batch) -> list[Tensor]:
@@ -113,51 +113,44 @@ class PaddleOps(Ops):
         def portable(shape: AttentionShape) -> Attention:
             return PagedAttention(shape, self.block_size, self._device, self.precision)
 
-        def flash(spans: Sequence[Span], shape: AttentionShape) -> Attention:
-            return FlashAttention(shape, self.block_size, self._device, self.precision, spans)
+        def flash(phases: Sequence[Phase], shape: AttentionShape) -> Attention:
+            return FlashAttention(shape, self.block_size, self._device, self.precision, phases)
 
-        def passes(span: Span) -> bool:
-            name = f"flash_attn_unpadded, for {span.value},"
-            return isinstance(self._check.attention(name, partial(flash, [span]), portable, shape), FlashAttention)
+        def passes(phase: Phase) -> bool:
+            name = f"flash_attn_unpadded, for {phase.value},"
+            return isinstance(self._check.attention(name, partial(flash, [phase]), portable, shape), FlashAttention)
 
         if not (self._flash and fits_flash(shape)):
             return portable(shape)
         # An encoder's sequences come whole, and its trial has no single token to check decoding on.
-        spans = [span for span in (Span if shape.causal else [Span.START]) if passes(span)]
-        return flash(spans, shape) if spans else portable(shape)
+        phases = [phase for phase in (Phase if shape.causal else [Phase.START]) if passes(phase)]
+        return flash(phases, shape) if phases else portable(shape)
 
-    def mixture(self, experts: Experts, weights: Iterable[ExpertWeights], activation: Activation) -> Mixture:
-        mlps = [(self.linear(expert.gate_up), self.linear(expert.down)) for expert in weights]
+    def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
+        if activation == "silu":
+            return functional.silu(tensor)
+        return functional.gelu(tensor, approximate=activation == "gelu_tanh")
 
-        def mix(hidden: Tensor, router_logits: Tensor) -> Tensor:
-            shares, chosen = paddle.topk(functional.softmax(self.to_float(router_logits)), experts.per_token, axis=1)
-            if experts.normalise:
-                shares = shares / paddle.sum(shares, axis=1, keepdim=True)
-            choices = chosen.numpy().ravel()  # the host must know how many rows each expert takes
-            by_expert = np.argsort(choices, kind="stable")
-            used, counts = np.unique(choices, return_counts=True)
-            inputs = paddle.split(self.select(hidden, by_expert // experts.per_token), counts.tolist())
-            outputs = []
-            for expert, rows in zip(used, inputs, strict=True):
-                gate_up, down = mlps[expert]
-                outputs.append(down(self.gate(gate_up(rows), activation)))
-            by_token = self.to_float(self.select(joined(outputs), np.argsort(by_expert))).reshape([*shares.shape, -1])
-            return paddle.sum(by_token * shares.unsqueeze(2), axis=1).astype(self.precision)
+    def softmax(self, tensor: Tensor) -> Tensor:
+        return functional.softmax(self.to_float(tensor))
 
-        return mix
+    def top_columns(self, tensor: Tensor, count: int) -> Tensor:
+        return paddle.topk(self.to_float(tensor), count, axis=1)[1]
 
-    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        gate, up = paddle.split(gate_up, 2, axis=1)
-        return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate=True)) * up
+    def take_columns(self, tensor: Tensor, columns: Tensor) -> Tensor:
+        return paddle.take_along_axis(tensor, columns, axis=1, broadcast=False)
 
-    def gelu(self, tensor: Tensor) -> Tensor:
-        return functional.gelu(tensor)
+    def concatenate(self, tensors: list[Tensor]) -> Tensor:
+        return joined(tensors)
 
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        return left * right
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        return paddle.zeros_like(tensor)
 
-    def add(self, left: Tensor, right: Tensor) -> Tensor:
-        return left + right
+    def cast(self, tensor: Tensor, like: Tensor) -> Tensor:
+        return tensor.astype(like.dtype)
+
+    def to_host(self, tensor: Tensor) -> NDArray[Any]:
+        return np.asarray(tensor.numpy())
 
     def split(self, tensor: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return list(paddle.split(tensor, list(widths), axis=1))
@@ -199,7 +192,3 @@ class _Mover:
     def fetch(self, pinned: Sequence[tuple[Tensor, bool]]) -> Callable[[], Sequence[Tensor]]:
         copies = [tensor.cuda(blocking=False) if for_gpu else tensor.clone() for tensor, for_gpu in pinned]
         return lambda: copies
-
-    def linear(self, tensor: Tensor, *parts: Tensor) -> Tensor:
-        product = _product(parts[0])(tensor)
-        return product + parts[1] if len(parts) > 1 else product

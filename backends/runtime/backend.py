@@ -6,57 +6,63 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 from ...sampling import Arrays, HostSlots
 from ..batch import Batch, SlotResult
 from ..checkpoint import open_weights
-from ..checkpoint.sentence import SentenceSettings
+from ..errors import BackendError, StartupError
 from ..interface import GENERATION, Backend, BackendOptions, CacheGroup, Capability, Limits, LoadConfig
 from ..machine.threads import Worker
-from ..model import Decoder, Encoder, Ops
-from ..model.architecture import Architecture
-from ..model.families import read_architecture
-from . import embed, speculation, streaming, windows
+from ..model import Architecture, Loader, Ops, Transformer, Window
+from . import embed, speculation, streaming
 from .generate import SCORED_AT_ONCE, Generator
 from .lora import AdaptedPass
+from .plan import ModelPlan, plan_model
 from .runner import Runner
-from .sizing import context_length, plan_cache
+from .sizing import CacheRoom, plan_cache
 
-__all__ = ["Runner", "StepBackend"]
+R = TypeVar("R")
 
 logger = logging.getLogger(__name__)
 
+# Few frameworks have a type for it. Drivers, cuBLAS and torch's allocators each say it in words.
+_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
 
-class _Plan(NamedTuple):
-    """What the settings and the model's small files decide."""
 
-    architecture: Architecture
-    pooled: SentenceSettings | None
-    length: int
+class StepSizes(NamedTuple):
+    """The most that a runner is asked for."""
 
-    @property
-    def whole_prompts(self) -> bool:
-        return self.pooled is not None and embed.needs_whole_prompts(self.pooled, self.architecture)
+    length: int  # of a context
+    max_tokens: int
+    max_logit_rows: int
+
+
+class _Loaded(NamedTuple):
+    runners: Sequence[Runner]  # the model's, and then any draft model's
+    forward: AdaptedPass
+    advance: Callable[[Batch, HostSlots], Sequence[SlotResult]]
 
 
 class StepBackend(Backend):
     """A subclass supplies `probe`, the model's ops and the sampler's arrays. Every feature is composed here."""
 
-    default_max_num_seqs: ClassVar[int] = 256
-    default_max_num_batched_tokens: ClassVar[int] = 2048
     honours = frozenset(
         "dtype threads max_num_seqs max_num_batched_tokens max_model_len kv_cache_tokens logits_processors task "
         "attention_window sink_tokens gpu_weights_percent speculation adapters dynamic_adapters".split()
     )
+    default_max_num_seqs: ClassVar[int] = 256
+    default_max_num_batched_tokens: ClassVar[int] = 2048
+    device_name = "the device"  # in messages
 
     def __init__(self, options: BackendOptions | None = None) -> None:
         super().__init__(options)
-        self._worker = Worker()
+        self._worker = self.create_worker()
+        self._loaded: _Loaded | None = None
 
     @abstractmethod
     def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
-        """Called on the device thread, like the methods below. Import the framework here.
+        """Opens the device and gives its ops. Like the methods below, it is called on the device thread.
 
         It is called again for a draft model, and on trial before weights are downloaded, so refuse here what you can.
         """
@@ -64,15 +70,20 @@ class StepBackend(Backend):
     @abstractmethod
     def create_arrays(self, ops: Ops) -> Arrays: ...
 
-    def create_decoder(self, config: LoadConfig, architecture: Architecture, ops: Ops, length: int) -> Decoder:
-        build = streaming.layer_builder(config, architecture, ops, self.name)
-        with open_weights(config.model) as weights:
-            if architecture.encoder:
-                return Encoder(architecture, weights, ops, length)
-            return Decoder(architecture, weights, ops, length, build)
+    def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
+        return Runner(model, max_tokens, max_logit_rows)
 
-    def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
-        return Runner(decoder, max_tokens, max_logit_rows)
+    def find_fault(self, error: Exception) -> str | None:
+        """After a step has raised `error`: why the device can do no more work, or None if it still can."""
+        return None
+
+    def driver_failure(self, error: Exception) -> str | None:
+        """One line of an error that came from the device's driver, or None for any other error."""
+        return None
+
+    def create_worker(self) -> Worker:
+        """The device thread."""
+        return Worker()
 
     @property
     def name(self) -> str:
@@ -83,117 +94,165 @@ class StepBackend(Backend):
         config.refuse_all_but(self.name, self.honours)
 
     async def check_config(self, config: LoadConfig) -> None:
-        await self._worker.run(lambda: self._rehearse(config, self._plan(config)))
+        await self._start_up(lambda: self._rehearse(config))
 
     async def load(self, config: LoadConfig) -> Limits:
-        return await self._worker.run(lambda: self._load(config))
+        return await self._start_up(lambda: self._load(config))
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         return await self._worker.run(lambda: self._step(batch, slots))
 
     async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
-        await self._worker.run(lambda: self._forward.load(adapters))
+        await self._worker.run(lambda: self.loaded.forward.load(adapters))
 
     async def close(self) -> None:
         self._worker.stop()
-        for name in ("_runners", "_runner", "_proposer", "_forward", "_advance"):
-            vars(self).pop(name, None)
+        self._loaded = None
 
-    def _plan(self, config: LoadConfig) -> _Plan:
+    @property
+    def loaded(self) -> _Loaded:
+        assert self._loaded is not None, "the model is not loaded"
+        return self._loaded
+
+    def load_runner(
+        self, config: LoadConfig, architecture: Architecture, windows: Sequence[Window], sizes: StepSizes
+    ) -> Runner:
+        """Reads a model's weights onto the device. `windows` are those of the cache groups that it is to use."""
+        ops = self.create_ops(config, architecture)
+        with open_weights(config.model) as weights:
+            if (share := config.gpu_weights_percent) == 1:
+                loader = Loader(weights, ops, sizes.length, windows)
+            else:
+                mover = streaming.require_mover(architecture, ops, self.name)
+                loader = streaming.StreamingLoader(weights, ops, sizes.length, architecture, share, mover)
+            model = architecture.build(loader)
+        return self.create_runner(model, sizes.max_tokens, sizes.max_logit_rows)
+
+    async def _start_up(self, work: Callable[[], R]) -> R:
+        """Runs a part of loading on the device thread, and turns the device's errors into a line for the operator."""
+        try:
+            return await self._worker.run(work)
+        except (StartupError, BackendError):
+            raise
+        except Exception as error:
+            if isinstance(error, MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY):
+                raise StartupError(
+                    f"{self.device_name} ran out of memory while loading; use a smaller model or --dtype, or lower "
+                    "--max-num-batched-tokens, --max-num-seqs, --max-model-len or --kv-cache-tokens"
+                ) from error
+            if cause := self.driver_failure(error):
+                raise StartupError(f"{self.device_name} failed while loading: {cause}") from error
+            raise
+
+    def _plan(self, config: LoadConfig) -> ModelPlan:
         self.check_settings(config)
-        architecture = read_architecture(config.model)
-        pooled = embed.settings_for(config, architecture)
-        architecture = windows.narrowed(embed.headless(architecture, pooled), config)
-        speculation.check(config, architecture)
-        return _Plan(architecture, pooled, context_length(config, architecture.max_length))
+        plan = plan_model(config)
+        speculation.check(config, plan.architecture)
+        return plan
 
-    def _rehearse(self, config: LoadConfig, plan: _Plan) -> None:
+    def _rehearse(self, config: LoadConfig) -> None:
         """The steps of `_load` that need the device and no weights."""
+        plan = self._plan(config)
         ops = self.create_ops(config, plan.architecture)
-        streaming.mover_for(config, plan.architecture, ops, self.name)
-        if config.kv_cache_tokens and (config.max_model_len or config.attention_window):  # they may contradict
-            spans = [(layer.window, layer.sinks) for layer in plan.architecture.layers]
+        if config.gpu_weights_percent != 1:
+            streaming.require_mover(plan.architecture, ops, self.name)
+        # These flags may contradict each other. With several groups, that depends on the sizes of their blocks.
+        if config.kv_cache_tokens and (config.max_model_len or config.attention_window) and len(plan.held_windows) == 1:
             plan_cache(
                 config,
-                spans=[(None, 0)] if plan.whole_prompts else spans,
+                windows=plan.held_windows,
                 length=plan.length,
                 sequences=1,
-                chunk=1,
+                max_tokens=1,
                 block_size=ops.block_size,
-                block_bytes=1,
-                free=sys.maxsize,
+                rooms=[CacheRoom(sys.maxsize, (1,))],
                 share=1,
             )
 
     def _load(self, config: LoadConfig) -> Limits:
         plan = self._plan(config)
-        architecture, pooled, length = plan
         max_sequences = config.max_num_seqs or self.default_max_num_seqs
         max_tokens = config.max_num_batched_tokens or self.default_max_num_batched_tokens
-        if plan.whole_prompts and max_tokens < length:
-            logger.info("this model takes each prompt in one step, so a step has up to %d tokens", length)
-            max_tokens = length
-        rows = min(max(max_sequences, SCORED_AT_ONCE), max_tokens)
+        if plan.whole_prompts and max_tokens < plan.length:
+            logger.info("this model takes each prompt in one step, so a step has up to %d tokens", plan.length)
+            max_tokens = plan.length
+        sizes = StepSizes(plan.length, max_tokens, min(max(max_sequences, SCORED_AT_ONCE), max_tokens))
 
         def load_runner(config: LoadConfig, architecture: Architecture) -> Runner:
-            decoder = self.create_decoder(config, architecture, self.create_ops(config, architecture), length)
-            return self.create_runner(decoder, max_tokens, rows)
+            return self.load_runner(config, architecture, plan.architecture.windows, sizes)
 
-        self._runner = runner = load_runner(config, architecture)
-        ops, arrays = runner.decoder.ops, self.create_arrays(runner.decoder.ops)
-        self._forward = AdaptedPass(runner)
-        self._advance: Callable[[Batch, HostSlots], Sequence[SlotResult]]
-        self._proposer = proposer = None if pooled else speculation.create_proposer(config, runner, load_runner)
-        self._runners = [runner, *(proposer.runners if proposer else ())]
-        limits = self._allocate(config, length, max_sequences, max_tokens, plan.whole_prompts)
-        self._forward.load(dict(enumerate(config.adapters.values(), 1)))
+        runner = load_runner(config, plan.architecture)
+        ops = runner.model.ops
+        arrays = self.create_arrays(ops)
+        proposer = None if plan.pooling else speculation.create_proposer(config, runner, load_runner)
+        runners = [runner, *(proposer.runners if proposer else ())]
+        limits = _allocate(config, plan, runners, max_sequences)
+        forward = AdaptedPass(runner)
+        forward.load(dict(enumerate(config.adapters.values(), 1)))
 
         shared = {Capability.CACHE_SALT, Capability.ADAPTERS}
-        if pooled:
+        if plan.pooling:
             embed.warn_of_own_code(config)
-            self._advance = embed.Pooler(pooled, runner, self._forward, arrays)
+            self._loaded = _Loaded(runners, forward, embed.Pooler(plan.pooling, runner, forward, arrays))
             return replace(limits, capabilities=frozenset({Capability.POOLING, *shared}))
-        self._advance = generator = Generator(runner, self._forward, arrays, config.logits_processors)
+        generator = Generator(runner, forward, arrays, config.logits_processors)
+        self._loaded = _Loaded(runners, forward, generator)
         if proposer and config.speculation:
-            self._advance = speculation.Speculator(
-                generator, proposer, ops.rows_per_overhead, limits.max_num_batched_tokens
-            )
+            overhead = ops.step_overhead_tokens
+            speculator = speculation.Speculator(generator, proposer, overhead, limits.max_num_batched_tokens)
+            self._loaded = _Loaded(runners, forward, speculator)
             limits = replace(limits, lookahead=config.speculation.max_draft)
         return replace(limits, capabilities=GENERATION | shared)
 
-    def _allocate(
-        self, config: LoadConfig, length: int, max_sequences: int, max_tokens: int, whole_prompts: bool
-    ) -> Limits:
-        decoder = self._runner.decoder
-        ops, block_bytes = decoder.ops, sum(runner.decoder.block_bytes for runner in self._runners)
-        blocks, length, max_tokens = plan_cache(
-            config,
-            spans=[(None, 0)] if whole_prompts else decoder.windows,
-            length=length,
-            sequences=max_sequences,
-            chunk=max_tokens,
-            block_size=ops.block_size,
-            block_bytes=block_bytes,
-            free=min(runner.free_memory() for runner in self._runners),
-            share=ops.cache_share,
-        )
-        for runner in self._runners:
-            runner.allocate(blocks)
-        logger.info("KV cache: %d tokens, %.0f MiB", blocks * ops.block_size, blocks * block_bytes / 2**20)
-        return Limits(
-            vocab_size=decoder.architecture.vocab_size,
-            max_model_len=length,
-            max_num_seqs=max_sequences,
-            max_num_batched_tokens=max_tokens,
-            block_size=ops.block_size,
-            cache_groups=tuple(CacheGroup(blocks, *span) for span in decoder.windows),
-            precision=ops.precision,
-            whole_prompts=whole_prompts,
-        )
-
     def _step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
-        if len(batch.block_copies):
-            self._runner.copy_blocks(batch.block_copies)
-            if self._proposer:
-                self._proposer.copy_blocks(batch.block_copies)
-        return self._advance(batch, slots)
+        try:
+            if len(batch.block_copies):
+                for runner in self.loaded.runners:
+                    runner.copy_blocks(batch.block_copies)
+            return self.loaded.advance(batch, slots)
+        except BackendError:
+            raise
+        except Exception as error:
+            if fault := self.find_fault(error):
+                raise BackendError(f"{self.device_name} has failed: {fault}") from error
+            raise
+
+
+def _allocate(config: LoadConfig, plan: ModelPlan, runners: Sequence[Runner], max_sequences: int) -> Limits:
+    """Sizes and makes the KV caches of the model and of any draft model, which shares its device and its tables."""
+    runner, *drafts = runners
+    model, ops = runner.model, runner.model.ops
+    own, *others = runner.cache_rooms()
+    for draft in drafts:
+        block_bytes = tuple(map(sum, zip(own.block_bytes, draft.model.block_bytes, strict=True)))
+        own = CacheRoom(min(own.free, draft.free_memory()), block_bytes)
+    cache = plan_cache(
+        config,
+        windows=plan.held_windows,
+        length=plan.length,
+        sequences=max_sequences,
+        max_tokens=runner.max_tokens,
+        block_size=ops.block_size,
+        rooms=[own, *others],
+        share=ops.cache_share,
+    )
+    for each in runners:
+        each.allocate(cache.blocks)
+    groups = tuple(CacheGroup(blocks, *window) for blocks, window in zip(cache.blocks, model.windows, strict=True))
+    logger.info("KV cache: %s, %.0f MiB", _describe(groups, ops.block_size), own.cost(cache.blocks) / 2**20)
+    return Limits(
+        vocab_size=model.architecture.vocab_size,
+        max_model_len=cache.length,
+        max_num_seqs=max_sequences,
+        max_num_batched_tokens=cache.max_tokens,
+        block_size=ops.block_size,
+        cache_groups=groups,
+        precision=ops.precision,
+        whole_prompts=plan.whole_prompts,
+    )
+
+
+def _describe(groups: Sequence[CacheGroup], block_size: int) -> str:
+    widest, *rest = sorted(groups, key=lambda group: (-group.blocks, group.window or 0))
+    narrower = (f" ({group.blocks * block_size} in layers with a window of {group.window})" for group in rest)
+    return f"{widest.blocks * block_size} tokens{''.join(narrower)}"

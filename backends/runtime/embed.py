@@ -12,26 +12,27 @@ from ..checkpoint.heads import other_head, task_head
 from ..checkpoint.sentence import SentenceSettings, read_sentence_settings
 from ..errors import CheckpointError, StartupError
 from ..interface import LoadConfig
-from ..model.architecture import Architecture
+from ..model import Architecture, DecoderSpec
 from .runner import Pass, Runner
 
 logger = logging.getLogger(__name__)
 
 
 def settings_for(config: LoadConfig, architecture: Architecture) -> SentenceSettings | None:
-    """None where the model is to generate."""
+    """How the model embeds, or None where it is to generate."""
+    is_encoder = not isinstance(architecture, DecoderSpec)
     if config.task == "auto":
-        _refuse_unused_head(config, architecture)
+        _refuse_unused_head(config, is_encoder)
     if config.task == "generate":
-        if architecture.encoder:
+        if is_encoder:
             raise StartupError("this model is an encoder, and cannot generate; leave out --task generate")
         return None
     settings = read_sentence_settings(config.model, architecture.hidden_size)
-    if settings is None and (architecture.encoder or config.task == "embed"):
-        settings = SentenceSettings(modes=("mean",) if architecture.encoder else ("lasttoken",), normalise=True)
+    if settings is None and (is_encoder or config.task == "embed"):
+        settings = SentenceSettings(modes=("mean",) if is_encoder else ("lasttoken",), normalise=True)
     if settings is not None and config.speculation and config.speculation.path:
         raise StartupError("--speculative does not apply to an embedding model")
-    if architecture.encoder and (config.adapters or config.dynamic_adapters):
+    if is_encoder and (config.adapters or config.dynamic_adapters):
         raise StartupError("--lora-modules and --lora-dir apply to decoders only, and this model is an encoder")
     if settings is not None and config.attention_window and needs_whole_prompts(settings, architecture):
         raise StartupError("--attention-window does not apply to a model that pools over whole prompts")
@@ -39,13 +40,12 @@ def settings_for(config: LoadConfig, architecture: Architecture) -> SentenceSett
 
 
 def needs_whole_prompts(settings: SentenceSettings, architecture: Architecture) -> bool:
-    return architecture.encoder is not None or not settings.last_token_only
+    return not (isinstance(architecture, DecoderSpec) and settings.last_token_only)
 
 
-def _refuse_unused_head(config: LoadConfig, architecture: Architecture) -> None:
-    encoder = architecture.encoder is not None
-    if head := task_head(config.model) or other_head(config.model, encoder=encoder):
-        generate = "" if encoder else ", or --task generate if it has a language-model head too"
+def _refuse_unused_head(config: LoadConfig, is_encoder: bool) -> None:
+    if head := task_head(config.model) or other_head(config.model, encoder=is_encoder):
+        generate = "" if is_encoder else ", or --task generate if it has a language-model head too"
         raise CheckpointError(
             f"{config.model}: this checkpoint answers with {head}, which slotserve does not run; "
             f"give --task embed for the hidden states beneath it{generate}"
@@ -53,34 +53,36 @@ def _refuse_unused_head(config: LoadConfig, architecture: Architecture) -> None:
 
 
 def warn_of_own_code(config: LoadConfig) -> None:
-    """Such code can make a decoder attend both ways with no sign in its config, and vectors would not show it."""
+    """Warns of a model's own code, which can make a decoder attend both ways with no sign in its config."""
     if "AutoModel" in Fields.read(config.model / "config.json").section("auto_map"):
         logger.warning("this model brings its own code (auto_map), which is not run; its vectors may differ without it")
 
 
-def headless(architecture: Architecture, settings: SentenceSettings | None) -> Architecture:
-    """An embedding model needs no output head, and its checkpoint often has none."""
-    if settings is None:
-        return architecture
-    length = min(architecture.max_length, settings.max_length or architecture.max_length)
-    return replace(architecture, tied_embeddings=True, max_length=length)
+def for_embedding(architecture: Architecture, settings: SentenceSettings) -> Architecture:
+    """The model within the settings' length, and without the output head, which its checkpoint often lacks."""
+    if isinstance(architecture, DecoderSpec):
+        architecture = replace(architecture, has_head=False)
+    return replace(
+        architecture, max_length=min(architecture.max_length, settings.max_length or architecture.max_length)
+    )
 
 
 class Pooler:
     def __init__(self, settings: SentenceSettings, runner: Runner, forward: Pass, arrays: Arrays) -> None:
-        self._settings, self._forward, self._arrays = settings, forward, arrays
-        self._states, self._rows_at_once = runner.head_of(runner.decoder.norm), runner.max_logit_rows
-        self._last_only = settings.last_token_only
-        settings.pool(np.ones((1, runner.decoder.architecture.hidden_size), np.float32))  # reads any dense layers
+        self._settings = settings
+        self._runner, self._forward = runner, forward
+        self._arrays = arrays
+        settings.pool(np.ones((1, runner.model.architecture.hidden_size), np.float32))  # reads any dense layers
 
     def __call__(self, batch: Batch, slots: HostSlots) -> list[SlotResult]:
         hidden = self._forward(batch)
         if not len(batch.draw_at):
             return []
-        rows = batch.draw_at if self._last_only else np.arange(len(batch.tokens), dtype=np.int32)
-        parts = np.split(rows, range(self._rows_at_once, len(rows), self._rows_at_once))
-        states = np.concatenate([self._arrays.download(self._states(hidden, part)).copy() for part in parts])
-        prompts = states[:, None] if self._last_only else np.split(states, batch.starts[1:-1])
+        last_only, at_once = self._settings.last_token_only, self._runner.max_logit_rows
+        rows = batch.draw_at if last_only else np.arange(len(batch.tokens), dtype=np.int32)
+        parts = np.split(rows, range(at_once, len(rows), at_once))
+        states = np.concatenate([self._arrays.download(self._runner.head(hidden, part)).copy() for part in parts])
+        prompts = states[:, None] if last_only else np.split(states, batch.starts[1:-1])
         results = []
         for slot, prompt in zip(batch.token_slots[batch.draw_at].tolist(), prompts, strict=True):
             vector = self._settings.pool(prompt)

@@ -41,7 +41,7 @@ class Generator:
         scored: dict[int, list[TokenLogprobs]] = {}
         for start in range(0, len(batch.score_at), SCORED_AT_ONCE):
             rows = batch.score_at[start : start + SCORED_AT_ONCE]
-            entries = sampler.score(self.runner.logits(hidden, rows), token_slots[rows], batch.positions[rows] + 1)
+            entries = sampler.score(self.runner.head(hidden, rows), token_slots[rows], batch.positions[rows] + 1)
             for slot, entry in zip(token_slots[rows].tolist(), entries, strict=True):
                 scored.setdefault(slot, []).append(entry)
         if late := sampler.grammars.wait():
@@ -56,7 +56,7 @@ class Generator:
     def _draw(self, hidden: Any, batch: Batch, rows: Ints, sampler: Sampler) -> Drawn:
         if not len(rows):
             return Drawn([], {}, {})
-        return sampler.sample(self.runner.logits(hidden, rows), batch.token_slots[rows], batch.positions[rows] + 1)
+        return sampler.sample(self.runner.head(hidden, rows), batch.token_slots[rows], batch.positions[rows] + 1)
 
 
 def _spread(drawn: Drawn, places: list[int], count: int) -> Drawn:

@@ -30,16 +30,22 @@ class PaddedPlan(NamedTuple):
 
 
 def plan_padded(batch: Batch, shape: AttentionShape, block_size: int) -> PaddedPlan:
-    """A piece is a run of one sequence's tokens. Pieces are grouped by size, which keeps padding under a half."""
+    """Cuts each sequence's tokens into pieces, and groups pieces of like size, which keeps padding under a half."""
     sequences = batch.token_sequences
     first_rows = np.flatnonzero((np.arange(len(sequences)) - batch.starts[sequences]) % _QUERIES_PER_PIECE == 0)
     queries = np.diff(first_rows, append=len(sequences))
-    owners, first_positions = sequences[first_rows], batch.positions[first_rows].astype(np.int64)
+    owners = sequences[first_rows]
+    first_positions = batch.positions[first_rows].astype(np.int64)
     ends = first_positions + queries if shape.causal else batch.context_lengths[owners].astype(np.int64)
-    skipped = np.maximum(first_positions - shape.window + 1 - shape.sinks, 0) if shape.window else np.zeros_like(ends)
+    skipped = np.zeros_like(ends)  # the keys between the sink tokens and the window
+    if shape.window:
+        skipped = np.maximum(first_positions - shape.window + 1 - shape.sink_tokens, 0)
     keys = ends - skipped
 
-    groups, order, done = [], np.zeros(len(sequences), np.int64), 0
+    groups: list[PaddedGroup] = []
+    order = np.zeros(len(sequences), np.int64)
+    done = 0
+    # Pieces are of one class if their queries round up to the same power of two, and so do their keys.
     classes = np.ceil(np.log2(queries)) * 64 + np.ceil(np.log2(np.maximum(keys, 128)))
     for members in (np.flatnonzero(classes == size) for size in np.unique(classes)):
         cost = keys[members].max() * (queries[members].max() * shape.heads + 2 * shape.kv_heads * shape.head_size)
@@ -48,11 +54,12 @@ def plan_padded(batch: Batch, shape: AttentionShape, block_size: int) -> PaddedP
             rows = first_rows[pieces, None] + _padded_range(queries[pieces])
             positions = _padded_range(keys[pieces])
             real_keys = positions == np.arange(positions.shape[1])
-            positions += np.where(positions >= shape.sinks, skipped[pieces, None], 0)
+            positions += np.where(positions >= shape.sink_tokens, skipped[pieces, None], 0)
             blocks = batch.block_tables[shape.group][owners[pieces, None], positions // block_size].astype(np.int64)
             entries = blocks * block_size + positions % block_size
             groups.append(PaddedGroup(rows, batch.positions[rows].astype(np.int64), entries, positions, real_keys))
-            order[rows.ravel()] = np.arange(done, done := done + rows.size)
+            order[rows.ravel()] = np.arange(done, done + rows.size)
+            done += rows.size
     return PaddedPlan(groups, order)
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from ..errors import StartupError
-from ..model.architecture import Architecture
+from ..model import Architecture
 
 logger = logging.getLogger(__name__)
 
@@ -13,7 +13,7 @@ WITHOUT_BFLOAT16 = ("float16", "float32")
 
 
 def choose_precision(asked: str, model: Architecture, device: str, dtypes: Sequence[str]) -> str:
-    """`dtypes` are those that `device` has, best first. Refuses any other, and warns where float16 may overflow."""
+    """Chooses among the `dtypes` that `device` has, best first. Refuses any other, and warns of float16's range."""
     chosen = _automatic(model, dtypes) if asked == "auto" else asked
     if chosen not in dtypes:
         raise StartupError(f"{device} cannot run the model in {asked}; use --dtype {' or '.join(dtypes)}")

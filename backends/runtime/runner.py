@@ -1,45 +1,52 @@
-from collections.abc import Callable
+"""How a loaded model is run. Backends subclass `Runner` to replay recorded steps, or to measure a step's memory."""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..batch import Batch, Ints
-from ..model import Decoder, Function
+from ..model import Function, Transformer, Updates
+from .sizing import CacheRoom
 
 Pass = Callable[[Batch], Any]  # gives hidden states, a row per token
 Head = Callable[[Any, Ints], Any]  # of hidden states and some of their rows; gives a float32 array
 
 
 class Runner:
-    """Runs a decoder op by op. Subclass it to replay recorded steps, or to measure a step's memory.
+    """Runs a model op by op. What a pass or a head returns need only last until its next call."""
 
-    What a pass or a head returns need only last until its next call.
-    """
-
-    def __init__(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> None:
-        self.decoder = decoder
+    def __init__(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> None:
+        self.model = model
         self.max_tokens = max_tokens
         self.max_logit_rows = max_logit_rows
 
     def free_memory(self) -> int:
         """Bytes left for the KV cache, once the largest step has room."""
-        return self.decoder.ops.free_memory()
+        return self.model.ops.free_memory()
 
-    def allocate(self, blocks: int) -> None:
-        self.decoder.allocate(blocks)
+    def cache_rooms(self) -> list[CacheRoom]:
+        """One for each device that holds a part of the model, this process's first."""
+        return [CacheRoom(self.free_memory(), self.model.block_bytes)]
+
+    def allocate(self, blocks: Sequence[int]) -> None:
+        self.model.allocate(blocks)
 
     def copy_blocks(self, copies: Ints) -> None:
-        self.decoder.copy_blocks(copies)
+        self.model.copy_blocks(copies)
 
     def forward(self, batch: Batch) -> Any:
-        return self.decoder.forward(self.decoder.ops.prepare(batch))
+        return self.model.forward(self.model.ops.prepare(batch), {})
 
-    def logits(self, hidden: Any, rows: Ints) -> Any:
-        return Runner.head_of(self, self.decoder.logits)(hidden, rows)
+    def head(self, hidden: Any, rows: Ints) -> Any:
+        """`Transformer.head` for some rows of the last pass's hidden states."""
+        ops = self.model.ops
+        return ops.to_float(self.model.head(ops.select(hidden, rows)))
 
-    def pass_of(self, variant: Decoder) -> Pass:
-        """As `forward`, for a variant of the decoder that shares its cache."""
-        return lambda batch: variant.forward(variant.ops.prepare(batch))
+    def pass_of(self, updates: Updates) -> Pass:
+        """As `forward`, with updates to some of the model's linears."""
+        model = self.model
+        return lambda batch: model.forward(model.ops.prepare(batch), updates)
 
     def head_of(self, function: Function) -> Head:
-        """As `logits`, for another function of the hidden states."""
-        ops = self.decoder.ops
+        """As `head`, for another function of the hidden states."""
+        ops = self.model.ops
         return lambda hidden, rows: ops.to_float(function(ops.select(hidden, rows)))

@@ -2,12 +2,36 @@
 
 import logging
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..errors import StartupError
 from ..interface import LoadConfig
+from ..model import Window
 
 logger = logging.getLogger(__name__)
+
+# A windowed group gets at least this share of the widest group's blocks. Long contexts would need even less, but short
+# ones need as many there as anywhere, and so does keeping a prefix cached.
+_LEAST_SHARE = 1 / 6
+_RAGGED_BLOCKS = 2  # a window starts and ends partway through blocks, and so do the sink tokens
+
+
+class CacheRoom(NamedTuple):
+    """The memory that one device has for the KV cache."""
+
+    free: int
+    block_bytes: tuple[int, ...]  # what a block of each cache group takes there
+
+    def cost(self, blocks: Sequence[int]) -> int:
+        return sum(count * size for count, size in zip(blocks, self.block_bytes, strict=True))
+
+
+class CachePlan(NamedTuple):
+    blocks: tuple[int, ...]  # of each cache group
+    length: int  # of the longest context
+    max_tokens: int  # in a step
 
 
 def context_length(config: LoadConfig, trained_length: int) -> int:
@@ -19,46 +43,64 @@ def context_length(config: LoadConfig, trained_length: int) -> int:
 def plan_cache(
     config: LoadConfig,
     *,
-    spans: Sequence[tuple[int | None, int]],
+    windows: Sequence[Window],
     length: int,
     sequences: int,
-    chunk: int,
+    max_tokens: int,
     block_size: int,
-    block_bytes: int,
-    free: int,
+    rooms: Sequence[CacheRoom],
     share: float,
-) -> tuple[int, int, int]:
-    """Blocks, context length and tokens to a step. Unless told a size, the cache takes `share` of `free` bytes.
+) -> CachePlan:
+    """Sizes the cache, and cuts the context or the step down to what it can hold.
 
-    `spans` holds each cache group's window and sinks.
+    It takes the memory of `--kv-cache-tokens` tokens in every layer, or else `share` of what is free.
     """
-    # The tokens that one sequence must hold at once, where every layer has a window.
-    held = max(length if window is None else min(window + sinks, length) for window, sinks in spans)
-    # A window starts and ends partway through blocks, and so do the sinks. That room is not counted as usable.
-    ragged = 2 if held < length else 0
+    held = [min(size + sink_tokens, length) if size else length for size, sink_tokens in windows]  # by one sequence
+    ragged = _RAGGED_BLOCKS if max(held) < length else 0  # not counted as usable
+    ample = sequences * math.ceil(length / block_size) + ragged
+    # `even` is the number of blocks that each group would have if all had the same.
     if config.kv_cache_tokens is None:
-        blocks = min(int(free * share) // block_bytes, sequences * math.ceil(length / block_size) + ragged)
+        budgets = [int(room.free * share) for room in rooms]
+        even = min(ample, *(budget // sum(room.block_bytes) for budget, room in zip(budgets, rooms, strict=True)))
     else:
-        blocks = math.ceil(config.kv_cache_tokens / block_size) + ragged
-    if blocks <= ragged or blocks * block_bytes > free:
-        least = max(blocks, ragged + 1)
-        raise StartupError(
-            f"a KV cache of {least * block_size} tokens needs {least * block_bytes / 2**20:.0f} MiB, "
-            f"and {free / 2**20:.0f} MiB are free; lower --kv-cache-tokens or use a smaller model"
-        )
-    tokens = config.kv_cache_tokens or (blocks - ragged) * block_size
+        even = math.ceil(config.kv_cache_tokens / block_size) + ragged
+        budgets = [even * sum(room.block_bytes) for room in rooms]
+    _require_room(rooms, max(even, ragged + 1), block_size, has_any=even > ragged)
+
+    def shared_out(widest: int) -> tuple[int, ...]:
+        """Each group's blocks if the widest had that many. None has fewer than one sequence needs for a full step."""
+        shares = [math.ceil(widest * max(tokens / max(held), _LEAST_SHARE)) for tokens in held]
+        least = [math.ceil((tokens + max_tokens) / block_size) + _RAGGED_BLOCKS for tokens in held]
+        return tuple(min(max(pair), widest, max(ample, even)) for pair in zip(shares, least, strict=True))
+
+    def overflows(widest: int) -> bool:
+        return any(room.cost(shared_out(widest)) > budget for room, budget in zip(rooms, budgets, strict=True))
+
+    blocks = shared_out(bisect_left(range(math.ceil((even + 1) / _LEAST_SHARE)), True, key=overflows) - 1)
+    room_tokens = (max(blocks) - ragged) * block_size
+    tokens = config.kv_cache_tokens + (max(blocks) - even) * block_size if config.kv_cache_tokens else room_tokens
     if tokens >= length:
-        return blocks, length, chunk
-    if tokens >= held:
-        return blocks, length, min(chunk, (blocks - ragged) * block_size - held + 1)
+        return CachePlan(blocks, length, max_tokens)
+    if tokens >= max(held):
+        return CachePlan(blocks, length, min(max_tokens, room_tokens - max(held) + 1))
     if config.attention_window is not None:
         raise StartupError(
             f"a KV cache of {tokens} tokens cannot hold a window of {config.attention_window} and "
-            f"{config.sink_tokens} sink tokens; raise --kv-cache-tokens to {held}, or lower --attention-window"
+            f"{config.sink_tokens} sink tokens; raise --kv-cache-tokens to {max(held)}, or lower --attention-window"
         )
     if config.max_model_len is not None:
         raise StartupError(
             f"--max-model-len {length} does not fit a KV cache of {tokens} tokens; lower it, or raise --kv-cache-tokens"
         )
     logger.warning("the context shrinks from %d to %d tokens to fit the KV cache", length, tokens)
-    return blocks, tokens, chunk
+    return CachePlan(blocks, tokens, max_tokens)
+
+
+def _require_room(rooms: Sequence[CacheRoom], blocks: int, block_size: int, *, has_any: bool) -> None:
+    tightest = min(rooms, key=lambda room: room.free / sum(room.block_bytes))
+    needed = blocks * sum(tightest.block_bytes)
+    if needed > tightest.free or not has_any:
+        raise StartupError(
+            f"a KV cache of {blocks * block_size} tokens needs {needed / 2**20:.0f} MiB, "
+            f"and {tightest.free / 2**20:.0f} MiB are free; lower --kv-cache-tokens or use a smaller model"
+        )

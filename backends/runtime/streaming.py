@@ -1,75 +1,118 @@
 """`--gpu-weights-percent`: some layers' matrices stay in host memory, and are fetched while earlier layers run."""
 
-import copy
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from ..checkpoint import Weight, Weights
 from ..errors import StartupError
-from ..interface import LoadConfig
-from ..model import Function, Ops, Step, Tensor, Weight, WeightMover
-from ..model.architecture import Architecture
-from ..model.decoder import Layer, LayerBuilder
+from ..model import (
+    Activation,
+    Architecture,
+    Block,
+    Choices,
+    DecoderSpec,
+    EagerOps,
+    Experts,
+    ExpertWeights,
+    ForwardContext,
+    Function,
+    Loader,
+    Ops,
+    Tensor,
+    WeightMover,
+)
 
 logger = logging.getLogger(__name__)
 
 
-def mover_for(config: LoadConfig, architecture: Architecture, ops: Ops, backend: str) -> WeightMover | None:
-    """None where every layer stays on the device. Raises `StartupError` where none can leave it."""
-    if config.gpu_weights_percent == 1:
-        return None
-    if architecture.encoder:
+def require_mover(architecture: Architecture, ops: Ops, backend: str) -> WeightMover:
+    """Raises `StartupError` where no layer can leave the device."""
+    if not isinstance(architecture, DecoderSpec):
         raise StartupError("--gpu-weights-percent applies to decoders only, and this model is an encoder")
-    if (mover := ops.weight_mover()) is None:
+    if not isinstance(ops, EagerOps) or (mover := ops.weight_mover()) is None:
         raise StartupError(f"the {backend} backend has no device memory for --gpu-weights-percent to save")
     return mover
 
 
-def layer_builder(config: LoadConfig, architecture: Architecture, ops: Ops, backend: str) -> LayerBuilder | None:
-    if (mover := mover_for(config, architecture, ops, backend)) is None:
-        return None
-    count = len(architecture.layers)
-    resident = int(count * config.gpu_weights_percent)
-    logger.info("%d of %d layers stay on the device, and the rest are streamed", resident, count)
-    ring: list[_Parcel] = []
+class StreamingLoader(Loader):
+    """Keeps a `share` of the layers on the device, spread evenly so that each gives a transfer time to finish."""
 
-    def build(index: int, make: Callable[[Ops], Layer]) -> Layer:
-        # Resident layers are spread evenly, so that each gives a transfer time to finish.
-        if (index + 1) * resident // count > index * resident // count:
-            return make(ops)
-        ring.append(parcel := _Parcel(mover, ring))
-        streaming_ops: Any = copy.copy(ops)
-        streaming_ops.linear = parcel.linear  # also reaches the experts, which `mixture` makes with `linear`
-        layer = make(streaming_ops)
-        layer.around = parcel.while_fetched
-        return layer
+    ops: EagerOps
 
-    return build
+    def __init__(
+        self, weights: Weights, ops: Ops, length: int, architecture: Architecture, share: float, mover: WeightMover
+    ) -> None:
+        assert isinstance(architecture, DecoderSpec)
+        super().__init__(weights, ops, length, architecture.windows)
+        count = len(architecture.layers)
+        resident = int(count * share)
+        logger.info("%d of %d layers stay on the device, and the rest are streamed", resident, count)
+        self._stays = ((index + 1) * resident // count > index * resident // count for index in range(count))
+        self._mover = mover
+        self._ring: list[_StreamedWeights] = []
+        self._building: _StreamedWeights | None = None  # None while the layer is one that stays
+
+    def layer(self, prefix: str, build: Callable[[], Block]) -> Block:
+        if next(self._stays):
+            self._building = None
+            return super().layer(prefix, build)
+        self._building = _StreamedWeights(self._mover, self._ring)
+        return partial(self._building.run, super().layer(prefix, build))
+
+    def place_linear(self, matrix: Weight, bias: Weight | None) -> Function:
+        if self._building is None:
+            return super().place_linear(matrix, bias)
+        ops, fetched = self.ops, self._building.pin(matrix, bias)
+        return lambda tensor: ops.product(*fetched())(tensor)
+
+    def place_experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
+        if self._building is None:
+            return super().place_experts(weights, activation)
+        ops, held = self.ops, weights.held
+        fetched = self._building.pin(weights.gate_up, weights.down)
+        gate = ops.gate(activation, weights.down.shape[2])
+
+        def mlp(index: int, rows: Tensor) -> Tensor:
+            gate_up, down = fetched()
+            return ops.product(down[index])(gate(ops.product(gate_up[index])(rows)))
+
+        def experts(hidden: Tensor, choices: Choices) -> Tensor:
+            return ops.dispatch(hidden, choices, held, mlp)
+
+        return experts
 
 
-class _Parcel:
-    """One layer's matrices. At most two parcels are on the device: the running one, and the next."""
+class _StreamedWeights:
+    """One layer's matrices. At most two layers' are on the device: the running one's, and the next one's."""
 
-    def __init__(self, mover: WeightMover, ring: list["_Parcel"]) -> None:
-        self._mover, self._ring, self._place = mover, ring, len(ring)
+    def __init__(self, mover: WeightMover, ring: list["_StreamedWeights"]) -> None:
+        """Joins the `ring` of streamed layers, in which the last is followed by the first."""
+        self._mover = mover
+        self._ring, self._place = ring, len(ring)
+        ring.append(self)
         self._pinned: list[Any] = []
         self._arrival: Callable[[], Sequence[Tensor]] | None = None
         self._fetched: Sequence[Tensor] = ()
 
-    def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
+    def pin(self, *weights: Weight | None) -> Callable[[], Sequence[Tensor]]:
+        """Keeps these in host memory. The result gives their copies on the device, while the layer runs."""
         first = len(self._pinned)
-        self._pinned += [self._mover.pin(part) for part in (weight, bias) if part is not None]
+        self._pinned += [self._mover.pin(weight) for weight in weights if weight is not None]
         places = slice(first, len(self._pinned))
-        return lambda tensor: self._mover.linear(tensor, *self._fetched[places])
+        return lambda: self._fetched[places]
 
-    def while_fetched(self, run: Callable[[Tensor, Step], Tensor], hidden: Tensor, step: Step) -> Tensor:
-        self._fetched, self._arrival = self._request()(), None
+    def run(self, layer: Block, hidden: Tensor, context: ForwardContext) -> Tensor:
+        self._fetched = self._request()()
+        self._arrival = None
         self._ring[(self._place + 1) % len(self._ring)]._request()
         try:
-            return run(hidden, step)
+            return layer(hidden, context)
         finally:
             self._fetched = ()
 
     def _request(self) -> Callable[[], Sequence[Tensor]]:
+        """Starts the transfer, unless it has been started."""
         self._arrival = self._arrival or self._mover.fetch(self._pinned)
         return self._arrival

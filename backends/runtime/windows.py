@@ -1,21 +1,27 @@
 """`--attention-window` and `--sink-tokens`: the same model, with narrower layers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..errors import StartupError
 from ..interface import LoadConfig
-from ..model.architecture import Architecture
+from ..model import Architecture, DecoderSpec, Window
 
 
 def narrowed(architecture: Architecture, config: LoadConfig) -> Architecture:
-    """A layer whose own window is no wider stays as it was trained, without sinks."""
-    window = config.attention_window
-    if window is None:
+    """Gives the operator's window to each layer, except those whose own is no wider."""
+    size = config.attention_window
+    if size is None:
         if config.sink_tokens:
             raise StartupError("--sink-tokens needs --attention-window")
         return architecture
-    layers = tuple(
-        layer if layer.window and layer.window <= window else replace(layer, window=window, sinks=config.sink_tokens)
-        for layer in architecture.layers
+    if not isinstance(architecture, DecoderSpec):
+        raise StartupError("--attention-window applies to decoders only, and this model is an encoder")
+    return with_windows(
+        architecture, lambda own: own if own.size and own.size <= size else Window(size, config.sink_tokens)
     )
-    return replace(architecture, layers=layers)
+
+
+def with_windows(spec: DecoderSpec, change: Callable[[Window], Window]) -> DecoderSpec:
+    layers = (replace(layer, mixer=replace(layer.mixer, window=change(layer.mixer.window))) for layer in spec.layers)
+    return replace(spec, layers=tuple(layers))

@@ -16,7 +16,10 @@ class PortableAttention:
     """Keys and values are each `[blocks, block_size, kv_heads, head_size]`. A fused `attend` may replace this one."""
 
     def __init__(self, shape: AttentionShape, block_size: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.shape, self.block_size, self.device, self.dtype = shape, block_size, device, dtype
+        self.shape = shape
+        self.block_size = block_size
+        self.device = device
+        self.dtype = dtype
         self.block_bytes = 2 * block_size * shape.kv_heads * shape.head_size * dtype.itemsize
 
     def allocate(self, blocks: int) -> None:
@@ -33,11 +36,11 @@ class PortableAttention:
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
         queries, keys, values = (tensor.unflatten(1, (-1, self.shape.head_size)) for tensor in (queries, keys, values))
-        self.store(keys, values, step)
+        self.store_kv(keys, values, step)
         return self.attend(queries, step).flatten(1)
 
-    def store(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
-        """Here and in `attend`, tensors are `[tokens, heads, head_size]`."""
+    def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
+        """Writes keys and values to the cache. Here and in `attend`, tensors are `[tokens, heads, head_size]`."""
         group = self.shape.group
         entries = step.once(
             ("entries", group), lambda: step.upload(step.batch.cache_entries(group, self.block_size).astype(np.int64))

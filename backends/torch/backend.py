@@ -1,15 +1,11 @@
 import logging
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
-from ...sampling import Arrays, HostSlots
-from ..batch import Batch, SlotResult
-from ..errors import BackendError, StartupError
-from ..interface import Limits, LoadConfig, Probe
+from ...sampling import Arrays
+from ..errors import StartupError
+from ..interface import LoadConfig, Probe
 from ..machine.ranks import RankInfo
-from ..model import Decoder, Ops
-from ..model.architecture import Architecture
+from ..model import Architecture, Ops, Transformer
 from ..runtime.runner import Runner
 from .options import TorchOptions
 from .parallel import ParallelBackend
@@ -33,26 +29,12 @@ class TorchBackend(ParallelBackend):
             raise StartupError("option cache_share and --kv-cache-tokens both size the KV cache; set only one")
         super().check_settings(config)
 
-    async def check_config(self, config: LoadConfig) -> None:
-        with self._explaining_lack_of_memory():
-            await super().check_config(config)
+    def find_fault(self, error: Exception) -> str | None:
+        return self._device.fault()
 
-    async def load(self, config: LoadConfig) -> Limits:
-        with self._explaining_lack_of_memory():
-            return await super().load(config)
-
-    async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
-        try:
-            return await super().step(batch, slots)
-        except BackendError:
-            raise
-        except Exception:
-            await self._worker.run(self._device.require_alive)
-            raise
-
-    def create_device_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
+    def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
         device = self._device
-        ops = device.create_ops(device.precision(config.dtype, architecture), architecture)
+        ops = device.create_ops(device.precision(config.dtype, architecture))
         ops.cache_share = self.options.cache_share or device.cache_share
         logger.info("running on %s in %s", device.place, ops.precision)
         return ops
@@ -62,10 +44,10 @@ class TorchBackend(ParallelBackend):
 
         return TorchArrays(self._device.place)
 
-    def create_device_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
-        return self._device.create_runner(decoder, max_tokens, max_logit_rows)
+    def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
+        return self._device.create_runner(model, max_tokens, max_logit_rows)
 
-    def open_device(self, config: LoadConfig, seat: RankInfo) -> None:
+    def open_device(self, config: LoadConfig, rank: RankInfo) -> None:
         try:
             import torch
         except (ImportError, OSError) as error:
@@ -77,28 +59,11 @@ class TorchBackend(ParallelBackend):
         _thread.mode.__enter__()
         if config.threads is not None:
             torch.set_num_threads(config.threads)
-        self._device = choose_device(self.options, seat)
+        self._device = choose_device(self.options, rank)
+        self.device_name = f"device {self._device.place}"
         self._device.select()
 
-    def require_device(self, seat: RankInfo) -> None:
+    def require_device(self, rank: RankInfo) -> None:
         from .choice import choose_device
 
-        choose_device(self.options, seat)
-
-    @contextmanager
-    def _explaining_lack_of_memory(self) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
-                raise
-            raise StartupError(
-                f"device {self._device.place} ran out of memory while loading; use a smaller model or --dtype, or "
-                "lower --max-num-batched-tokens, --max-num-seqs, --max-model-len or --kv-cache-tokens"
-            ) from None
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """Only torch's CUDA allocator has a type for it. The driver, cuBLAS, MPS and the CPU each say it in words."""
-    signs = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
-    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+        choose_device(self.options, rank)

@@ -14,10 +14,10 @@ from .probe import CUDA_BUILD_REMEDY
 _ALONE = RankInfo()
 
 
-def choose_device(options: TorchOptions, seat: RankInfo = _ALONE) -> Device:
-    """The ranks of a host take consecutive GPUs, from the one that the option names."""
+def choose_device(options: TorchOptions, rank: RankInfo = _ALONE) -> Device:
+    """The device for this rank. The ranks of a host take consecutive GPUs, from the one that the option names."""
     kind, _, index = (_best_kind() if options.device == "auto" else options.device).partition(":")
-    if seat.ranks > 1:
+    if rank.ranks > 1:
         if kind == "mps":
             raise StartupError("a model cannot be split across MPS devices; leave out the parallel sizes")
         if options.cuda_graphs:
@@ -26,7 +26,7 @@ def choose_device(options: TorchOptions, seat: RankInfo = _ALONE) -> Device:
     if kind == "cuda":
         if options.cuda_graphs and options.triton is False:
             raise StartupError("option cuda_graphs needs the Triton kernels, and option triton is off")
-        return Cuda(_gpu(int(index or 0) + seat.local_rank), options)
+        return Cuda(_gpu(int(index or 0) + rank.local_rank), options)
     if options.triton or options.cuda_graphs:
         raise StartupError(f"options triton and cuda_graphs need a CUDA device, and this is {kind}; leave them unset")
     if kind == "cpu":

@@ -3,8 +3,7 @@
 import torch
 
 from ..machine import host
-from ..model import Decoder
-from ..model.architecture import Architecture
+from ..model import Architecture, Transformer
 from ..runtime.precision import ALL_DTYPES, WITHOUT_BFLOAT16, choose_precision
 from ..runtime.runner import Runner
 from .ops import TorchOps
@@ -17,7 +16,8 @@ class Device:
     cache_share = 0.5  # the memory is the whole machine's
 
     def __init__(self, place: torch.device, options: TorchOptions) -> None:
-        self.place, self.options = place, options
+        self.place = place
+        self.options = options
 
     def select(self) -> None:
         """Make this the calling thread's device."""
@@ -32,14 +32,15 @@ class Device:
     def precision(self, asked: str, architecture: Architecture) -> str:
         return choose_precision(asked, architecture, f"device {self.place}", self.dtypes())
 
-    def create_ops(self, precision: str, architecture: Architecture) -> TorchOps:
+    def create_ops(self, precision: str) -> TorchOps:
         return TorchOps(self.place, precision)
 
-    def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
-        return Runner(decoder, max_tokens, max_logit_rows)
+    def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
+        return Runner(model, max_tokens, max_logit_rows)
 
-    def require_alive(self) -> None:
-        """After a step has failed, raise `BackendError` if no later one can succeed."""
+    def fault(self) -> str | None:
+        """After a step has failed: why no later one can succeed, if so."""
+        return None
 
 
 class Cpu(Device):
@@ -51,8 +52,8 @@ class Mps(Device):
     def has_bfloat16(self) -> bool:
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
 
-    def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
-        return _MpsRunner(decoder, max_tokens, max_logit_rows)
+    def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
+        return _MpsRunner(model, max_tokens, max_logit_rows)
 
 
 class _MpsRunner(Runner):

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..model import Weight
 
@@ -13,7 +12,8 @@ class TorchMover:
     """On a device with streams, a transfer runs on one of its own, beside the arithmetic."""
 
     def __init__(self, device: torch.device, on_host: Callable[[Weight], Tensor]) -> None:
-        self._device, self._on_host = device, on_host
+        self._device = device
+        self._on_host = on_host
         self._module = None if device.type in ("cpu", "mps") else torch.get_device_module(device)
         self._stream = self._module and self._module.Stream(device)
 
@@ -37,6 +37,3 @@ class TorchMover:
             return targets
 
         return arrive
-
-    def linear(self, tensor: Tensor, *parts: Tensor) -> Tensor:
-        return functional.linear(tensor, *parts)

@@ -1,29 +1,30 @@
 """`Ops` from stock torch operators, which run on any device. Subclasses swap in fused ones."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from ..batch import Batch, Ints
 from ..machine import host
 from ..model import (
+    Activation,
     Attention,
     AttentionShape,
+    EagerOps,
     Embedding,
-    ExpertWeights,
     Function,
     LookupKey,
-    Mixture,
-    Ops,
     Rotary,
+    RotaryShape,
     Weight,
     WeightMover,
 )
-from ..model.architecture import Activation, Experts
 from ..runtime.selfcheck import SelfCheck
 from .arrays import upload
 from .attention import PortableAttention
@@ -31,17 +32,17 @@ from .moving import TorchMover
 from .step import TorchStep
 
 
-class TorchOps(Ops):
+class TorchOps(EagerOps):
     block_size = 16
     cache_share = 0.5
 
     def __init__(self, device: torch.device, precision: str) -> None:
-        self.device, self.precision = device, precision
+        self.device = device
+        self.precision = precision
         self.dtype: torch.dtype = getattr(torch, precision)
         self.check = SelfCheck(self, self.weight, lambda tensor: tensor.float().cpu().numpy())
 
     def weight(self, weight: Weight) -> Tensor:
-        """On the device, in the model's dtype."""
         return self._on_host(weight).to(self.device)
 
     def _on_host(self, weight: Weight) -> Tensor:
@@ -66,9 +67,8 @@ class TorchOps(Ops):
         rows = self.weight(table)
         return lambda step: functional.embedding(step.positions if by == "positions" else step.adapters, rows)
 
-    def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
-        matrix, offset = self.weight(weight), None if bias is None else self.weight(bias)
-        return lambda tensor: functional.linear(tensor, matrix, offset)
+    def product(self, matrix: Tensor, bias: Tensor | None = None) -> Function:
+        return lambda tensor: functional.linear(tensor, matrix, bias)
 
     def norm(self, weight: Weight, eps: float) -> Function:
         scale = self.weight(weight)
@@ -80,12 +80,13 @@ class TorchOps(Ops):
         scale, offset = self.weight(weight), self.weight(bias)
         return lambda tensor: functional.layer_norm(tensor, scale.shape, scale, offset, eps)
 
-    def rotary(self, table: Weight, head_size: int) -> Rotary:
-        angles, pairs = self.weight(table), table.shape[1] // 2
+    def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
+        angles = self.weight(table)
+        pairs = table.shape[1] // 2
 
         def turn(tensor: Tensor, step: TorchStep) -> Tensor:
             cos, sin = step.once(("angles", id(angles)), lambda: angles[step.positions][:, None].chunk(2, dim=-1))
-            heads = tensor.unflatten(1, (-1, head_size))
+            heads = tensor.unflatten(1, (-1, shape.head_size))
             first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
             return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).flatten(1)
 
@@ -94,38 +95,31 @@ class TorchOps(Ops):
     def attention(self, shape: AttentionShape) -> Attention:
         return PortableAttention(shape, self.block_size, self.device, self.dtype)
 
-    def mixture(self, experts: Experts, weights: Iterable[ExpertWeights], activation: Activation) -> Mixture:
-        mlps = [(self.linear(expert.gate_up), self.linear(expert.down)) for expert in weights]
+    def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
+        if activation == "silu":
+            return functional.silu(tensor)
+        return functional.gelu(tensor, approximate="tanh" if activation == "gelu_tanh" else "none")
 
-        def mix(hidden: Tensor, router_logits: Tensor) -> Tensor:
-            shares, chosen = router_logits.float().softmax(dim=1).topk(experts.per_token, dim=1)
-            if experts.normalise:
-                shares = shares / shares.sum(dim=1, keepdim=True)
-            choices = chosen.flatten().cpu()
-            order = upload(choices.argsort(stable=True).numpy(), self.device)
-            inputs = hidden[order // experts.per_token].split(choices.bincount(minlength=experts.count).tolist())
-            outputs = [
-                down(self.gate(gate_up(rows), activation))
-                for (gate_up, down), rows in zip(mlps, inputs, strict=True)
-                if len(rows)
-            ]
-            results = hidden.new_empty(len(order), hidden.shape[1]).index_put_((order,), torch.cat(outputs))
-            return (results.view(*shares.shape, -1) * shares[..., None]).sum(dim=1).to(hidden.dtype)
+    def softmax(self, tensor: Tensor) -> Tensor:
+        return tensor.float().softmax(dim=1)
 
-        return mix
+    def top_columns(self, tensor: Tensor, count: int) -> Tensor:
+        return tensor.float().topk(count, dim=1).indices
 
-    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
-        return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up
+    def take_columns(self, tensor: Tensor, columns: Tensor) -> Tensor:
+        return tensor.gather(1, columns)
 
-    def gelu(self, tensor: Tensor) -> Tensor:
-        return functional.gelu(tensor)
+    def concatenate(self, tensors: list[Tensor]) -> Tensor:
+        return torch.cat(tensors)
 
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        return left * right
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        return torch.zeros_like(tensor)
 
-    def add(self, left: Tensor, right: Tensor) -> Tensor:
-        return left + right
+    def cast(self, tensor: Tensor, like: Tensor) -> Tensor:
+        return tensor.to(like.dtype)
+
+    def to_host(self, tensor: Tensor) -> NDArray[Any]:
+        return tensor.cpu().numpy()
 
     def split(self, tensor: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(tensor, list(widths), dim=1)

@@ -16,7 +16,8 @@ class TorchStep(StepMemo):
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
         super().__init__()
-        self.batch, self.device = batch, device
+        self.batch = batch
+        self.device = device
 
     @cached_property
     def tokens(self) -> Tensor:

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from ...backends import LoadConfig, Runner
 from ...backends.checkpoint import open_weights
-from ...backends.model import Decoder, Encoder
-from ...backends.model.families import read_architecture
+from ...backends.model import Loader
 from ...backends.model.reference import NumpyOps
-from ...backends.runtime import embed, windows
 from ...backends.runtime.lora import AdaptedPass
-from ...backends.runtime.selfcheck import trial_batch
+from ...backends.runtime.plan import plan_model
+from ...backends.runtime.synthetic import synthetic_batch
 from ...sampling import Draws, NumpyArrays, SamplingParams, SlotBuffer, rules
 from ...sampling.noise import draw_keys
 
@@ -26,33 +25,32 @@ class Reference:
     """Follows the settings that change what a model computes, and none that should only change how fast."""
 
     def __init__(self, config: LoadConfig, length: int) -> None:
-        self._config, self._length = config, length
-        architecture = read_architecture(config.model)
-        self._pooling = embed.settings_for(config, architecture)
-        architecture = windows.narrowed(embed.headless(architecture, self._pooling), config)
+        self._config = config
+        architecture, self._pooling, _ = plan_model(replace(config, max_model_len=None))
         with open_weights(config.model) as weights:
-            kind = Encoder if architecture.encoder else Decoder
-            self._decoder = kind(architecture, weights, NumpyOps(block_size=length), length)
-        self._decoder.allocate(4)
+            # One block holds a whole sequence.
+            self._model = architecture.build(Loader(weights, NumpyOps(block_size=length), length, architecture.windows))
+        self._model.allocate([1] * len(architecture.windows))
 
     @cached_property
     def _adapted(self) -> AdaptedPass:
-        adapted = AdaptedPass(Runner(self._decoder, self._length, self._length))
+        adapted = AdaptedPass(Runner(self._model, self._model.length, self._model.length))
         adapted.load(dict(enumerate(self._config.adapters.values(), 1)))
         return adapted
 
     def logits(self, tokens: Sequence[int], first: int, adapter: int = 0) -> Floats:
         """The rows that predict `tokens[first:]`."""
-        return np.array(self._decoder.logits(self._hidden(tokens[:-1], adapter)[first - 1 :]), np.float32)
+        return np.array(self._model.head(self._hidden(tokens[:-1], adapter)[first - 1 :]), np.float32)
 
     def vector(self, tokens: Sequence[int]) -> Floats:
         assert self._pooling is not None
-        return self._pooling.pool(self._decoder.norm(self._hidden(tokens, 0)))
+        return self._pooling.pool(self._model.head(self._hidden(tokens, 0)))
 
     def _hidden(self, tokens: Sequence[int], adapter: int) -> Any:
-        batch = trial_batch([(0, len(tokens))], self._length, len(self._decoder.windows))
-        batch = replace(batch, tokens=np.array(tokens, np.int32), adapters=np.array([adapter], np.int32))
-        return self._adapted(batch) if adapter else self._decoder.forward(batch)
+        batch = synthetic_batch([(0, len(tokens))], [[0]], len(self._model.windows), tokens)
+        if adapter:
+            return self._adapted(replace(batch, adapters=np.array([adapter], np.int32)))
+        return self._model.forward(batch, {})
 
 
 def draws_for(prompt: Sequence[int], output: Sequence[int], params: SamplingParams) -> Draws:

@@ -4,12 +4,12 @@ import numpy as np
 
 from slotserve.backends.model import AttentionShape
 from slotserve.backends.model.reference import NumpyOps
-from slotserve.backends.runtime.selfcheck import trial_batch
+from slotserve.backends.runtime.synthetic import trial_batch
 
 VARIANTS = {
     "plain": {"window": None},
     "window": {"window": 21},
-    "sinks": {"window": 21, "sinks": 3},
+    "sinks": {"window": 21, "sink_tokens": 3},
     "encoder": {"window": None, "causal": False},
 }
 STEPS = [[(0, 300), (0, 2)], [(300, 40), (2, 1), (0, 17)], [(340, 1), (3, 1), (17, 1)]]
@@ -23,8 +23,8 @@ def assert_attention_matches(ops, upload, download, variant, *, head_size=64, to
     rng = np.random.default_rng(0)
     for attention in (ours, theirs):
         attention.allocate(blocks + 1)
-    for index, spans in enumerate(STEPS if shape.causal else STEPS[:1]):
-        batch = trial_batch(spans, ops.block_size)
+    for index, chunks in enumerate(STEPS if shape.causal else STEPS[:1]):
+        batch = trial_batch(chunks, ops.block_size)
         if index == 2:  # one sequence carries on in a copy of its first block
             sources, targets = batch.block_tables[0, 1, :1].copy(), np.array([blocks], np.int32)
             batch.block_tables[0, 1, 0] = blocks

@@ -21,7 +21,7 @@ typedef struct {
     Cache cache;
     double scale;
     int64_t window;  // a token sees this many tokens, itself included
-    int64_t sinks;   // and this many at the start
+    int64_t sink_tokens;   // and this many at the start
     int64_t causal;
     Partial *partials;  // one for each task, where segments are tasks
     int64_t partial_bytes;
@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
     Pages pages;
     int64_t first_row, count, panels;
-    Range seen;  // the positions that its rows see, apart from the sinks
+    Range seen;  // the positions that its rows see, apart from the sink tokens
     Tile tiles[TILES_PER_UNIT];
 } Unit;
 
@@ -45,7 +45,7 @@ INLINE float *head_at(const Attend *op, const Matrix *matrix, int64_t kv_head, i
 
 static void start_tile(const Attend *op, Tile *tile, int64_t kv_head, int64_t first_row, int64_t rows) {
     int64_t size = op->cache.head_size, padded = padded_head_size(&op->cache);
-    tile->rows = rows, tile->sinks = op->sinks;
+    tile->rows = rows, tile->sink_tokens = op->sink_tokens;
     for (int64_t row = 0; row < rows; row++) {
         int64_t token = (first_row + row) / heads_per_kv(op);
         if (!op->causal) token = op->step->starts[op->step->token_sequences[token] + 1] - 1;
@@ -136,7 +136,7 @@ static void attend(const Attend *op, int64_t task, int64_t tasks) {
     clear(&unit, whole);
     if (split == 1) {
         for (int64_t segment = 0; segment * SEGMENT < unit.seen.end; segment++) {
-            if (segment * SEGMENT >= op->sinks) segment = most(segment, unit.seen.start / SEGMENT);
+            if (segment * SEGMENT >= op->sink_tokens) segment = most(segment, unit.seen.start / SEGMENT);
             attend_segment(&unit, segment, part);
             merge(&unit, whole, part);
         }

@@ -5,12 +5,12 @@ typedef struct {
     const Step *step;
     Matrix keys, values;
     Cache cache;
-} Remember;
+} StoreKv;
 
 // Scattered writes miss the processor's cache, so even a few rows are worth sharing out.
-static int64_t remember_tasks(const Remember *op, int threads) { return least(ceiling(*op->keys.rows, 4), threads); }
+static int64_t store_kv_tasks(const StoreKv *op, int threads) { return least(ceiling(*op->keys.rows, 4), threads); }
 
-INLINE void remember_head(const Cache *cache, char *page, int64_t offset, const float *key, const float *value, Format format) {
+INLINE void store_head(const Cache *cache, char *page, int64_t offset, const float *key, const float *value, Format format) {
     int64_t size = cache->head_size, bytes = element_bytes(format);
     char *keys = page + (offset / PANEL * padded_head_size(cache) * PANEL + offset % PANEL) * bytes;
     for (int64_t feature = 0; feature < size; feature += LANES) {
@@ -23,7 +23,7 @@ INLINE void remember_head(const Cache *cache, char *page, int64_t offset, const 
     }
 }
 
-static void remember(const Remember *op, int64_t task, int64_t tasks) {
+static void store_kv(const StoreKv *op, int64_t task, int64_t tasks) {
     const Cache cache = op->cache;
     FOR_ROWS(row, op->keys) {
         int64_t position = op->step->positions[row];
@@ -32,10 +32,10 @@ static void remember(const Remember *op, int64_t task, int64_t tasks) {
             const float *key = row_of(&op->keys, row) + head * cache.head_size;
             const float *value = row_of(&op->values, row) + head * cache.head_size;
             char *page = keys_of(&cache, block, head);
-            if (cache.format == FLOAT16) remember_head(&cache, page, position % BLOCK, key, value, FLOAT16);
-            else remember_head(&cache, page, position % BLOCK, key, value, FLOAT32);
+            if (cache.format == FLOAT16) store_head(&cache, page, position % BLOCK, key, value, FLOAT16);
+            else store_head(&cache, page, position % BLOCK, key, value, FLOAT32);
         }
     }
 }
 
-KERNEL(remember, Remember);
+KERNEL(store_kv, StoreKv);

@@ -7,10 +7,9 @@ typedef struct {
     Matrix logits;
     int64_t per_token, normalise;
     Matrix shares;  // [row][expert], and negative where the expert is not chosen
-    Matrix total;   // cleared here, for `scatter` to add to
 } Route;
 
-static int64_t route_tasks(const Route *op, int threads) { return row_tasks(&op->total, threads); }
+static int64_t route_tasks(const Route *op, int threads) { return least(ceiling(*op->logits.rows, 4), 2 * threads); }
 
 static void route(const Route *op, int64_t task, int64_t tasks) {
     int64_t experts = op->logits.width;
@@ -27,11 +26,19 @@ static void route(const Route *op, int64_t task, int64_t tasks) {
         }
         for (int64_t i = 0; i < experts; i++)
             if (shares[i] > 0) shares[i] /= op->normalise ? chosen : all;
-        memset(row_of(&op->total, row), 0, op->total.width * sizeof(float));
     }
 }
 
 KERNEL(route, Route);
+
+// Zeros, for `scatter` to add to.
+static int64_t clear_tasks(const Matrix *total, int threads) { return row_tasks(total, threads); }
+
+static void clear(const Matrix *total, int64_t task, int64_t tasks) {
+    FOR_ROWS(row, *total) memset(row_of(total, row), 0, total->width * sizeof(float));
+}
+
+KERNEL(clear, Matrix);
 
 typedef struct {
     Matrix shares;  // one expert's column

@@ -9,8 +9,8 @@
 #include "pool.h"
 
 #define EACH_KERNEL(X) \
-    X(attend) X(combine) X(draw) X(embed) X(gate) X(gather) X(gelu) X(matmul) X(norm) X(nucleus) X(pack_weights) \
-    X(quantize) X(remember) X(rotate) X(route) X(scatter) X(tile_rows) X(top)
+    X(attend) X(clear) X(combine) X(draw) X(embed) X(gate) X(gather) X(gelu) X(matmul) X(norm) X(nucleus) \
+    X(pack_weights) X(quantize) X(rotate) X(route) X(scale) X(scatter) X(store_kv) X(tile_rows) X(top)
 
 #define DECLARE(name) extern const Kernel name##_kernel;
 EACH_KERNEL(DECLARE)

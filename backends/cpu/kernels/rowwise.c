@@ -63,7 +63,7 @@ static void rotate(const Rotate *op, int64_t task, int64_t tasks) {
 KERNEL(rotate, Rotate);
 
 typedef struct {
-    Matrix gate, up;
+    Matrix gate, up;  // where `up` has no data, the result is the activation alone
     double linear, cubic;  // the activation is x * sigmoid(linear * x + cubic * x**3)
     Matrix out;
 } Gate;
@@ -73,13 +73,13 @@ static int64_t gate_tasks(const Gate *op, int threads) { return row_tasks(&op->o
 static void gate(const Gate *op, int64_t task, int64_t tasks) {
     Floats linear = splat(op->linear), cubic = splat(op->cubic);
     FOR_ROWS(row, op->out) {
-        const float *gates = row_of(&op->gate, row), *ups = row_of(&op->up, row);
+        const float *gates = row_of(&op->gate, row), *ups = op->up.data ? row_of(&op->up, row) : NULL;
         float *out = row_of(&op->out, row);
         for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
             Floats x = load_some(gates + i, left), inner = x * multiply_add(x * cubic, x, linear);
             Floats small = exp_nonpositive((Floats)((Words)inner | 0x80000000));
             Floats sigmoid = choose(inner < 0, small, splat(1)) / (small + 1);
-            store_some(out + i, x * sigmoid * load_some(ups + i, left), left);
+            store_some(out + i, ups ? x * sigmoid * load_some(ups + i, left) : x * sigmoid, left);
         }
     }
 }
@@ -127,3 +127,19 @@ static void combine(const Combine *op, int64_t task, int64_t tasks) {
 }
 
 KERNEL(combine, Combine);
+
+typedef struct {
+    Matrix in;
+    double factor;
+    Matrix out;
+} Scale;
+
+static int64_t scale_tasks(const Scale *op, int threads) { return row_tasks(&op->out, threads); }
+
+static void scale(const Scale *op, int64_t task, int64_t tasks) {
+    Floats factor = splat(op->factor);
+    FOR_ROWS(row, op->out) for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
+        store_some(row_of(&op->out, row) + i, load_some(row_of(&op->in, row) + i, left) * factor, left);
+}
+
+KERNEL(scale, Scale);

@@ -11,7 +11,7 @@
 #define UNSEEN (-3e38f)
 
 typedef struct {
-    int64_t rows, sinks, first_seen[TILE], last_seen[TILE];
+    int64_t rows, sink_tokens, first_seen[TILE], last_seen[TILE];
     float queries[MAX_HEAD_SIZE * TILE];  // [chunk][row][CHUNK]
 } Tile;
 
@@ -81,7 +81,7 @@ static void hide_unseen(const Tile *tile, int64_t block, Scores scores) {
     for (int64_t row = 0; row < tile->rows; row++)
         for (int64_t i = 0; i < BLOCK; i += LANES) {
             Ints position = lane_numbers() + (int32_t)(block * BLOCK + i);
-            Ints near = (position >= (int32_t)tile->first_seen[row]) | (position < (int32_t)tile->sinks);
+            Ints near = (position >= (int32_t)tile->first_seen[row]) | (position < (int32_t)tile->sink_tokens);
             Ints seen = near & (position <= (int32_t)tile->last_seen[row]);
             store(scores + row * CHUNK + i, choose(seen, load(scores + row * CHUNK + i), splat(UNSEEN)));
         }
@@ -137,7 +137,7 @@ INLINE void attend_span(const Tile *tile, Softmax *softmax, const Pages *pages, 
     span.count = 0;
     int64_t end = least((number + 1) * SPAN, tile->last_seen[rows - 1] / BLOCK + 1);
     for (int64_t block = number * SPAN; block < end; block++)
-        if (block >= tile->first_seen[0] / BLOCK || block * BLOCK < tile->sinks) {
+        if (block >= tile->first_seen[0] / BLOCK || block * BLOCK < tile->sink_tokens) {
             span.blocks[span.count] = block;
             span.keys[span.count++] = keys_of(pages->cache, pages->table[block], pages->kv_head);
         }

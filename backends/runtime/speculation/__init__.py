@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ...checkpoint import Fields
 from ...interface import LoadConfig
-from ...model.architecture import Architecture
+from ...model import Architecture, Decoder
 from ..runner import Runner
 from .draft_model import DraftModel, read_draft
 from .medusa import Medusa
@@ -32,6 +32,7 @@ def create_proposer(
         return None
     if config.speculation.path is None:
         return NgramLookup()
+    assert isinstance(target.model, Decoder)
     if config.speculation.kind == "medusa":
-        return Medusa(config.speculation.path, target)
-    return DraftModel(config, config.speculation.path, target, load_runner)
+        return Medusa(config.speculation.path, target.model, target)
+    return DraftModel(config, config.speculation.path, target.model.architecture, load_runner)

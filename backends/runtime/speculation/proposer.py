@@ -9,11 +9,12 @@ from ...batch import Batch, Ints
 from ..runner import Runner
 
 
-class Scratch:
+class DraftWriter:
     """Writes drafts into the slot buffer past each row's length, where penalties and grammars see them."""
 
     def __init__(self, slots: HostSlots, sampler: Sampler) -> None:
-        self.slots, self.sampler = slots, sampler
+        self.slots = slots
+        self.sampler = sampler
 
     def write(self, slots: Ints, positions: Ints, tokens: Ints) -> None:
         self.slots.token_ids[slots, positions] = tokens
@@ -31,11 +32,8 @@ class Proposer(ABC):
     cost: float = 0.0  # of proposing a token, as a share of one step of the model
 
     @abstractmethod
-    def propose(self, batch: Batch, counts: dict[int, int], scratch: Scratch) -> dict[int, list[int]]:
-        """Called before every step. For each sequence in `counts`, up to that many tokens to follow it."""
+    def propose(self, batch: Batch, counts: dict[int, int], writer: DraftWriter) -> dict[int, list[int]]:
+        """Gives, for each sequence in `counts`, up to that many tokens to follow it. Called before every step."""
 
-    def copy_blocks(self, copies: Ints) -> None:  # noqa: B027
-        """Repeat in its own caches the copies that the target makes in its."""
-
-    def observe(self, hidden: Any, batch: Batch, kept: list[int], tokens: list[int], scratch: Scratch) -> None:  # noqa: B027
-        """Called after it. `tokens` has one for each of `batch.draw_at`, and `kept` points at each sequence's last."""
+    def observe(self, hidden: Any, batch: Batch, kept: list[int], tokens: list[int], writer: DraftWriter) -> None:  # noqa: B027
+        """Learns what a step drew: a token for each of `batch.draw_at`. `kept` points at each sequence's last."""

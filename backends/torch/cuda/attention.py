@@ -11,7 +11,7 @@ from ..step import TorchStep
 from .kernels import attention, rowwise
 from .step import KernelStep
 
-SPAN = 1024  # features that one program of a row-wise kernel takes
+TILE_WIDTH = 1024  # features that one program of a row-wise kernel takes
 
 _SMALLEST_DOT = 16
 _MAX_SPLITS = 32
@@ -35,12 +35,12 @@ class TritonAttention(PortableAttention):
         self._short_rows = max(_power_of_two(self._group), _SMALLEST_DOT)
         self._long_rows = max(self._short_rows, 64 if head_bytes <= 512 else 32)
 
-    def store(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
+    def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
         assert isinstance(step, KernelStep)
         width = self.shape.kv_heads * self.shape.head_size
         entries = step.entries[self.shape.group]
-        rowwise.store[len(keys), math.ceil(width / SPAN)](
-            self.keys, self.values, keys, values, entries, keys.stride(0), values.stride(0), width, SPAN
+        rowwise.store_kv[len(keys), math.ceil(width / TILE_WIDTH)](
+            self.keys, self.values, keys, values, entries, keys.stride(0), values.stride(0), width, TILE_WIDTH
         )
 
     def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
@@ -82,7 +82,7 @@ class TritonAttention(PortableAttention):
             table_stride=tables.stride(0),
             scale=shape.scale * math.log2(math.e),
             window=shape.window or _NO_WINDOW,
-            sinks=shape.sinks,
+            sink_tokens=shape.sink_tokens,
             splits=splits,
             block_size=self.block_size,
             chunk_keys=self._chunk_keys,

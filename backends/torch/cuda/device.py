@@ -2,13 +2,12 @@ import logging
 
 import torch
 
-from ...errors import BackendError, StartupError
-from ...model import Decoder
-from ...model.architecture import Architecture
+from ...errors import StartupError
+from ...model import Transformer
 from ...runtime.runner import Runner
 from ..device import Device
 from ..ops import TorchOps
-from ..runner import ProfiledRunner
+from ..runner import AcceleratorRunner
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +22,9 @@ class Cuda(Device):
     def has_bfloat16(self) -> bool:
         return bool(torch.cuda.get_device_properties(self.place).major >= 8)  # older ones only emulate it
 
-    def create_ops(self, precision: str, architecture: Architecture) -> TorchOps:
+    def create_ops(self, precision: str) -> TorchOps:
         if self.options.triton is False:
-            return super().create_ops(precision, architecture)
+            return super().create_ops(precision)
         try:
             from .ops import TritonOps
         except ImportError as error:
@@ -33,26 +32,28 @@ class Cuda(Device):
             if self.options.triton or self.options.cuda_graphs:
                 raise StartupError(problem) from None
             logger.warning("the portable operators run, without CUDA graphs, because %s", problem)
-            return super().create_ops(precision, architecture)
+            return super().create_ops(precision)
         self._has_kernels = True
         processors = torch.cuda.get_device_properties(self.place).multi_processor_count
-        return TritonOps(self.place, precision, architecture, processors)
+        return TritonOps(self.place, precision, processors)
 
-    def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
+    def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
         if self._has_kernels and self.options.cuda_graphs is not False:
-            from .graphs import GraphRunner, obstacle
+            from .graphs import GraphRunner
+            from .ops import TritonOps
 
-            if (reason := obstacle(decoder)) is None:
-                return GraphRunner(decoder, max_tokens, max_logit_rows)
+            assert isinstance(model.ops, TritonOps)
+            if (reason := model.ops.graph_obstacle) is None:
+                return GraphRunner(model, max_tokens, max_logit_rows)
             if self.options.cuda_graphs:
                 raise StartupError(f"option cuda_graphs cannot be honoured, because {reason}; leave it unset")
             logger.info("decoding runs without CUDA graphs, because %s", reason)
-        return ProfiledRunner(decoder, max_tokens, max_logit_rows)
+        return AcceleratorRunner(model, max_tokens, max_logit_rows)
 
-    def require_alive(self) -> None:
+    def fault(self) -> str | None:
         # After an illegal access or a lost device, every later call in the process fails. Other errors pass.
         try:
             torch.cuda.synchronize(self.place)
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
-            raise BackendError(f"the GPU cannot be used again until the server restarts: {cause}") from error
+            return str(error).partition("\n")[0]
+        return None

@@ -2,33 +2,24 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...batch import Batch
-from ...model import Decoder
-from ..runner import ProfiledRunner
-from .attention import TritonAttention
+from ...errors import one_line
+from ...model import Transformer
+from ...runtime.synthetic import synthetic_batch
+from ..ops import TorchOps
+from ..runner import AcceleratorRunner
 from .step import DecodeBuffers, StaticStep
 
 logger = logging.getLogger(__name__)
 
 _MOST_ROWS = 512  # beyond this, launching costs little beside the arithmetic
 _TOLERANCE = 0.02  # of a row's largest value. Both sides run the same kernels, so they should hardly differ at all
-
-
-def obstacle(decoder: Decoder) -> str | None:
-    """Why this decoder's steps cannot be captured."""
-    if not decoder.replayable:
-        return "weights are streamed, or the model is an encoder"
-    if any(layer.experts for layer in decoder.architecture.layers):
-        return "a mixture of experts is routed on the host"
-    if not all(isinstance(layer.attention.paged, TritonAttention) for layer in decoder.layers):
-        return "the portable attention is planned on the host"
-    return None
 
 
 def bucket_sizes(most: int) -> list[int]:
@@ -38,13 +29,14 @@ def bucket_sizes(most: int) -> list[int]:
 class DecodeGraphs:
     """A graph for each of a few batch sizes. They hold the cache's addresses, and so last only as long as it does."""
 
-    def __init__(self, decoder: Decoder, device: torch.device, sizes: list[int]) -> None:
+    def __init__(self, model: Transformer, device: torch.device, sizes: list[int]) -> None:
         self.sizes = sizes
-        self._buffers = DecodeBuffers(sizes[-1], len(decoder.windows), decoder.length, decoder.ops.block_size, device)
-        self._hidden = torch.empty_like(decoder.embedding(StaticStep(self._buffers, sizes[-1])))
+        self._buffers = DecodeBuffers(sizes[-1], len(model.windows), model.length, model.ops.block_size, device)
+        assert isinstance(model.ops, TorchOps)
+        self._hidden = torch.empty((sizes[-1], model.architecture.hidden_size), dtype=model.ops.dtype, device=device)
         recorder = _Recorder(device)
         # Largest first, so that the smaller graphs fit in memory that the pool already has.
-        self._graphs = {size: recorder.capture(self._pass(decoder, size)) for size in reversed(sizes)}
+        self._graphs = {size: recorder.capture(self._pass(model, size)) for size in reversed(sizes)}
 
     def covers(self, batch: Batch) -> bool:
         return len(batch.slots) <= self.sizes[-1] and bool((np.diff(batch.starts) == 1).all())
@@ -56,9 +48,9 @@ class DecodeGraphs:
         self._graphs[self.sizes[bisect_left(self.sizes, count)]].replay()
         return self._hidden[:count]
 
-    def _pass(self, decoder: Decoder, size: int) -> Callable[[], object]:
+    def _pass(self, model: Transformer, size: int) -> Callable[[], object]:
         # A new step each time: one kept from the warm-up would hold values derived outside the graph.
-        return lambda: self._hidden[:size].copy_(decoder.forward(StaticStep(self._buffers, size)))
+        return lambda: self._hidden[:size].copy_(model.forward(StaticStep(self._buffers, size), {}))
 
 
 class _Recorder:
@@ -66,7 +58,8 @@ class _Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
 
     def capture(self, run: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """Not through `torch.cuda.graph`, which leaves the thread on the side stream if a capture fails."""
@@ -83,21 +76,21 @@ class _Recorder:
         return graph
 
 
-class GraphRunner(ProfiledRunner):
+class GraphRunner(AcceleratorRunner):
     graphs: DecodeGraphs | None = None
     _failed = False
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, blocks: Sequence[int]) -> None:
         self.graphs = None
         torch.cuda.empty_cache()  # the old graphs' pool is of no use to anything else until it goes back to the driver
         super().allocate(blocks)
         if self._failed:
             return
         try:
-            graphs = DecodeGraphs(self.decoder, self.device, bucket_sizes(min(self.max_logit_rows, _MOST_ROWS)))
-            problem = next(filter(None, (self._mismatch(graphs, size, blocks) for size in graphs.sizes)), None)
+            graphs = DecodeGraphs(self.model, self.device, bucket_sizes(min(self.max_logit_rows, _MOST_ROWS)))
+            problem = next(filter(None, (self._mismatch(graphs, size, min(blocks)) for size in graphs.sizes)), None)
         except Exception as error:  # whatever an op does that a capture forbids
-            problem = f"capture raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            problem = f"capture raised {type(error).__name__}: {one_line(error)}"
         if problem:
             logger.warning("CUDA graphs failed their check at load, so decoding runs without them: %s", problem)
             self._failed = True
@@ -117,17 +110,8 @@ class GraphRunner(ProfiledRunner):
     def _trial(self, size: int, blocks: int) -> Batch:
         """Each row takes one position of the same text, which gives it a context and fits a cache of any size."""
         block_size = self.ops.block_size
-        positions = np.arange(size, dtype=np.int32) % min(self.decoder.length, blocks * block_size)
+        positions = np.arange(size, dtype=np.int32) % min(self.model.length, blocks * block_size)
         table = np.arange(positions.max() // block_size + 1, dtype=np.int32)[::-1]
-        text = np.random.default_rng(size).integers(self.decoder.architecture.vocab_size, size=size, dtype=np.int32)
-        nothing = np.zeros(0, np.int32)
-        return Batch(
-            slots=np.arange(size, dtype=np.int32),
-            starts=np.arange(size + 1, dtype=np.int32),
-            tokens=text[positions],
-            positions=positions,
-            block_tables=np.tile(table, (len(self.decoder.windows), size, 1)),
-            draw_at=nothing,
-            score_at=nothing,
-            changed_slots=nothing,
-        )
+        text = np.random.default_rng(size).integers(self.model.architecture.vocab_size, size=size, dtype=np.int32)
+        chunks = [(position, 1) for position in positions.tolist()]
+        return synthetic_batch(chunks, np.tile(table, (size, 1)), len(self.model.windows), text[positions])

@@ -7,53 +7,70 @@ import torch
 from torch import Tensor
 
 from ...batch import Batch
-from ...model import Attention, AttentionShape, Function, Rotary, Weight
-from ...model.architecture import Activation, Architecture
+from ...model import (
+    Activation,
+    Attention,
+    AttentionShape,
+    Experts,
+    ExpertWeights,
+    Function,
+    Rotary,
+    RotaryShape,
+    Weight,
+    WeightMover,
+)
 from ..ops import TorchOps
 from ..step import TorchStep
-from .attention import SPAN, TritonAttention
+from .attention import TILE_WIDTH, TritonAttention
 from .kernels import rowwise
 from .step import KernelStep
 
 
 class TritonOps(TorchOps):
-    def __init__(self, device: torch.device, precision: str, model: Architecture, processors: int) -> None:
+    def __init__(self, device: torch.device, precision: str, processors: int) -> None:
         super().__init__(device, precision)
         self._processors = processors
-        self._rotary_widths = (model.heads * model.head_size, model.kv_heads * model.head_size)
-        self._gates = {model.activation: self._checked_gate(model.activation, 2 * model.intermediate_size)}
+        self.graph_obstacle: str | None = None  # why a model built from these ops cannot be captured
 
     def prepare(self, batch: Batch) -> KernelStep:
         return KernelStep(batch, self.device, self.block_size)
+
+    def weight_mover(self) -> WeightMover:
+        self.graph_obstacle = "weights are streamed"
+        return super().weight_mover()
+
+    def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
+        self.graph_obstacle = "a mixture of experts is routed on the host"
+        return super().experts(weights, activation)
 
     def attention(self, shape: AttentionShape) -> Attention:
         def fused(shape: AttentionShape) -> Attention:
             return TritonAttention(shape, self.block_size, self.device, self.dtype, self._processors)
 
         portable = super().attention
-        return self.check.attention("Triton attention", fused, portable, shape) if shape.causal else portable(shape)
+        made = self.check.attention("Triton attention", fused, portable, shape) if shape.causal else portable(shape)
+        if not isinstance(made, TritonAttention):
+            self.graph_obstacle = "the portable attention is planned on the host"
+        return made
 
-    def rotary(self, table: Weight, head_size: int) -> Rotary:
+    def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
         def fused() -> Rotary:
-            return partial(_rotate, self.weight(table), head_size)
+            return partial(_rotate, self.weight(table), shape.head_size)
 
-        portable = partial(super().rotary, table, head_size)
-        return self.check.rotary("Triton rotary", fused, portable, self._rotary_widths, len(table))
+        portable = partial(super().rotary, table, shape)
+        return self.check.rotary("Triton rotary", fused, portable, shape.widths, len(table))
 
-    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        if activation not in self._gates:  # such as a Medusa head's
-            return super().gate(gate_up, activation)
-        gated: Tensor = self._gates[activation](gate_up)
-        return gated
-
-    def _checked_gate(self, activation: Activation, width: int) -> Function:
-        fused, portable = partial(_gate, activation=activation), partial(super().gate, activation=activation)
-        return self.check.function("Triton gate", lambda: fused, lambda: portable, width)
+    def gate(self, activation: Activation, width: int) -> Function:
+        portable = partial(super().gate, activation, width)
+        if activation == "gelu":
+            return portable()
+        fused = partial(_gate, activation=activation)
+        return self.check.function(f"Triton gate with {activation}", lambda: fused, portable, 2 * width)
 
 
 def _rotate(table: Tensor, head_size: int, queries: Tensor, keys: Tensor, step: TorchStep) -> tuple[Tensor, Tensor]:
     turned = queries.new_empty(queries.shape), keys.new_empty(keys.shape)
-    rowwise.rotate[len(queries), math.ceil(queries.shape[1] / SPAN)](
+    rowwise.rotate[len(queries), math.ceil(queries.shape[1] / TILE_WIDTH)](
         *turned,
         queries,
         keys,
@@ -65,13 +82,16 @@ def _rotate(table: Tensor, head_size: int, queries: Tensor, keys: Tensor, step: 
         key_width=keys.shape[1],
         head_size=head_size,
         pairs=table.shape[1] // 2,
-        span=SPAN,
+        tile_width=TILE_WIDTH,
     )
     return turned
 
 
 def _gate(gate_up: Tensor, activation: Activation) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
+    rows = len(gate_up)
+    width = gate_up.shape[1] // 2
     output = gate_up.new_empty(rows, width)
-    rowwise.gate[rows, math.ceil(width / SPAN)](output, gate_up, gate_up.stride(0), width, activation != "silu", SPAN)
+    rowwise.gate[rows, math.ceil(width / TILE_WIDTH)](
+        output, gate_up, gate_up.stride(0), width, activation != "silu", TILE_WIDTH
+    )
     return output

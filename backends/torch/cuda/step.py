@@ -54,7 +54,8 @@ class DecodeBuffers:
     """The inputs of every graph, at addresses that never change. Row i is sequence i's one token."""
 
     def __init__(self, rows: int, groups: int, length: int, block_size: int, device: torch.device) -> None:
-        self.device, self._block_size = device, block_size
+        self.device = device
+        self._block_size = block_size
         self.per_token = torch.zeros((2 + groups, rows), dtype=torch.int64, device=device)
         self.tokens, self.positions, self.entries = self.per_token[0], self.per_token[1], self.per_token[2:]
         self.entries.fill_(NO_ENTRY)

@@ -15,21 +15,20 @@ from ...errors import BackendError, StartupError
 from ...interface import Capability, Limits, LoadConfig
 from ...machine import host
 from ...machine.ranks import RankInfo, torchrun_rank
-from ...model import Decoder, Ops
-from ...model.architecture import Architecture
+from ...model import Architecture, DecoderSpec, Window
 from ...model.families import read_architecture
-from ...runtime.backend import StepBackend
+from ...runtime.backend import StepBackend, StepSizes
 from ...runtime.runner import Runner
 from . import linking
 from .follower import Follower
+from .followers import Followers
 from .layout import Layout
 from .leader import LeadRunner
 from .messages import Join, Load, Loaded, Stop
-from .team import Team
 
 if TYPE_CHECKING:
     from .collectives import Store
-    from .shard import Shard
+    from .stage import Stage
 
 logger = logging.getLogger(__name__)
 
@@ -37,55 +36,46 @@ _LEAVE_SECONDS = 5
 
 
 class ParallelBackend(StepBackend):
-    """With one rank, this is a plain `StepBackend`."""
+    """With one rank, this is a plain `StepBackend`. With several, `create_ops` and `create_runner` run on each."""
 
     honours = StepBackend.honours | {"tensor_parallel_size", "pipeline_parallel_size", "expert_parallel"}
 
-    _seat = RankInfo()
-    _team: Team | None = None  # only on rank 0 of several
+    _rank = RankInfo()
+    _followers: Followers | None = None  # only on rank 0 of several
     _store: "Store | None" = None
-    _joined: "Shard | None" = None
+    _joined: "Stage | None" = None
 
     @abstractmethod
-    def open_device(self, config: LoadConfig, seat: RankInfo) -> None:
-        """Import the framework and select the seat's device. Called first, on the thread that will use it."""
+    def open_device(self, config: LoadConfig, rank: RankInfo) -> None:
+        """Import the framework and select the rank's device. Called first, on the thread that will use it."""
 
-    @abstractmethod
-    def create_device_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
-        """As `create_ops`, for this rank's part of the model."""
-
-    @abstractmethod
-    def create_device_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
-        """As `create_runner`, for this rank's part of the model."""
-
-    def require_device(self, seat: RankInfo) -> None:
+    def require_device(self, rank: RankInfo) -> None:
         """Raise `StartupError` if another rank of this host would find no device. Called after `open_device`."""
 
     async def check_config(self, config: LoadConfig) -> None:
-        await self._worker.run(lambda: self._plan(config))  # before the framework, which is slow to import
-        ranks = Layout.of(config).ranks
-        seat = torchrun_rank() or RankInfo(0, ranks, 0, ranks)
-        await self._worker.run(lambda: self.take_seat(config, seat))
-        await self._worker.run(lambda: self.require_device(replace(seat, local_rank=seat.local_ranks - 1)))
+        await self._start_up(lambda: self._plan(config))  # before the framework, which is slow to import
+        ranks = Layout.of(config).world_size
+        rank = torchrun_rank() or RankInfo(0, ranks, 0, ranks)
+        await self._start_up(lambda: self.open_rank(config, rank))
+        await self._start_up(lambda: self.require_device(replace(rank, local_rank=rank.local_ranks - 1)))
         await super().check_config(config)
 
     async def load(self, config: LoadConfig) -> Limits:
-        layout = Layout.of(config)
-        await self._worker.run(lambda: self._plan(config))  # before the framework is imported, or a rank started
-        if layout.ranks == 1:
-            await self._worker.run(lambda: self.take_seat(config, RankInfo()))
+        await self._start_up(lambda: self._plan(config))  # before the framework is imported, or a rank started
+        if Layout.of(config).world_size == 1:
+            await self._start_up(lambda: self.open_rank(config, RankInfo()))
             return await super().load(config)
-        self._team = team = Team()
+        self._followers = followers = Followers()
         try:
-            await team.unless_lost(self._gather(config, team))
-            limits = await team.unless_lost(super().load(config))
+            await followers.unless_lost(self._start_followers(config, followers))
+            limits = await followers.unless_lost(super().load(config))
         except BackendError as error:
             raise StartupError(str(error)) from None
         return replace(limits, capabilities=limits.capabilities - {Capability.ADAPTERS})
 
     def follow(self, config: LoadConfig, seat: RankInfo) -> NoReturn:
         self.check_settings(config)
-        self.take_seat(config, seat)
+        self.open_rank(config, seat)
 
         from .collectives import torchrun_store
 
@@ -94,72 +84,74 @@ class ParallelBackend(StepBackend):
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         step = super().step(batch, slots)
-        return await (self._team.unless_lost(step) if self._team else step)
+        return await (self._followers.unless_lost(step) if self._followers else step)
 
     async def failure(self) -> None:
-        if self._team:
-            raise BackendError(await asyncio.shield(self._team.lost))
+        if self._followers:
+            raise BackendError(await asyncio.shield(self._followers.lost))
         await super().failure()
 
     async def close(self) -> None:
         try:
-            if self._team and self._joined:
+            if self._followers and self._joined:
                 with contextlib.suppress(asyncio.TimeoutError):  # a device may be stuck
                     await asyncio.wait_for(self._worker.run(self._leave), _LEAVE_SECONDS)
         finally:
-            if self._team:
-                await asyncio.to_thread(self._team.disband)
+            if self._followers:
+                await asyncio.to_thread(self._followers.shut_down)
             self._store = self._joined = None
             await super().close()
 
-    def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
-        if self._seat.ranks > 1:
-            architecture = Layout.of(config, self._seat.rank).narrowed(architecture)
-        return self.create_device_ops(config, architecture)
-
-    def create_decoder(self, config: LoadConfig, architecture: Architecture, ops: Ops, length: int) -> Decoder:
-        if self._team is None:
-            return super().create_decoder(config, architecture, ops, length)
-        self._team.tell(Load(architecture, length, config.commit))
-        return self.load_shard(config, architecture, ops, length)
-
-    def create_runner(self, decoder: Decoder, max_tokens: int, max_logit_rows: int) -> Runner:
-        local = self.create_device_runner(decoder, max_tokens, max_logit_rows)
-        return self._lead(local, self._team) if self._team else local
-
-    def take_seat(self, config: LoadConfig, seat: RankInfo) -> None:
-        self._seat = seat
-        if seat.ranks > 1 and config.threads is None:
-            config = replace(config, threads=max(host.usable_cores() // seat.local_ranks, 1))
-        self.open_device(config, seat)
-
-    def load_shard(self, config: LoadConfig, architecture: Architecture, ops: Ops, length: int) -> "Shard":
-        from .shard import Shard
-
-        with open_weights(config.model) as weights:
-            return Shard(architecture, weights, ops, length, Layout.of(config, self._seat.rank))
-
-    def terms(self, shard: "Shard") -> str:
-        """What every rank must have in common. Under torchrun, each host has its own command line and devices."""
-        layout, ops = shard.layout, shard.ops
-        experts = " with whole experts" if layout.whole_experts else ""
-        return (
-            f"{layout.stages} stage(s) of {layout.width} rank(s){experts}, "
-            f"on {ops.device.type} in {ops.precision}, with blocks of {ops.block_size}"
+    def load_runner(
+        self, config: LoadConfig, architecture: Architecture, windows: Sequence[Window], sizes: StepSizes
+    ) -> Runner:
+        if self._followers is None:
+            return super().load_runner(config, architecture, windows, sizes)
+        self._followers.broadcast(
+            Load(
+                config=(config.model / "config.json").read_bytes(),
+                commit=config.commit,
+                length=sizes.length,
+                attention_window=config.attention_window,
+                sink_tokens=config.sink_tokens,
+                has_head=architecture.gives_logits,
+            )
         )
+        stage = self.load_stage(config, architecture, sizes.length)
+        local = self.create_runner(stage, sizes.max_tokens, sizes.max_logit_rows)
+        self._join(stage, self._followers, sizes)
+        return LeadRunner(local, stage, self._followers, self._rank.local_ranks)
 
-    def memory_sharers(self, shard: "Shard") -> int:
-        return self._seat.local_ranks if shard.ops.device.type == "cpu" else 1
+    def open_rank(self, config: LoadConfig, rank: RankInfo) -> None:
+        """Makes this process that rank, with its device and its share of the host's cores."""
+        self._rank = rank
+        if rank.ranks > 1 and config.threads is None:
+            config = replace(config, threads=max(host.usable_cores() // rank.local_ranks, 1))
+        self.open_device(config, rank)
+
+    def load_stage(self, config: LoadConfig, architecture: Architecture, length: int) -> "Stage":
+        """Reads this rank's part of the model."""
+        from ..ops import TorchOps
+        from .collectives import Collectives
+        from .loader import ShardLoader
+        from .stage import Stage
+
+        ops = self.create_ops(config, architecture)
+        assert isinstance(ops, TorchOps)
+        assert isinstance(architecture, DecoderSpec)
+        collectives = Collectives(Layout.of(config, self._rank.rank))
+        with open_weights(config.model) as weights:
+            return Stage(architecture, ShardLoader(weights, ops, length, architecture.windows, collectives))
 
     def check_settings(self, config: LoadConfig) -> None:
         super().check_settings(config)
-        layout, seat = Layout.of(config), torchrun_rank()
-        if seat and seat.ranks != layout.ranks:
+        layout = Layout.of(config)
+        if (rank := torchrun_rank()) and rank.ranks != layout.world_size:
             raise StartupError(
-                f"torchrun has started {seat.ranks} ranks, but --tensor-parallel-size times "
-                f"--pipeline-parallel-size is {layout.ranks}; make them equal"
+                f"torchrun has started {rank.ranks} ranks, but --tensor-parallel-size times "
+                f"--pipeline-parallel-size is {layout.world_size}; make them equal"
             )
-        if layout.ranks == 1 and not layout.whole_experts:
+        if layout.world_size == 1 and not layout.expert_parallel:
             return
         layout.check(read_architecture(config.model))
         unsplittable = {
@@ -174,48 +166,45 @@ class ParallelBackend(StepBackend):
             if asked:
                 raise StartupError(f"{flag} does not work on a model that is split across devices; leave it out")
 
-    async def _gather(self, config: LoadConfig, team: Team) -> None:
-        if seat := torchrun_rank():
-            await self._worker.run(lambda: self._await_followers(config, seat, team))
+    async def _start_followers(self, config: LoadConfig, followers: Followers) -> None:
+        if rank := torchrun_rank():
+            await self._start_up(lambda: self._accept_followers(config, rank, followers))
             return
-        ranks, plain = Layout.of(config).ranks, replace(config, logits_processors=())
-        for rank in range(1, ranks):
-            team.spawn((type(self), self.options, plain, RankInfo(rank, ranks, rank, ranks)))
-        await self._worker.run(lambda: self.take_seat(config, RankInfo(0, ranks, 0, ranks)))
+        ranks = Layout.of(config).world_size
+        picklable = replace(config, logits_processors=())
+        for number in range(1, ranks):
+            followers.spawn((type(self), self.options, picklable, RankInfo(number, ranks, number, ranks)))
+        await self._start_up(lambda: self.open_rank(config, RankInfo(0, ranks, 0, ranks)))
 
-    def _await_followers(self, config: LoadConfig, seat: RankInfo, team: Team) -> None:
-        self.take_seat(config, seat)
+    def _accept_followers(self, config: LoadConfig, rank: RankInfo, followers: Followers) -> None:
+        self.open_rank(config, rank)
 
         from .collectives import torchrun_store
 
         self._store = torchrun_store()
-        for link in linking.accept_followers(self._store, seat):
-            team.add(link)
+        for link in linking.accept_followers(self._store, rank):
+            followers.add(link)
 
-    def _lead(self, local: Runner, team: Team) -> Runner:
-        """The ranks join only once all have loaded, so that none waits in a collective for one that could not."""
+    def _join(self, stage: "Stage", followers: Followers, sizes: StepSizes) -> None:
+        """Forms the process group. All load first, so that none waits in a collective for one that could not."""
         from .collectives import host_store
-        from .shard import Shard
 
-        shard, loaded = local.decoder, team.hear(Loaded)
-        assert isinstance(shard, Shard)
-        terms = self.terms(shard)
-        for rank, reply in enumerate(loaded, 1):
-            if reply.terms != terms:
-                raise StartupError(f"rank {rank} has {reply.terms}, and rank 0 {terms}; give every host the same flags")
+        for rank, reply in enumerate(followers.gather(Loaded), 1):
+            if reply.summary != stage.summary:
+                raise StartupError(
+                    f"rank {rank} has {reply.summary}, and rank 0 {stage.summary}; give every host the same flags"
+                )
         port = None
         if self._store is None:
             self._store = store = host_store()
             port = store.port
-        team.tell(Join(port, local.max_tokens, local.max_logit_rows))
-        self._joined = shard
-        shard.collectives.join(self._store, shard.ops.device)
-        logger.info("the model is split into %s", terms)
-        sizes = [reply.block_bytes for reply in loaded]
-        return LeadRunner(local, team, shard.layout.width, sizes, self.memory_sharers(shard))
+        followers.broadcast(Join(port, sizes.max_tokens, sizes.max_logit_rows))
+        self._joined = stage
+        stage.collectives.join(self._store, stage.ops.device)
+        logger.info("the model is split into %s", stage.summary)
 
     def _leave(self) -> None:
-        if self._team and self._joined:
+        if self._followers and self._joined:
             with contextlib.suppress(BackendError):
-                self._team.tell(Stop())
+                self._followers.broadcast(Stop())
             self._joined.collectives.leave()

@@ -39,48 +39,48 @@ def torchrun_store() -> Store:
 
 class Collectives:
     def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._stage: distributed.ProcessGroup | None = None
+        self.layout = layout
+        self._tp_group: distributed.ProcessGroup | None = None
 
     def join(self, store: Store, device: torch.device) -> None:
-        layout, seat = self._layout, torchrun_rank()
-        if seat is None or seat.local_ranks == seat.ranks:
+        layout = self.layout
+        if (info := torchrun_rank()) is None or info.local_ranks == info.ranks:
             for library in _LIBRARIES.values():
                 os.environ[f"{library.upper()}_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         distributed.init_process_group(
-            _LIBRARIES[device.type], store=store, rank=layout.rank, world_size=layout.ranks, timeout=_TIMEOUT
+            _LIBRARIES[device.type], store=store, rank=layout.rank, world_size=layout.world_size, timeout=_TIMEOUT
         )
-        if layout.width > 1 and layout.stages > 1:  # otherwise a stage is one rank, or all of them
-            self._stage, _ = distributed.new_subgroups(layout.width, timeout=_TIMEOUT)
+        if layout.tp_size > 1 and layout.pp_size > 1:  # otherwise a stage is one rank, or all of them
+            self._tp_group, _ = distributed.new_subgroups(layout.tp_size, timeout=_TIMEOUT)
 
     def leave(self) -> None:
-        self._stage = None
+        self._tp_group = None
         if distributed.is_initialized():
             distributed.destroy_process_group()
 
-    def summed(self, tensor: Tensor) -> Tensor:
-        """Over the ranks of this stage. It may overwrite `tensor`."""
-        if self._layout.width > 1:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks of this stage. It may overwrite `tensor`."""
+        if self.layout.tp_size > 1:
             tensor = tensor.contiguous()
-            distributed.all_reduce(tensor, group=self._stage)
+            distributed.all_reduce(tensor, group=self._tp_group)
         return tensor
 
-    def side_by_side(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """The features of every rank of this stage, in order."""
-        if self._layout.width == 1:
+        if self.layout.tp_size == 1:
             return tensor
         tensor = tensor.contiguous()
-        parts = [torch.empty_like(tensor) for _ in range(self._layout.width)]
-        distributed.all_gather(parts, tensor, group=self._stage)
+        parts = [torch.empty_like(tensor) for _ in range(self.layout.tp_size)]
+        distributed.all_gather(parts, tensor, group=self._tp_group)
         return torch.cat(parts, dim=1)
 
-    def pass_on(self, tensor: Tensor) -> None:
-        """To the next stage. The one after the last is the first."""
+    def send(self, tensor: Tensor) -> None:
+        """Sends to the next stage. The one after the last is the first."""
         distributed.send(tensor.contiguous(), self._neighbour(1))
 
-    def receive(self, into: Tensor) -> Tensor:
+    def recv(self, into: Tensor) -> Tensor:
         distributed.recv(into, self._neighbour(-1))
         return into
 
     def _neighbour(self, stages: int) -> int:
-        return (self._layout.rank + stages * self._layout.width) % self._layout.ranks
+        return (self.layout.rank + stages * self.layout.tp_size) % self.layout.world_size

@@ -1,6 +1,7 @@
 """A rank other than 0. It does as it is told, and lives exactly as long as its link."""
 
 import contextlib
+import json
 import logging
 import os
 import queue
@@ -8,18 +9,24 @@ import signal
 import socket
 import threading
 import time
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
-from ...errors import StartupError
+from ...checkpoint import Fields
+from ...errors import StartupError, one_line
 from ...interface import LoadConfig
 from ...machine.ranks import RankInfo
+from ...model import Architecture, DecoderSpec, Transformer
+from ...model.families import architecture_of
+from ...runtime.runner import Runner
+from ...runtime.sizing import CacheRoom
+from ...runtime.windows import narrowed
 from . import messages
 from .messages import Message, frame, read_messages
-from .team import summary
 
 if TYPE_CHECKING:
-    from .backend import ParallelBackend
     from .collectives import Store
+    from .stage import Stage
 
 T = TypeVar("T")
 
@@ -28,65 +35,70 @@ logger = logging.getLogger(__name__)
 _ECHO_SECONDS = 0.5
 
 
+class RankBackend(Protocol):
+    """What a follower needs of its backend."""
+
+    def open_rank(self, config: LoadConfig, rank: RankInfo) -> None: ...
+
+    def load_stage(self, config: LoadConfig, architecture: Architecture, length: int) -> "Stage": ...
+
+    def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner: ...
+
+
 class Follower:
     def __init__(self, link: socket.socket) -> None:
-        """Call it on the main thread."""
-        self._link, self._status = link, 1
+        """Starts to listen to rank 0. Call it on the main thread."""
+        self._link = link
+        self._status = 1
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 gets them too, and needs this rank while it drains
             signal.signal(number, signal.SIG_IGN)
         self._listener = threading.Thread(target=self._listen, name="slotserve-link", daemon=True)
         self._listener.start()
 
-    def run(
-        self, backend: "ParallelBackend", config: LoadConfig, seat: RankInfo, store: "Store | None" = None
-    ) -> NoReturn:
-        """Under torchrun there is a `store`, and the device is open already."""
+    def run(self, backend: RankBackend, config: LoadConfig, rank: RankInfo, store: "Store | None" = None) -> NoReturn:
+        """Follows rank 0 until it ends. Under torchrun there is a `store`, and the device is open already."""
         try:
             if store is None:
-                backend.take_seat(config, seat)
-            self._follow(backend, config, seat, store)
+                backend.open_rank(config, rank)
+            self._follow(backend, config, rank, store)
         except Exception as error:
             if not isinstance(error, StartupError):
                 time.sleep(_ECHO_SECONDS)  # if this only echoes another rank's end, rank 0 hangs up meanwhile
-                logger.exception("rank %d has failed", seat.rank)
+                logger.exception("rank %d has failed", rank.rank)
             with contextlib.suppress(OSError):
-                self._say(messages.Failed(summary(error)))
+                self._send(messages.Failed(one_line(error)))
         self._listener.join()
         raise AssertionError("the listener ends the process")
 
-    def _follow(self, backend: "ParallelBackend", config: LoadConfig, seat: RankInfo, store: "Store | None") -> None:
+    def _follow(self, backend: RankBackend, config: LoadConfig, rank: RankInfo, store: "Store | None") -> None:
         from .collectives import reach_store
 
         load = self._expect(messages.Load)
-        if load.commit and config.commit and load.commit != config.commit:  # each host has its own cache
-            raise StartupError(
-                f"this host has the model at commit {config.commit}, and rank 0 at {load.commit}; "
-                "give every host the same commit as --revision"
-            )
-        shard = backend.load_shard(config, load.model, backend.create_ops(config, load.model), load.length)
-        self._say(messages.Loaded(backend.terms(shard), shard.block_bytes))
+        stage = backend.load_stage(config, _architecture(load, config), load.length)
+        self._send(messages.Loaded(stage.summary))
         join = self._expect(messages.Join)
         store = store if join.port is None else reach_store(join.port)
         assert store is not None
-        shard.collectives.join(store, shard.ops.device)
-        runner = backend.create_device_runner(shard, join.max_tokens, join.max_logit_rows)
+        stage.collectives.join(store, stage.ops.device)
+        runner = backend.create_runner(stage, join.max_tokens, join.max_logit_rows)
         hidden: Any = None
         while True:
             match self._orders.get():
                 case messages.Forward() as forward:
                     hidden = runner.forward(forward.unpack())
-                case messages.Logits(rows):
-                    shard.logits(shard.ops.select(hidden, rows.unpack()))
+                case messages.Head(rows):
+                    stage.head(stage.ops.select(hidden, rows.unpack()))
                 case messages.Copy(copies):
                     runner.copy_blocks(copies.unpack())
                 case messages.Measure():
-                    self._say(messages.Measured(runner.free_memory() // backend.memory_sharers(shard)))
+                    free = stage.own_share(runner.free_memory(), rank.local_ranks)
+                    self._send(messages.Measured(CacheRoom(free, stage.block_bytes)))
                 case messages.Allocate(blocks):
                     runner.allocate(blocks)
-                    self._say(messages.Allocated())
+                    self._send(messages.Allocated())
                 case messages.Stop():
-                    shard.collectives.leave()
+                    stage.collectives.leave()
                     return
 
     def _expect(self, kind: type[T]) -> T:
@@ -94,7 +106,7 @@ class Follower:
         assert isinstance(order, kind)
         return order
 
-    def _say(self, message: Message) -> None:
+    def _send(self, message: Message) -> None:
         self._link.sendall(frame(message))
 
     def _listen(self) -> None:
@@ -110,3 +122,16 @@ class Follower:
         finally:
             logging.shutdown()  # the log is written from a thread
             os._exit(self._status)  # the main thread may be inside a collective that will never return
+
+
+def _architecture(load: messages.Load, config: LoadConfig) -> Architecture:
+    """The model as rank 0 serves it, whatever this host's own flags say."""
+    if load.commit and config.commit and load.commit != config.commit:  # each host has its own cache
+        raise StartupError(
+            f"this host has the model at commit {config.commit}, and rank 0 at {load.commit}; "
+            "give every host the same commit as --revision"
+        )
+    architecture = architecture_of(Fields(config.model / "config.json", json.loads(load.config)))
+    assert isinstance(architecture, DecoderSpec)
+    windows = replace(config, attention_window=load.attention_window, sink_tokens=load.sink_tokens)
+    return narrowed(replace(architecture, has_head=load.has_head), windows)

@@ -1,20 +1,20 @@
 """Which part of the model each rank holds, and which sizes a model allows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ...errors import StartupError
 from ...interface import LoadConfig
-from ...model.architecture import Architecture, LayerShape
+from ...model import Architecture, Axis, DecoderSpec, Split
 
 
 @dataclass(frozen=True)
 class Layout:
     """Consecutive ranks form a stage, so that the many exchanges within a layer stay on one host."""
 
-    width: int  # ranks that share each layer
-    stages: int  # runs of layers
-    whole_experts: bool
+    tp_size: int  # ranks that share each layer
+    pp_size: int  # stages, each a run of layers
+    expert_parallel: bool
     rank: int = 0
 
     @classmethod
@@ -22,76 +22,56 @@ class Layout:
         return cls(config.tensor_parallel_size, config.pipeline_parallel_size, config.expert_parallel, rank)
 
     @property
-    def ranks(self) -> int:
-        return self.width * self.stages
+    def world_size(self) -> int:
+        return self.tp_size * self.pp_size
 
     @property
-    def stage(self) -> int:
-        return self.rank // self.width
+    def pp_rank(self) -> int:
+        return self.rank // self.tp_size
 
     @property
-    def column(self) -> int:
-        """This rank's place within its stage."""
-        return self.rank % self.width
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size
 
-    def share(self, count: int) -> range:
-        """This rank's part of `count` things. Where there are fewer than ranks, neighbours hold the same one."""
-        first = self.column * count // self.width
-        return range(first, first + max(count // self.width, 1))
+    def splits(self, axis: Axis) -> bool:
+        """Whether a stage's ranks each hold a part of it. Experts are either dealt out whole, or all sliced."""
+        return axis.split not in (None, Split.EXPERT_FEATURES if self.expert_parallel else Split.EXPERTS)
 
-    def vocabulary(self, model: Architecture) -> range:
-        """Few vocabularies divide evenly, so the last share may run past the end."""
-        size = -(-model.vocab_size // self.width)
-        return range(self.column * size, (self.column + 1) * size)
+    def held(self, axis: Axis, tp_rank: int) -> range:
+        """A rank's units of `axis`. Where there are fewer than ranks, neighbours hold the same one."""
+        if not self.splits(axis):
+            return range(axis.count)
+        first = tp_rank * axis.count // self.tp_size
+        return range(first, first + max(axis.count // self.tp_size, 1))
 
-    def layers(self, model: Architecture) -> range:
-        count = len(model.layers) // self.stages
-        return range(self.stage * count, (self.stage + 1) * count)
+    def vocabulary(self, vocab_size: int) -> range:
+        """This rank's token ids. Few vocabularies divide evenly, so the last share may run past the end."""
+        size = -(-vocab_size // self.tp_size)
+        return range(self.tp_rank * size, (self.tp_rank + 1) * size)
 
-    def narrowed(self, model: Architecture) -> Architecture:
-        """The model as one rank computes it: fewer heads, and thinner MLPs."""
-
-        def thinner(layer: LayerShape) -> LayerShape:
-            if layer.experts is None or self.whole_experts:
-                return layer
-            size = layer.experts.intermediate_size // self.width
-            return replace(layer, experts=replace(layer.experts, intermediate_size=size))
-
-        return replace(
-            model,
-            heads=model.heads // self.width,
-            kv_heads=len(self.share(model.kv_heads)),
-            intermediate_size=len(self.share(model.intermediate_size)),
-            layers=tuple(map(thinner, model.layers)),
-        )
+    def layers(self, model: DecoderSpec) -> range:
+        count = len(model.layers) // self.pp_size
+        return range(self.pp_rank * count, (self.pp_rank + 1) * count)
 
     def check(self, model: Architecture) -> None:
-        if model.encoder:
+        """Raises `StartupError` unless every matrix that the model declares can be split so."""
+        if not isinstance(model, DecoderSpec):
             raise StartupError("an encoder cannot be split across devices; leave out the parallel sizes")
-        if self.whole_experts and not any(layer.experts for layer in model.layers):
+        axes = {axis for layer in model.layers for site in layer.sites for axis in site.axes if self.splits(axis)}
+        counts = [(count, kind) for kind in Split for count in sorted({a.count for a in axes if a.split is kind})]
+        if self.expert_parallel and not any(kind is Split.EXPERTS for _, kind in counts):
             raise StartupError("--enable-expert-parallel needs a mixture of experts, and this model has none")
-        if self.whole_experts and self.width == 1:
+        if self.expert_parallel and self.tp_size == 1:
             raise StartupError("--enable-expert-parallel needs a --tensor-parallel-size above 1")
-        counts, depth = self._counts_to_divide(model), len(model.layers)
 
-        def divides_layer(width: int) -> bool:
-            shares_kv = model.kv_heads % width == 0 or width % model.kv_heads == 0
-            return shares_kv and all(count % width == 0 for count in counts.values())
+        def divides_layers(size: int) -> bool:
+            return all(count % size == 0 or (kind is Split.KV_HEADS and size % count == 0) for count, kind in counts)
 
-        parts = ", ".join(f"{count} {what}" for what, count in {"KV heads": model.kv_heads, **counts}.items())
-        _require("--tensor-parallel-size", self.width, divides_layer, model.heads, parts)
-        _require("--pipeline-parallel-size", self.stages, lambda stages: depth % stages == 0, depth, f"{depth} layers")
-
-    def _counts_to_divide(self, model: Architecture) -> dict[str, int]:
-        counts = {"heads": model.heads}
-        for layer in model.layers:
-            if layer.experts is None:
-                counts["MLP features"] = model.intermediate_size
-            elif self.whole_experts:
-                counts["experts"] = layer.experts.count
-            else:
-                counts["features in an expert"] = layer.experts.intermediate_size
-        return counts
+        parts = ", ".join(f"{count} {kind.value}" for count, kind in counts)
+        most = min(count for count, kind in counts if kind is not Split.KV_HEADS)
+        _require("--tensor-parallel-size", self.tp_size, divides_layers, most, parts)
+        depth = len(model.layers)
+        _require("--pipeline-parallel-size", self.pp_size, lambda size: depth % size == 0, depth, f"{depth} layers")
 
 
 def _require(flag: str, size: int, divides: Callable[[int], bool], most: int, parts: str) -> None:

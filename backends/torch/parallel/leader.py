@@ -1,32 +1,35 @@
 """Rank 0's runner, which has the followers make each call along with it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...batch import Batch, Ints
 from ...runtime.runner import Runner
-from .messages import Allocate, Allocated, Array, Copy, Forward, Logits, Measure, Measured, Message
-from .team import Team
+from ...runtime.sizing import CacheRoom
+from .followers import Followers
+from .messages import Allocate, Allocated, Array, Copy, Forward, Head, Measure, Measured, Message
+
+if TYPE_CHECKING:
+    from .stage import Stage
 
 
 class LeadRunner(Runner):
-    def __init__(self, local: Runner, team: Team, width: int, block_bytes: Sequence[int], sharers: int) -> None:
-        """`block_bytes` are the followers'. `sharers` is how many ranks draw on the same memory as this one."""
-        super().__init__(local.decoder, local.max_tokens, local.max_logit_rows)
-        self._local, self._team, self._width = local, team, width
-        self._block_bytes, self._sharers = block_bytes, sharers
+    def __init__(self, local: Runner, stage: "Stage", followers: Followers, local_ranks: int) -> None:
+        super().__init__(stage, local.max_tokens, local.max_logit_rows)
+        self._local = local
+        self._stage = stage
+        self._followers = followers
+        self._local_ranks = local_ranks
 
-    def free_memory(self) -> int:
-        """As much as would hold the same number of blocks here as fit on the tightest rank."""
-        self._team.tell(Measure())
-        own = self._local.free_memory() // self._sharers
-        others = zip(self._team.hear(Measured), self._block_bytes, strict=True)
-        return min(own, *(reply.free * self.decoder.block_bytes // size for reply, size in others))
+    def cache_rooms(self) -> list[CacheRoom]:
+        self._followers.broadcast(Measure())
+        free = self._stage.own_share(self._local.free_memory(), self._local_ranks)
+        return [CacheRoom(free, self.model.block_bytes), *(reply.room for reply in self._followers.gather(Measured))]
 
-    def allocate(self, blocks: int) -> None:
-        self._team.tell(Allocate(blocks))
+    def allocate(self, blocks: Sequence[int]) -> None:
+        self._followers.broadcast(Allocate(tuple(blocks)))
         self._local.allocate(blocks)
-        self._team.hear(Allocated)
+        self._followers.gather(Allocated)
 
     def copy_blocks(self, copies: Ints) -> None:
         self._together(Copy(Array.of(copies)), lambda: self._local.copy_blocks(copies))
@@ -34,13 +37,14 @@ class LeadRunner(Runner):
     def forward(self, batch: Batch) -> Any:
         return self._together(Forward.of(batch), lambda: self._local.forward(batch))
 
-    def logits(self, hidden: Any, rows: Ints) -> Any:
-        """`hidden` must be the result of the last `forward`, which the rest of the first stage holds too."""
-        return self._together(Logits(Array.of(rows)), lambda: self._local.logits(hidden, rows), below=self._width)
+    def head(self, hidden: Any, rows: Ints) -> Any:
+        """Runs the head on the first stage. Its other ranks use their own copy of the last pass's `hidden`."""
+        first_stage = self._stage.layout.tp_size
+        return self._together(Head(Array.of(rows)), lambda: self._local.head(hidden, rows), below=first_stage)
 
     def _together(self, message: Message, call: Callable[[], Any], below: int | None = None) -> Any:
-        self._team.tell(message, below=below)
+        self._followers.broadcast(message, below=below)
         try:
             return call()
         except Exception as error:  # the others are partway through collectives that will now never end
-            raise self._team.abandon(error) from error
+            raise self._followers.abandon(error) from error

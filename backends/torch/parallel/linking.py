@@ -20,13 +20,13 @@ _RANK_BYTES = 4
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 20_000}
 
 
-def accept_followers(store: "Store", seat: RankInfo) -> list[socket.socket]:
+def accept_followers(store: "Store", info: RankInfo) -> list[socket.socket]:
     """In order of rank. The port is open only until all have come."""
     token, links = secrets.token_hex(16).encode(), {}
-    with _listen(_leader_host(seat)) as listener:
+    with _listen(_leader_host(info)) as listener:
         listener.settimeout(_ARRIVAL_SECONDS)
         store.set("link", f"{listener.getsockname()[1]} {token.decode()}")
-        while missing := [rank for rank in range(1, seat.ranks) if rank not in links]:
+        while missing := [rank for rank in range(1, info.ranks) if rank not in links]:
             try:
                 link, _ = listener.accept()
             except TimeoutError:
@@ -35,21 +35,21 @@ def accept_followers(store: "Store", seat: RankInfo) -> list[socket.socket]:
                 links[rank] = _tuned(link)
             else:
                 link.close()
-    return [links[rank] for rank in range(1, seat.ranks)]
+    return [links[rank] for rank in range(1, info.ranks)]
 
 
-def reach_leader(store: "Store", seat: RankInfo) -> socket.socket:
-    host, (port, token) = _leader_host(seat), store.get("link").split()
+def reach_leader(store: "Store", info: RankInfo) -> socket.socket:
+    host, (port, token) = _leader_host(info), store.get("link").split()
     try:
         link = socket.create_connection((host, int(port)), _GREETING_SECONDS)
-        link.sendall(token + seat.rank.to_bytes(_RANK_BYTES, "big"))
+        link.sendall(token + info.rank.to_bytes(_RANK_BYTES, "big"))
     except OSError as error:
         raise StartupError(f"cannot reach rank 0 at {host}, port {int(port)} ({error}); check the firewall") from None
     return _tuned(link)
 
 
-def _leader_host(seat: RankInfo) -> str:
-    return "127.0.0.1" if seat.local_ranks == seat.ranks else os.environ["MASTER_ADDR"]
+def _leader_host(info: RankInfo) -> str:
+    return "127.0.0.1" if info.local_ranks == info.ranks else os.environ["MASTER_ADDR"]
 
 
 def _listen(host: str) -> socket.socket:

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from ...batch import Batch, Ints
-from ...model.architecture import Architecture
+from ...runtime.sizing import CacheRoom
 
 _LENGTH = struct.Struct("!Q")
 
@@ -33,14 +33,16 @@ class Array(msgspec.Struct, array_like=True):
 class Load(msgspec.Struct, tag=True):
     """Answered by `Loaded`."""
 
-    model: Architecture
+    config: bytes  # rank 0's config.json
+    commit: str | None  # of rank 0's model
     length: int
-    commit: str | None = None  # of rank 0's model
+    attention_window: int | None
+    sink_tokens: int
+    has_head: bool
 
 
 class Loaded(msgspec.Struct, tag=True):
-    terms: str  # what every rank must have in common
-    block_bytes: int
+    summary: str  # what every rank must have in common
 
 
 class Join(msgspec.Struct, tag=True):
@@ -54,13 +56,13 @@ class Measure(msgspec.Struct, tag=True):
 
 
 class Measured(msgspec.Struct, tag=True):
-    free: int
+    room: CacheRoom
 
 
 class Allocate(msgspec.Struct, tag=True):
     """Answered by `Allocated`."""
 
-    blocks: int
+    blocks: tuple[int, ...]
 
 
 class Allocated(msgspec.Struct, tag=True):
@@ -85,7 +87,7 @@ class Forward(msgspec.Struct, tag=True):
         return Batch(**arrays, grammars={}, cache_salts={})
 
 
-class Logits(msgspec.Struct, tag=True):
+class Head(msgspec.Struct, tag=True):
     rows: Array  # of the last `Forward`
 
 
@@ -97,7 +99,7 @@ class Failed(msgspec.Struct, tag=True):
     reason: str
 
 
-Message = Load | Loaded | Join | Measure | Measured | Allocate | Allocated | Copy | Forward | Logits | Stop | Failed
+Message = Load | Loaded | Join | Measure | Measured | Allocate | Allocated | Copy | Forward | Head | Stop | Failed
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
@@ -107,7 +109,7 @@ def frame(message: Message) -> bytes:
 
 
 def read_messages(link: socket.socket) -> Iterator[Message]:
-    """Until the other end has gone."""
+    """Yields messages until the other end has gone."""
     with contextlib.suppress(OSError, struct.error), link.makefile("rb") as stream:
         while True:
             (length,) = _LENGTH.unpack(stream.read(_LENGTH.size))

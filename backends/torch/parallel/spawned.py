@@ -10,6 +10,6 @@ from .follower import Follower
 
 def main() -> None:
     follower = Follower(socket.socket(fileno=int(sys.argv[1])))
-    kind, options, config, seat = pickle.load(sys.stdin.buffer)
-    logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s %(levelname)s rank {seat.rank}: %(message)s")
-    follower.run(kind(options), config, seat)
+    kind, options, config, rank = pickle.load(sys.stdin.buffer)
+    logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s %(levelname)s rank {rank.rank}: %(message)s")
+    follower.run(kind(options), config, rank)

@@ -98,7 +98,7 @@ async def test_sizes_that_fit_no_operator_are_not_tried(npu, tmp_path, fallbacks
 
 
 def assert_variant_matches(model, variant, *, head_size=64, **options):
-    ops = AscendOps(open_npu(0), "float16", read_architecture(model), AscendOptions(**options))
+    ops = AscendOps(open_npu(0), "float16", read_architecture(model).vocab_size, AscendOptions(**options))
     assert_attention_matches(
         ops, ops.weight, lambda tensor: tensor.float().numpy(), variant, head_size=head_size, tolerance=0.02
     )

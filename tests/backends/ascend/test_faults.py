@@ -196,7 +196,10 @@ async def test_a_device_fault_stops_the_engine(npu, fusable, message, broken, re
 
 @pytest.mark.parametrize(
     ("message", "reported"),
-    [("NPU out of memory. Tried to allocate 2 GiB", "lower --max-num-batched-tokens"), ("a\nb", "loading: a b$")],
+    [
+        ("NPU out of memory. Tried to allocate 2 GiB", "out of memory while loading; .* --max-num-batched-tokens"),
+        ("a\nb", "loading: a b$"),
+    ],
 )
 async def test_a_failure_while_loading_is_one_line(npu, fusable, message, reported):
     npu.npu.reset_peak_memory_stats = raising(RuntimeError(message))

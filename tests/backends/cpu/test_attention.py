@@ -9,11 +9,11 @@ from slotserve.backends.cpu.panels import Format, Packer
 from slotserve.backends.cpu.program import Program
 from slotserve.backends.model import AttentionShape
 from slotserve.backends.model.reference import NumpyOps
-from slotserve.backends.runtime.selfcheck import trial_batch
+from slotserve.backends.runtime.synthetic import trial_batch
 
 LENGTH, HEAD_SIZE, BLOCKS = 1600, 40, 160
 WIDTHS = [heads * HEAD_SIZE for heads in (6, 2, 2)]
-VARIANTS = {"plain": {"window": None}, "window": {"window": 700}, "sinks": {"window": 70, "sinks": 3}}
+VARIANTS = {"plain": {"window": None}, "window": {"window": 700}, "sinks": {"window": 70, "sink_tokens": 3}}
 
 
 def attend_in_steps(level, threads, shape, fused, cuts):

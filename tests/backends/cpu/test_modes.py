@@ -12,7 +12,7 @@ from slotserve.backends.cpu.library import Library, built_levels
 from slotserve.backends.cpu.ops import KernelOps
 from slotserve.backends.cpu.panels import Format, Packer
 from slotserve.backends.cpu.program import Program
-from slotserve.backends.runtime.selfcheck import trial_batch
+from slotserve.backends.runtime.synthetic import trial_batch
 from slotserve.sampling import NumpyArrays
 from slotserve.sampling.arrays import MASKED
 from tests.backends.cpu.test_determinism import assert_one_answer
@@ -116,13 +116,13 @@ async def test_int8_keeps_the_real_models_likelihood(real_model, oracle):
     )
 
 
-async def test_a_last_layer_that_was_put_off_runs_when_its_result_is_wanted(tmp_path):
+async def test_a_last_layer_that_was_deferred_runs_when_its_result_is_wanted(tmp_path):
     save_tiny(tmp_path, "llama")
     backend, rows = cpu(), np.arange(9, dtype=np.int32)
     async with running_engine(backend, tmp_path):
-        runner, batch = backend._runner, replace(trial_batch([(0, 9)], 32), tokens=rows + 5)
-        put_off = runner.logits(runner.forward(batch), rows).copy()
-        np.testing.assert_array_equal(put_off, runner.logits(runner.forward(replace(batch, draw_at=rows)), rows))
+        runner, batch = backend.loaded.runners[0], replace(trial_batch([(0, 9)], 32), tokens=rows + 5)
+        deferred = runner.head(runner.forward(batch), rows).copy()
+        np.testing.assert_array_equal(deferred, runner.head(runner.forward(replace(batch, draw_at=rows)), rows))
 
 
 async def test_modes_that_exclude_each_other_are_refused(tmp_path):

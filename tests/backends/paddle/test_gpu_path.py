@@ -6,7 +6,7 @@ from slotserve.backends import BackendError, LoadConfig, StartupError
 from slotserve.backends.paddle import PaddleBackend, PaddleOptions, flash
 from slotserve.backends.paddle.device import open_device
 from slotserve.backends.paddle.ops import PaddleOps
-from slotserve.backends.runtime.selfcheck import trial_batch
+from slotserve.backends.runtime.synthetic import trial_batch
 from slotserve.sampling import SlotBuffer
 from tests.support.agreement import assert_matches_transformers
 from tests.support.attention import assert_attention_matches
@@ -121,7 +121,10 @@ async def test_refusals(gpu, tiny_llama):
     with pytest.raises(StartupError, match="no device 'gpu:2': Paddle sees 2"):
         await limits_of(tiny_llama, {"device": "gpu:2"})
     gpu.fail_next_product(MemoryError("C++ Traceback\n...\nError Message Summary:\n---\nOut of memory\non GPU 0"))
-    with pytest.raises(StartupError, match=r"out of memory at load; lower .*model: Out of memory on GPU 0$"):
+    with pytest.raises(StartupError, match=r"^device gpu:0 ran out of memory while loading; use a smaller model"):
+        await limits_of(tiny_llama)
+    gpu.fail_next_product(OSError("C++ Traceback\n...\nError Message Summary:\n---\nCUBLAS error(1)\non GPU 0"))
+    with pytest.raises(StartupError, match=r"failed while loading: CUBLAS error\(1\) on GPU 0$"):
         await limits_of(tiny_llama)
     gpu.capability = (7, 0)
     with pytest.raises(StartupError, match="use --dtype float16"):
@@ -134,7 +137,8 @@ async def test_the_cache_takes_its_share_of_what_the_largest_step_leaves(gpu, ti
     limits = await limits_of(tiny_llama, options, dtype="float32", max_num_seqs=16)
     scores = 6 * 64 * 512 * 4  # heads, a whole step of queries, the longest context
     block = 2 * 2 * 16 * 2 * 16 * 4  # layers, keys and values, tokens, KV heads, head size
-    assert limits.cache_groups[0].blocks == int((gpu.free - scores) * share) // block
+    measuring_cache = 5 * block  # which is given back
+    assert limits.cache_groups[0].blocks == int((gpu.free + measuring_cache - scores) * share) // block
 
 
 async def test_only_a_fault_of_the_device_stops_the_server(gpu, tiny_llama):

@@ -16,10 +16,10 @@ async def test_a_draft_copies_the_blocks_of_the_group_that_it_follows(tmp_path, 
     copied, copy_blocks = {}, Decoder.copy_blocks
 
     def recording(decoder, copies):
+        model = "target" if len(decoder.layers) == 3 else "draft"
         for group, source, target in copies.tolist():
-            if group < len(decoder.windows):
-                model = "target" if len(decoder.windows) == 2 else "draft"
-                copied.setdefault((model, decoder.windows[group][0]), []).append((source, target))
+            if decoder.block_bytes[group]:  # it has layers in that group
+                copied.setdefault((model, decoder.windows[group].size), []).append((source, target))
         copy_blocks(decoder, copies)
 
     monkeypatch.setattr(Decoder, "copy_blocks", recording)
@@ -36,6 +36,6 @@ async def test_a_draft_copies_the_blocks_of_the_group_that_it_follows(tmp_path, 
 async def test_a_cpu_draft_runs_on_the_models_threads(tmp_path):
     backend, model = cpu(), save_plain(tmp_path)
     async with running_engine(backend, model, speculation=Speculation("draft", model), threads=2):
-        target, draft = (runner.decoder.ops for runner in backend._runners)
+        target, draft = (runner.model.ops for runner in backend.loaded.runners)
         assert draft is not target
         assert draft.library is target.library

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from slotserve.backends import LoadConfig
 from slotserve.backends.runtime import lora
-from slotserve.backends.runtime.profiling import filler_batch
+from slotserve.backends.runtime.synthetic import trial_batch
 from slotserve.sampling import SlotBuffer
 from tests.support.engines import complete, cpu, running_engine
 from tests.support.http import COMPLETIONS, serving, until
@@ -54,15 +54,15 @@ def held():
 
 @pytest.fixture
 def variants(monkeypatch):
-    """The adapted decoders and their layers that are alive. They own the weights, on whatever device."""
+    """The updates that are alive. They own the adapters' weights, on whatever device."""
     alive = weakref.WeakSet()
 
-    class Watched(lora._AdaptedDecoder):
+    class Watched(lora._StackedUpdate):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            alive.update([self, *(part for layer in self.layers for part in (layer.attention, layer.mlp))])
+            alive.add(self)
 
-    monkeypatch.setattr(lora, "_AdaptedDecoder", Watched)
+    monkeypatch.setattr(lora, "_StackedUpdate", Watched)
     gc.disable()
     yield alive
     gc.enable()
@@ -99,9 +99,8 @@ async def test_a_prompt_that_is_left_midway_keeps_no_adapter(plain_model, store,
     backend = cpu()
     await backend.load(LoadConfig(model=plain_model, adapters={"a": store / "a"}, kv_cache_tokens=1024))
     try:
-        batch = filler_batch(backend._runner.decoder, [(8, 8)], 4)
-        none = np.zeros(0, np.int32)
-        batch = replace(batch, adapters=np.ones(1, np.int32), draw_at=none, score_at=none)
+        batch = trial_batch([(0, 8)], 32)
+        batch = replace(batch, adapters=np.ones(1, np.int32))
         assert not await backend.step(batch, SlotBuffer.allocate(1, 16))
         assert variants
         await backend.set_adapters({})

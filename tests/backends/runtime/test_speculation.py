@@ -137,8 +137,10 @@ async def test_drafts_shrink_when_they_miss_and_under_load(tmp_path):
         async with running_engine(
             backend, tmp_path / "model", speculation=Speculation("draft", tmp_path / draft)
         ) as engine:
-            forward = backend._runner.forward
-            backend._runner.forward = lambda batch: rows.append(len(batch.tokens) / len(batch.slots)) or forward(batch)
+            forward = backend.loaded.runners[0].forward
+            backend.loaded.runners[0].forward = lambda batch: (
+                rows.append(len(batch.tokens) / len(batch.slots)) or forward(batch)
+            )
             await asyncio.gather(*(generate(engine, [index], max_tokens=60, seed=index) for index in range(streams)))
         return np.mean(rows)
 

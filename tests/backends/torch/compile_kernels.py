@@ -11,7 +11,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from slotserve.backends.model import AttentionShape
-from slotserve.backends.runtime.selfcheck import trial_batch
+from slotserve.backends.runtime.synthetic import trial_batch
 from slotserve.backends.torch.cuda import ops
 from slotserve.backends.torch.cuda.attention import TritonAttention
 from slotserve.backends.torch.cuda.sampling import TritonArrays
@@ -67,8 +67,8 @@ def main(capability):
     launch_sampler(1, 1)
     launch_sampler(16, 4096)
     for case in CASES:
-        for spans in ([(0, 1)], [(255, 1), (0, 33), (9, 1)]):
-            launch_all(*case, None, KernelStep(trial_batch(spans, 16), CPU, 16))
+        for chunks in ([(0, 1)], [(255, 1), (0, 33), (9, 1)]):
+            launch_all(*case, None, KernelStep(trial_batch(chunks, 16), CPU, 16))
         for rows in (1, 3, 16):
             launch_all(*case, 4096, StaticStep(DecodeBuffers(17, 1, 512, 16, CPU), rows))
     json.dump({"kernels": list(built.values()), "recompiled": len(built) - first}, sys.stdout)

@@ -1,5 +1,5 @@
 from slotserve.backends.checkpoint import open_weights
-from slotserve.backends.model import Decoder
+from slotserve.backends.model import Loader
 from slotserve.backends.model.families import read_architecture
 from slotserve.backends.torch import TorchBackend
 from slotserve.backends.torch.options import TorchOptions
@@ -10,14 +10,15 @@ def backend(device="cpu", **options):
 
 
 def load_decoder(folder, ops, length):
+    architecture = read_architecture(folder)
     with open_weights(folder) as weights:
-        return Decoder(read_architecture(folder), weights, ops, length)
+        return architecture.build(Loader(weights, ops, length, architecture.windows))
 
 
-def triton_ops(folder, device, precision="float32", processors=2):
+def triton_ops(device, precision="float32", processors=2):
     from slotserve.backends.torch.cuda.ops import TritonOps
 
-    return TritonOps(device, precision, read_architecture(folder), processors)
+    return TritonOps(device, precision, processors)
 
 
 def download(tensor):

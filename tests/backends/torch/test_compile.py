@@ -23,7 +23,7 @@ def test_kernels_compile_for_ampere_and_hopper(tmp_path):
         reports = list(pool.map(build, ["80", "90"]))
     for capability, report in reports:
         kernels = report["kernels"]
-        assert {kernel["name"] for kernel in kernels} == {"attend", "merge", "store", "rotate", "gate"} | SAMPLER
+        assert {kernel["name"] for kernel in kernels} == {"attend", "merge", "store_kv", "rotate", "gate"} | SAMPLER
         assert all(kernel["cubin"] and kernel["target"].startswith(f"sm_{capability}") for kernel in kernels)
         assert max(kernel["shared"] for kernel in kernels) <= SMALLEST_SHARED_MEMORY
         assert sum(kernel["tensor_cores"] for kernel in kernels) == 4  # both tile sizes, in both 16-bit types

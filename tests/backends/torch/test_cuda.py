@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from slotserve.backends import BackendError, LoadConfig, StartupError
-from slotserve.backends.model.families import read_architecture
-from slotserve.backends.runtime.selfcheck import trial_batch
+from slotserve.backends.runtime.synthetic import trial_batch
 from slotserve.backends.torch.choice import choose_device
 from slotserve.backends.torch.ops import TorchOps
-from slotserve.backends.torch.runner import ProfiledRunner
+from slotserve.backends.torch.runner import AcceleratorRunner
 from slotserve.sampling import SamplingParams, SlotBuffer
 from tests.support.agreement import assert_matches_transformers
 from tests.support.checkpoints import FAMILIES, save_tiny
@@ -33,7 +32,7 @@ def model(tmp_path_factory):
 def graph_runner(folder, device, rows=4):
     from slotserve.backends.torch.cuda.graphs import GraphRunner
 
-    return GraphRunner(load_decoder(folder, triton_ops(folder, device, processors=1), 48), rows, rows)
+    return GraphRunner(load_decoder(folder, triton_ops(device, processors=1), 48), rows, rows)
 
 
 async def test_model_with_kernels_and_graphs(tmp_path, cuda, monkeypatch, warnings):
@@ -55,14 +54,14 @@ def test_padding_writes_nothing_and_graphs_follow_a_new_cache(model, kernel_devi
     runner = graph_runner(model[0], kernel_device)
     eager = load_decoder(model[0], TorchOps(kernel_device, "float32"), 48)
     for blocks in (9, 5):
-        runner.allocate(blocks)  # its check leaves the fourth row of the buffers naming a live block
-        eager.allocate(blocks)
-        ours, theirs = (decoder.layers[0].attention.paged for decoder in (runner.decoder, eager))
+        runner.allocate([blocks])  # its check leaves the fourth row of the buffers naming a live block
+        eager.allocate([blocks])
+        ours, theirs = (decoder.attentions[0][1] for decoder in (runner.model, eager))
         theirs.keys.copy_(ours.keys.normal_())
         theirs.values.copy_(ours.values.normal_())
         batch = trial_batch([(7, 1), (15, 1), (2, 1)], 16)
         batch.tokens[:] = [5, 6, blocks]
-        result, expected = runner.graphs.replay(batch), eager.forward(eager.ops.prepare(batch))
+        result, expected = runner.graphs.replay(batch), eager.forward(eager.ops.prepare(batch), {})
         for pair in ((result, expected), (ours.keys, theirs.keys), (ours.values, theirs.values)):
             np.testing.assert_allclose(*map(download, pair), atol=1e-4, rtol=0)
     assert not runner.graphs.covers(trial_batch([(0, 2), (0, 1)], 16))
@@ -80,6 +79,10 @@ def test_buckets_waste_little_and_reach_the_limit(kernel_device):
     ]
 
 
+def add_layer(decoder, function):
+    decoder.layers.append(lambda hidden, context: function(hidden))
+
+
 def frozen_at_capture():
     calls = iter(range(1, 100))
     return lambda hidden: hidden * next(calls)
@@ -91,9 +94,9 @@ def frozen_at_capture():
 )
 def test_a_bad_graph_falls_back(model, kernel_device, stand_in, fault, said, warnings):
     runner = graph_runner(model[0], kernel_device, rows=1)
-    runner.decoder.layers[0].after_mlp = fault()
-    runner.allocate(4)
-    runner.allocate(4)
+    add_layer(runner.model, fault())
+    runner.allocate([4])
+    runner.allocate([4])
     [warning] = warnings()
     assert "CUDA graphs" in warning
     assert said in warning
@@ -113,8 +116,12 @@ async def test_bad_kernels_fall_back(model, cuda, monkeypatch, warnings):
     monkeypatch.setattr(ops, "_gate", lambda gate_up, activation: gate(gate_up, activation) * 1.1)
     monkeypatch.setattr(ops, "_rotate", no_compiler)
     await assert_matches_transformers(backend("cuda"), *model, dtype="float32")
-    assert [text.split(" failed")[0] for text in warnings()] == ["Triton gate", "Triton rotary", "Triton attention"]
-    assert ["is off by" in text for text in warnings()] == [True, False, True]
+    assert [text.split(" failed")[0] for text in warnings()] == [
+        "Triton rotary",
+        "Triton attention",
+        "Triton gate with silu",
+    ]
+    assert ["is off by" in text for text in warnings()] == [False, True, True]
 
 
 async def test_without_triton(model, cuda, monkeypatch, warnings):
@@ -130,21 +137,21 @@ async def test_without_triton(model, cuda, monkeypatch, warnings):
 def test_when_graphs_are_left_out(tmp_path, model, kernel_device, cuda):
     def runner(folder, **options):
         device = choose_device(backend("cuda", **options).options)
-        ops = device.create_ops("float32", read_architecture(folder))
+        ops = device.create_ops("float32")
         return device.create_runner(load_decoder(folder, ops, 48), 4, 4)
 
     save_tiny(tmp_path, "qwen3_moe", **{**FAMILIES["qwen3_moe"], "num_key_value_heads": 1})
-    assert type(runner(model[0], cuda_graphs=False)) is ProfiledRunner
-    assert type(runner(tmp_path)) is ProfiledRunner
+    assert type(runner(model[0], cuda_graphs=False)) is AcceleratorRunner
+    assert type(runner(tmp_path)) is AcceleratorRunner
     with pytest.raises(StartupError, match="mixture of experts"):
         runner(tmp_path, cuda_graphs=True)
 
 
 def test_graph_memory_is_not_counted_as_free(model, kernel_device, stand_in):
     graphed = graph_runner(model[0], kernel_device, rows=2)
-    graphed.decoder.layers[0].after_mlp = lambda hidden: hidden + hidden.new_zeros(2**18).sum()
+    add_layer(graphed.model, lambda hidden: hidden + hidden.new_zeros(2**18).sum())
     with stand_in.memory:
-        without = ProfiledRunner(graphed.decoder, 2, 2).free_memory()
+        without = AcceleratorRunner(graphed.model, 2, 2).free_memory()
         assert without - graphed.free_memory() == pytest.approx(2 * 2**20, rel=0.05)  # the stand-in's two share no pool
 
 
@@ -177,10 +184,10 @@ async def test_cache_share(model, stand_in):
 @needs_gpu
 def test_a_forward_pass_never_waits_for_the_gpu(model, kernel_device):
     runner = graph_runner(model[0], kernel_device)
-    runner.allocate(8)
+    runner.allocate([8])
     torch.cuda.set_sync_debug_mode("error")
     try:
-        rows = [len(runner.forward(trial_batch(spans, 16))) for spans in ([(0, 3), (0, 1)], [(3, 1), (1, 1)])]
+        rows = [len(runner.forward(trial_batch(chunks, 16))) for chunks in ([(0, 3), (0, 1)], [(3, 1), (1, 1)])]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert rows == [4, 2]

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from slotserve.backends.machine.host import untouched
-from slotserve.backends.model import AttentionShape
+from slotserve.backends.model import AttentionShape, RotaryShape
 from slotserve.backends.model.reference import NumpyOps
-from slotserve.backends.runtime.selfcheck import trial_batch
+from slotserve.backends.runtime.synthetic import trial_batch
 from tests.support.attention import VARIANTS, assert_attention_matches
 from tests.support.checkpoints import save_tiny
 
@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ops(folder, kernel_device):
-    return triton_ops(folder, kernel_device, processors=7)
+    return triton_ops(kernel_device, processors=7)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -45,7 +45,9 @@ def test_attention_reads_only_what_it_sees(kernel_device, precision, heads, kv_h
     from slotserve.backends.torch.cuda.attention import TritonAttention
     from slotserve.backends.torch.cuda.step import KernelStep
 
-    shape = AttentionShape(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=0.1, group=1, window=70, sinks=2)
+    shape = AttentionShape(
+        heads=heads, kv_heads=kv_heads, head_size=head_size, scale=0.1, group=1, window=70, sink_tokens=2
+    )
     dtype, rng = getattr(torch, precision), np.random.default_rng(0)
     ours, theirs = TritonAttention(shape, 16, kernel_device, dtype, processors), NumpyOps().attention(shape)
     ours.allocate(64)
@@ -53,8 +55,8 @@ def test_attention_reads_only_what_it_sees(kernel_device, precision, heads, kv_h
     ours.keys.fill_(torch.nan)
     ours.values.fill_(torch.nan)
 
-    spans = [(200, 19), (300, 1), (3, 2)]
-    history = trial_batch([(0, first) for first, _ in spans], 16, groups=2)
+    chunks = [(200, 19), (300, 1), (3, 2)]
+    history = trial_batch([(0, first) for first, _ in chunks], 16, groups=2)
     keys, values = rng.standard_normal((2, len(history.tokens), kv_heads * head_size), np.float32)
     theirs(np.zeros((len(keys), heads * head_size), np.float32), keys, values, history)
     seen = shape.sees(history.context_lengths[history.token_sequences], history.positions)
@@ -62,7 +64,7 @@ def test_attention_reads_only_what_it_sees(kernel_device, precision, heads, kv_h
     for cache, content in ((ours.keys, keys), (ours.values, values)):
         cache.flatten(0, 1).flatten(1)[entries] = torch.from_numpy(content[seen]).to(kernel_device, dtype)
 
-    batch = trial_batch(spans, 16, groups=2)
+    batch = trial_batch(chunks, 16, groups=2)
     batch.block_tables[0] = 0
     inputs = [rng.standard_normal((22, count * head_size), np.float32) for count in (heads, kv_heads, kv_heads)]
     uploaded = (torch.from_numpy(each).to(kernel_device, dtype) for each in inputs)
@@ -97,18 +99,17 @@ def beyond_int32(device, count):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_rows_wider_than_one_program(tmp_path, kernel_device, precision, warnings):
-    save_tiny(tmp_path, "llama", num_hidden_layers=1, head_dim=184, intermediate_size=1100)
-    ops, reference, rng = triton_ops(tmp_path, kernel_device, precision), NumpyOps(), np.random.default_rng(0)
+def test_rows_wider_than_one_program(kernel_device, precision, warnings):
+    ops, reference, rng = triton_ops(kernel_device, precision), NumpyOps(), np.random.default_rng(0)
     close = {"atol": TOLERANCES[precision], "rtol": TOLERANCES[precision]}
     fused = rng.standard_normal((4, 2200), np.float32)
-    gated = ops.gate(ops.weight(fused), "silu")
-    np.testing.assert_allclose(download(gated), reference.gate(fused, "silu"), **close)
+    gated = ops.gate("silu", 1100)(ops.weight(fused))
+    np.testing.assert_allclose(download(gated), reference.gate("silu", 1100)(fused), **close)
 
     table, widths = rng.uniform(-1, 1, (30, 2 * 46)).astype(np.float32), [6 * 184, 2 * 184, 728]
     batch = trial_batch([(27, 3), (4, 1)], 16)
-    results = ops.rotary(table, 184)(*ops.split(ops.weight(fused), widths)[:2], ops.prepare(batch))
-    expected = reference.rotary(table, 184)(*reference.split(fused, widths)[:2], batch)
+    results = ops.rotary(table, RotaryShape(6, 2, 184))(*ops.split(ops.weight(fused), widths)[:2], ops.prepare(batch))
+    expected = reference.rotary(table, RotaryShape(6, 2, 184))(*reference.split(fused, widths)[:2], batch)
     for result, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(download(result), wanted, **close)
     assert warnings() == []

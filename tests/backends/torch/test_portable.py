@@ -7,7 +7,7 @@ import torch
 from slotserve.backends import Batch
 from slotserve.backends.torch.arrays import TorchArrays
 from slotserve.backends.torch.ops import TorchOps
-from slotserve.backends.torch.runner import ProfiledRunner
+from slotserve.backends.torch.runner import AcceleratorRunner
 from slotserve.sampling import NumpyArrays, Sampler, SamplingParams, SlotBuffer
 from tests.support.agreement import assert_matches_transformers
 from tests.support.attention import VARIANTS, assert_attention_matches
@@ -117,9 +117,9 @@ def test_the_profile_leaves_room_for_real_steps(tmp_path, monkeypatch, vocab_siz
         slots.assign(slot, SamplingParams(**EVERY_RULE), [1] * 511, prompt_length=9)
 
     with memory:
-        runner = ProfiledRunner(load_decoder(tmp_path, TorchOps(CPU, "float32"), 512), 100, 16)
+        runner = AcceleratorRunner(load_decoder(tmp_path, TorchOps(CPU, "float32"), 512), 100, 16)
         free = runner.free_memory()
-        runner.allocate(free // runner.decoder.block_bytes)
+        runner.allocate([free // sum(runner.model.block_bytes)])
         memory.reset_peak_memory_stats(CPU)
         sampler = Sampler(TorchArrays(CPU), slots)
         for counts in ([100], [1] * 16, [85, *[1] * 15]):
@@ -127,6 +127,6 @@ def test_the_profile_leaves_room_for_real_steps(tmp_path, monkeypatch, vocab_siz
             starts, some = np.cumsum([0, *counts], dtype=np.int32), rows[: len(counts)]
             tables = np.arange(len(counts) * 32, dtype=np.int32).reshape(1, -1, 32)
             batch = Batch(some, starts, positions % 200, positions, tables, starts[1:] - 1, rows[:0], rows[:0])
-            sampler.sample(runner.logits(runner.forward(batch), batch.draw_at), some, slots.length[some])
+            sampler.sample(runner.head(runner.forward(batch), batch.draw_at), some, slots.length[some])
     room = memory.total - free
     assert memory.total - room // 4 < memory.peak <= memory.total

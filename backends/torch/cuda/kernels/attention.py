@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["positions", "tiles", "tables", "table_stride", "window", "sinks", "splits"])
+@triton.jit(do_not_specialize=["positions", "tiles", "tables", "table_stride", "window", "sink_tokens", "splits"])
 def attend(
     output,  # [tokens, heads, head_size]
     parts,  # [tiles, kv_heads, tile_rows, splits, head_width], written instead of `output` if there are several splits
@@ -23,7 +23,7 @@ def attend(
     table_stride,
     scale,
     window,
-    sinks,
+    sink_tokens,
     splits,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
@@ -46,9 +46,9 @@ def attend(
     columns = (kv_head * group + rows % group)[:, None] * head_size + features[None, :]
     query = tl.load(queries + tokens[:, None] * query_stride + columns, mask=real, other=0.0)
 
-    # The chunks between the sinks and the window are skipped, and the splits share the rest evenly.
+    # The chunks between the sink tokens and the window are skipped, and the splits share the rest evenly.
     oldest, end = tl.maximum(first_position - window + 1, 0), first_position + count
-    sink_chunks = (sinks + chunk_keys - 1) // chunk_keys
+    sink_chunks = (sink_tokens + chunk_keys - 1) // chunk_keys
     skipped = tl.maximum(oldest // chunk_keys - sink_chunks, 0)
     chunks = (end + chunk_keys - 1) // chunk_keys - skipped
     share = (chunks + splits - 1) // splits
@@ -58,7 +58,7 @@ def attend(
     mixed = tl.full([tile_rows, head_width], 0.0, tl.float32)
     for chunk in range(split * share, tl.minimum(split * share + share, chunks)):
         key_positions = (chunk + tl.where(chunk >= sink_chunks, skipped, 0)) * chunk_keys + tl.arange(0, chunk_keys)
-        is_sink = key_positions < sinks
+        is_sink = key_positions < sink_tokens
         # An entry that no query sees may hold anything, and NaN survives a weight of zero: it must not be read.
         needed = (key_positions < end) & ((key_positions >= oldest) | is_sink)
         blocks = tl.load(table + key_positions // block_size, mask=needed, other=0).to(tl.int64)

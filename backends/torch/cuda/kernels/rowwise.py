@@ -5,12 +5,20 @@ import triton.language as tl
 
 
 @triton.jit(do_not_specialize=["entries"])
-def store(
-    key_cache, value_cache, keys, values, entries, key_stride, value_stride, width: tl.constexpr, span: tl.constexpr
+def store_kv(
+    key_cache,
+    value_cache,
+    keys,
+    values,
+    entries,
+    key_stride,
+    value_stride,
+    width: tl.constexpr,
+    tile_width: tl.constexpr,
 ):
     """A negative entry marks a padding row, which writes nothing."""
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * span + tl.arange(0, span)
+    columns = tl.program_id(1) * tile_width + tl.arange(0, tile_width)
     entry = tl.load(entries + token).to(tl.int64)
     real = columns < tl.where(entry >= 0, width, 0)
     places = entry * width + columns
@@ -45,10 +53,10 @@ def rotate(
     key_width: tl.constexpr,
     head_size: tl.constexpr,
     pairs: tl.constexpr,
-    span: tl.constexpr,
+    tile_width: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * span + tl.arange(0, span)
+    columns = tl.program_id(1) * tile_width + tl.arange(0, tile_width)
     angles = table + tl.load(positions + token).to(tl.int64) * (2 * pairs)
     query, key = queries + token * query_stride, keys + token * key_stride
     _turn(new_queries + token * query_width, query, angles, columns, query_width, head_size, pairs)
@@ -56,9 +64,9 @@ def rotate(
 
 
 @triton.jit
-def gate(output, gate_up, stride, width, gelu: tl.constexpr, span: tl.constexpr):
+def gate(output, gate_up, stride, width, gelu: tl.constexpr, tile_width: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * span + tl.arange(0, span)
+    columns = tl.program_id(1) * tile_width + tl.arange(0, tile_width)
     real = columns < width
     opening = tl.load(gate_up + token * stride + columns, mask=real, other=0.0).to(tl.float32)
     up = tl.load(gate_up + token * stride + width + columns, mask=real, other=0.0).to(tl.float32)

@@ -11,8 +11,8 @@ TIGHT_BLOCKS = 10
 class TightRank(TorchBackend):
     """Rank 1 has little memory, and runs out of it on a batch that holds token 13."""
 
-    def create_device_runner(self, decoder, max_tokens, max_logit_rows):
-        runner = super().create_device_runner(decoder, max_tokens, max_logit_rows)
+    def create_runner(self, decoder, max_tokens, max_logit_rows):
+        runner = super().create_runner(decoder, max_tokens, max_logit_rows)
         forward = runner.forward
 
         def unlucky(batch):
@@ -22,21 +22,21 @@ class TightRank(TorchBackend):
 
         if decoder.layout.rank == 1:
             # Two ranks share the host's memory, and the cache takes half of what each has.
-            runner.free_memory = lambda: 2 * 2 * TIGHT_BLOCKS * decoder.block_bytes
+            runner.free_memory = lambda: 2 * 2 * TIGHT_BLOCKS * sum(decoder.block_bytes)
             runner.forward = unlucky
         return runner
 
 
 class MixedRanks(TorchBackend):
-    def create_device_ops(self, config, architecture):
-        return self._device.create_ops("float16" if self._seat.rank else "float32", architecture)
+    def create_ops(self, config, architecture):
+        return self._device.create_ops("float16" if self._rank.rank else "float32")
 
 
 class StandInAscend(AscendBackend):
-    def open_device(self, config, seat):
+    def open_device(self, config, rank):
         from tests.backends.ascend.standin import install
 
-        if seat.rank:  # the test has installed rank 0's
+        if rank.rank:  # the test has installed rank 0's
             install(pytest.MonkeyPatch(), "A2")
-        super().open_device(config, seat)
-        assert [device.index for device in self._npu.api.npu.current.values()] == [seat.rank]
+        super().open_device(config, rank)
+        assert [device.index for device in self._npu.api.npu.current.values()] == [rank.rank]

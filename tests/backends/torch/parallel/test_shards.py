@@ -6,19 +6,18 @@ import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 import numpy as np
 import pytest
 import torch
 
 from slotserve.backends.checkpoint import open_weights
-from slotserve.backends.model import Decoder
 from slotserve.backends.model.families import read_architecture
-from slotserve.backends.runtime.selfcheck import trial_batch
+from slotserve.backends.runtime.synthetic import trial_batch
 from slotserve.backends.torch.ops import TorchOps
-from slotserve.backends.torch.parallel import shard as shard_module
 from slotserve.backends.torch.parallel.layout import Layout
-from slotserve.backends.torch.parallel.messages import Load
+from slotserve.backends.torch.parallel.loader import ShardLoader
+from slotserve.backends.torch.parallel.stage import Stage
+from tests.backends.torch.helpers import load_decoder
 from tests.support.checkpoints import FAMILIES, oracle_logprobs
 
 LENGTH = 64
@@ -30,22 +29,22 @@ class ThreadCollectives:
 
     def exchange(self, tensor):
         layout = self.layout
-        stage = range(layout.rank - layout.column, layout.rank - layout.column + layout.width)
+        stage = range(layout.rank - layout.tp_rank, layout.rank - layout.tp_rank + layout.tp_size)
         for peer in stage:
             self.mail[layout.rank, peer].put(tensor)
         return [self.mail[peer, layout.rank].get(timeout=60) for peer in stage]
 
-    def summed(self, tensor):
+    def all_reduce(self, tensor):
         return sum(self.exchange(tensor))
 
-    def side_by_side(self, tensor):
+    def all_gather(self, tensor):
         return torch.cat(self.exchange(tensor), dim=1)
 
-    def pass_on(self, tensor):
-        self.mail[self.layout.rank, (self.layout.rank + self.layout.width) % self.layout.ranks].put(tensor)
+    def send(self, tensor):
+        self.mail[self.layout.rank, (self.layout.rank + self.layout.tp_size) % self.layout.world_size].put(tensor)
 
-    def receive(self, into):
-        sender = (self.layout.rank - self.layout.width) % self.layout.ranks
+    def recv(self, into):
+        sender = (self.layout.rank - self.layout.tp_size) % self.layout.world_size
         return into.copy_(self.mail[sender, self.layout.rank].get(timeout=60))
 
 
@@ -53,26 +52,23 @@ def ops():
     return TorchOps(torch.device("cpu"), "float32")
 
 
-def load_shards(folder, width, stages, whole_experts=False):
-    order = msgspec.msgpack.encode(Load(read_architecture(folder), LENGTH))
-    model = msgspec.msgpack.decode(order, type=Load).model  # as a follower gets it
-    Layout(width, stages, whole_experts).check(model)
-    with open_weights(folder) as weights:
-        layouts = [Layout(width, stages, whole_experts, rank) for rank in range(width * stages)]
-        return [shard_module.Shard(model, weights, ops(), LENGTH, layout) for layout in layouts]
-
-
-def assert_agrees(monkeypatch, folder, oracle, width, stages, whole_experts=False):
-    ranks = range(width * stages)
+def load_shards(folder, tp_size, pp_size, whole_experts=False):
+    model, ranks = read_architecture(folder), range(tp_size * pp_size)
+    Layout(tp_size, pp_size, whole_experts).check(model)
     mail = {(sender, receiver): queue.SimpleQueue() for sender in ranks for receiver in ranks}
-    monkeypatch.setattr(shard_module, "Collectives", lambda layout: ThreadCollectives(layout, mail))
-    shards = load_shards(folder, width, stages, whole_experts)
+    collectives = [ThreadCollectives(Layout(tp_size, pp_size, whole_experts, rank), mail) for rank in ranks]
+    with open_weights(folder) as weights:
+        return [Stage(model, ShardLoader(weights, ops(), LENGTH, model.windows, each)) for each in collectives]
+
+
+def assert_agrees(folder, oracle, tp_size, pp_size, whole_experts=False):
+    shards = load_shards(folder, tp_size, pp_size, whole_experts)
     batch = trial_batch([(0, LENGTH)], TorchOps.block_size, len(shards[0].windows))
     batch.tokens[:] = [0, 202, 101, 102, *np.random.default_rng(0).integers(203, size=LENGTH - 4)]
 
     def run(shard):
-        shard.allocate(int(batch.block_tables.max()) + 1)
-        return shard.logits(shard.forward(shard.ops.prepare(batch)))
+        shard.allocate([int(batch.block_tables.max()) + 1] * len(shard.windows))
+        return shard.head(shard.forward(shard.ops.prepare(batch), {}))
 
     with ThreadPoolExecutor(len(shards)) as pool:
         logits, *_ = pool.map(run, shards)
@@ -80,19 +76,19 @@ def assert_agrees(monkeypatch, folder, oracle, width, stages, whole_experts=Fals
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("width", "staged"), [(2, True), (6, False)], ids=["two wide and staged", "KV heads shared"])
-def test_every_family(checkpoint, monkeypatch, family, width, staged):
+@pytest.mark.parametrize(("tp_size", "staged"), [(2, True), (6, False)], ids=["two wide and staged", "KV heads shared"])
+def test_every_family(checkpoint, family, tp_size, staged):
     folder, oracle = checkpoint(family)
-    assert_agrees(monkeypatch, folder, oracle, width, oracle.config.num_hidden_layers if staged else 1)
+    assert_agrees(folder, oracle, tp_size, oracle.config.num_hidden_layers if staged else 1)
 
 
-@pytest.mark.parametrize(("width", "stages"), [(2, 3), (6, 1)])
-def test_whole_experts(checkpoint, monkeypatch, width, stages):
-    assert_agrees(monkeypatch, *checkpoint("qwen3_moe"), width, stages, whole_experts=True)
+@pytest.mark.parametrize(("tp_size", "pp_size"), [(2, 3), (6, 1)])
+def test_whole_experts(checkpoint, tp_size, pp_size):
+    assert_agrees(*checkpoint("qwen3_moe"), tp_size, pp_size, whole_experts=True)
 
 
-def test_a_checkpoint_in_bfloat16_and_many_files(checkpoint, monkeypatch):
-    assert_agrees(monkeypatch, *checkpoint("glm4", dtype="bfloat16", shard="40KB"), 2, 2)
+def test_a_checkpoint_in_bfloat16_and_many_files(checkpoint):
+    assert_agrees(*checkpoint("glm4", dtype="bfloat16", shard="40KB"), 2, 2)
 
 
 def tensor_bytes(root):
@@ -111,7 +107,7 @@ def tensor_bytes(root):
 
 
 @pytest.mark.parametrize(
-    ("family", "width", "stages", "whole_experts"),
+    ("family", "tp_size", "pp_size", "whole_experts"),
     [
         ("llama", 2, 1, False),
         ("phi3", 2, 1, False),
@@ -121,15 +117,14 @@ def tensor_bytes(root):
         ("qwen3_moe", 2, 1, True),
     ],
 )
-def test_a_rank_holds_only_its_share_of_the_weights(checkpoint, family, width, stages, whole_experts):
+def test_a_rank_holds_only_its_share_of_the_weights(checkpoint, family, tp_size, pp_size, whole_experts):
     folder, oracle = checkpoint(family)
-    with open_weights(folder) as weights:
-        whole = Decoder(read_architecture(folder), weights, ops(), LENGTH)
+    whole = load_decoder(folder, ops(), LENGTH)
     total = sum(weight.nbytes for weight in oracle.parameters())
     ends = sum(weight.nbytes for name, weight in oracle.named_parameters() if ".layers." not in name)
     assert tensor_bytes(whole) == pytest.approx(total, rel=0.03)
-    for shard in load_shards(folder, width, stages, whole_experts):
-        share = ((total - ends) / stages + (0 if shard.layout.stage else ends)) / width
+    for shard in load_shards(folder, tp_size, pp_size, whole_experts):
+        share = ((total - ends) / pp_size + (0 if shard.layout.pp_rank else ends)) / tp_size
         # Every rank has the norms, the routers and the rotary table, which in so small a model are a few percent.
         assert share <= tensor_bytes(shard) <= share * 1.08
-        assert shard.block_bytes == whole.block_bytes / (width * stages)
+        assert sum(shard.block_bytes) == sum(whole.block_bytes) / (tp_size * pp_size)

@@ -101,9 +101,9 @@ async def test_ranks_that_differ(checkpoint):
 def test_each_rank_takes_its_local_gpu_without_graphs(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    seat = RankInfo(rank=3, ranks=4, local_rank=1, local_ranks=2)
-    assert choose_device(TorchOptions(), seat).place == torch.device("cuda", 1)
-    device = choose_device(TorchOptions(device="cuda:2"), seat)
+    rank = RankInfo(rank=3, ranks=4, local_rank=1, local_ranks=2)
+    assert choose_device(TorchOptions(), rank).place == torch.device("cuda", 1)
+    device = choose_device(TorchOptions(device="cuda:2"), rank)
     assert (device.place, device.options.cuda_graphs) == (torch.device("cuda", 3), False)
     for options, said in [
         (TorchOptions(device="cuda:3"), "torch sees 4 GPU"),
@@ -111,4 +111,4 @@ def test_each_rank_takes_its_local_gpu_without_graphs(monkeypatch):
         (TorchOptions(device="mps"), "cannot be split"),
     ]:
         with pytest.raises(StartupError, match=said):
-            choose_device(options, seat)
+            choose_device(options, rank)

@@ -1,12 +1,10 @@
 """BERT and the encoders that differ from it only in names."""
 
-from dataclasses import replace
+from ...checkpoint import Fields
+from ..encoder import EncoderNames, EncoderSpec
+from .common import layer_count
 
-from ...checkpoint.fields import Fields
-from ..architecture import Architecture, EncoderLayout, LayerShape
-from ..rope import Rope
-
-_BERT = EncoderLayout(
+_BERT = EncoderNames(
     layer="encoder.layer",
     qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
     output="attention.output.dense",
@@ -15,7 +13,7 @@ _BERT = EncoderLayout(
     down="output.dense",
     mlp_norm="output.LayerNorm",
 )
-_DISTILBERT = EncoderLayout(
+_DISTILBERT = EncoderNames(
     layer="transformer.layer",
     qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
     output="attention.out_lin",
@@ -26,18 +24,16 @@ _DISTILBERT = EncoderLayout(
 )
 
 
-def bert(config: Fields) -> Architecture:
-    return _encoder(config, replace(_BERT, token_types=config.count("type_vocab_size", 2)))
+def bert(config: Fields) -> EncoderSpec:
+    return _encoder(config, _BERT, token_types=config.count("type_vocab_size", 2))
 
 
-def roberta(config: Fields) -> Architecture:
+def roberta(config: Fields) -> EncoderSpec:
     first_position = config.get("pad_token_id", int, 1) + 1
-    return _encoder(
-        config, replace(_BERT, token_types=config.count("type_vocab_size", 2), first_position=first_position)
-    )
+    return _encoder(config, _BERT, token_types=config.count("type_vocab_size", 2), first_position=first_position)
 
 
-def distilbert(config: Fields) -> Architecture:
+def distilbert(config: Fields) -> EncoderSpec:
     renamed = config.with_defaults(
         hidden_size=config.count("dim"),
         intermediate_size=config.count("hidden_dim"),
@@ -48,26 +44,23 @@ def distilbert(config: Fields) -> Architecture:
     return _encoder(renamed, _DISTILBERT)
 
 
-def _encoder(config: Fields, layout: EncoderLayout) -> Architecture:
+def _encoder(config: Fields, names: EncoderNames, *, token_types: int = 0, first_position: int = 0) -> EncoderSpec:
     for name, supported in (("hidden_act", "gelu"), ("position_embedding_type", "absolute")):
         if (value := config.get(name, str, supported)) != supported:
             raise config.error(name, f"is {value!r}; supported: {supported}")
     if config.flag("is_decoder"):
         raise config.error("is_decoder", "is not supported")
-    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    return Architecture(
+    return EncoderSpec(
         vocab_size=config.count("vocab_size"),
-        max_length=config.count("max_position_embeddings") - layout.first_position,
-        hidden_size=hidden_size,
-        intermediate_size=config.count("intermediate_size"),
-        heads=heads,
-        kv_heads=heads,
-        head_size=hidden_size // heads,
-        layers=(LayerShape(rope=Rope(())),) * config.count("num_hidden_layers"),
-        activation="gelu_tanh",
-        norm_eps=config.number("layer_norm_eps", 1e-12),
-        attention_scale=(hidden_size // heads) ** -0.5,
-        tied_embeddings=True,
+        max_length=config.count("max_position_embeddings") - first_position,
+        hidden_size=config.count("hidden_size"),
         dtype="float16",  # on an accelerator: these models fit its range, and gain from its precision
-        encoder=replace(layout, positions=config.count("max_position_embeddings")),
+        names=names,
+        layer_count=layer_count(config),
+        heads=config.count("num_attention_heads"),
+        intermediate_size=config.count("intermediate_size"),
+        norm_eps=config.number("layer_norm_eps", 1e-12),
+        positions=config.count("max_position_embeddings"),
+        first_position=first_position,
+        token_types=token_types,
     )

@@ -1,4 +1,4 @@
-"""The followers as rank 0 sees them: started, told, heard, watched and stopped."""
+"""The followers as rank 0 sees them: started, told, gathered, watched and stopped."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ import threading
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
-from ...errors import BackendError
+from ...errors import BackendError, one_line
 from .messages import Failed, Message, frame, read_messages
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ _CAUSE_SECONDS = 2
 _START = f"import sys; sys.path = list(filter(None, sys.path)); from {__package__}.spawned import main; main()"
 
 
-class Team:
+class Followers:
     """Make it on the event loop. After one loss it stays lost, since the ranks are no longer in step."""
 
     def __init__(self) -> None:
@@ -55,8 +55,8 @@ class Team:
         rank = len(self._links)
         threading.Thread(target=self._listen, args=(rank,), name=f"slotserve-rank-{rank}", daemon=True).start()
 
-    def tell(self, message: Message, *, below: int | None = None) -> None:
-        """Every follower, or those below a rank."""
+    def broadcast(self, message: Message, *, below: int | None = None) -> None:
+        """Sends to every follower, or to those below a rank."""
         data = frame(message)
         for link in self._links if below is None else self._links[: below - 1]:
             try:
@@ -64,25 +64,25 @@ class Team:
             except OSError as error:
                 raise self.abandon(error) from None
 
-    def hear(self, kind: type[T]) -> list[T]:
-        """One reply from each follower."""
-        heard = []
+    def gather(self, kind: type[T]) -> list[T]:
+        """Waits for one reply from each follower."""
+        gathered = []
         for replies in self._replies:
             reply = replies.get()
             if reply is None:
                 raise BackendError(self._causes[0])
             assert isinstance(reply, kind)
-            heard.append(reply)
-        return heard
+            gathered.append(reply)
+        return gathered
 
     def abandon(self, error: Exception) -> BackendError:
         """Give up after an error of rank 0's own, which is most often the echo of another rank's end."""
         self._broken.wait(_CAUSE_SECONDS)
-        self._break(f"rank 0 has failed: {summary(error)}")
+        self._break(f"rank 0 has failed: {one_line(error)}")
         return BackendError(self._causes[0])
 
     async def unless_lost(self, work: Awaitable[T]) -> T:
-        """A collective may wait long for a dead rank, and hold the device thread meanwhile. This does not."""
+        """Awaits `work`, or raises as soon as a rank is lost. A collective would wait long for a dead rank."""
         task = asyncio.ensure_future(work)
         either: list[asyncio.Future[Any]] = [task, self.lost]
         try:
@@ -93,7 +93,7 @@ class Team:
         finally:
             task.cancel()
 
-    def disband(self) -> None:
+    def shut_down(self) -> None:
         self._hang_up()
         for process in self._processes:
             process.kill()  # it has nothing to save, and may be stuck
@@ -103,10 +103,8 @@ class Team:
             link.close()
 
     def _listen(self, rank: int) -> None:
-        cause, replies = (
-            f"rank {rank} was lost: its process ended, or its host cannot be reached",
-            self._replies[rank - 1],
-        )
+        cause = f"rank {rank} was lost: its process ended, or its host cannot be reached"
+        replies = self._replies[rank - 1]
         try:
             for message in read_messages(self._links[rank - 1]):
                 if isinstance(message, Failed):
@@ -133,7 +131,3 @@ class Team:
         for link in self._links:
             with contextlib.suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
-
-
-def summary(error: Exception) -> str:
-    return " ".join(str(error).split())[:400] or type(error).__name__

@@ -1,0 +1,114 @@
+"""Readers of the fields that most decoders' configs share. A family changes what they give with `replace`."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from ...checkpoint import Fields
+from ..decoder import DecoderSpec
+from ..layers import DenseMlp, LayerSpec, RmsNorm, SelfAttention, SparseMlp
+from ..ops import Activation, Routing, Window
+from ..rope import read_rope
+
+_MAX_LAYERS = 4096
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+def read_decoder(config: Fields, layers: Iterable[LayerSpec]) -> DecoderSpec:
+    """The model around its layers."""
+    if not config.flag("is_causal", True):
+        raise config.error("is_causal", "is false, and a decoder that attends both ways is not supported")
+    layers = tuple(layers)
+    stretched = [layer.mixer.rope.max_length or 0 for layer in layers if layer.mixer.rope]
+    return DecoderSpec(
+        vocab_size=config.count("vocab_size"),
+        max_length=max([config.count("max_position_embeddings"), *stretched]),
+        hidden_size=config.count("hidden_size"),
+        dtype=saved_dtype(config),
+        layers=layers,
+        norm=RmsNorm(config.number("rms_norm_eps", 1e-6)),
+        tied_embeddings=config.flag("tie_word_embeddings"),
+    )
+
+
+def read_attention(config: Fields, *, bias: bool = False) -> SelfAttention:
+    """Attention over the whole context, with rope."""
+    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads, head_size = config.count("num_key_value_heads", heads), config.count("head_dim", hidden_size // heads)
+    if heads % kv_heads:
+        raise config.error("num_key_value_heads", f"is {kv_heads}, which does not divide the {heads} attention heads")
+    return SelfAttention(
+        hidden_size=hidden_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        scale=head_size**-0.5,
+        rope=read_rope(config, rope_section(config), head_size),
+        qkv_bias=bias,
+        output_bias=bias,
+    )
+
+
+def read_mlp(config: Fields, *, bias: bool = False, activation_field: str = "hidden_act") -> DenseMlp:
+    return DenseMlp(
+        hidden_size=config.count("hidden_size"),
+        intermediate_size=config.count("intermediate_size"),
+        activation=_read_activation(config, activation_field),
+        bias=bias,
+    )
+
+
+def read_experts(config: Fields, *, size_field: str, normalise: bool) -> SparseMlp:
+    """A mixture of experts, each with as many features as `size_field` says."""
+    count = config.count("num_local_experts" if "num_local_experts" in config else "num_experts")
+    per_token = config.count("num_experts_per_tok")
+    if per_token > count:
+        raise config.error("num_experts_per_tok", f"exceeds the {count} experts")
+    return SparseMlp(
+        hidden_size=config.count("hidden_size"),
+        intermediate_size=config.count(size_field),
+        activation=_read_activation(config, "hidden_act"),
+        routing=Routing(experts=count, per_token=per_token, normalise=normalise),
+    )
+
+
+def layer_count(config: Fields) -> int:
+    if (count := config.count("num_hidden_layers")) > _MAX_LAYERS:
+        raise config.error("num_hidden_layers", f"is {count}, over the limit of {_MAX_LAYERS}")
+    return count
+
+
+def read_windows(config: Fields, slides: Callable[[int], bool] = lambda layer: True) -> list[Window]:
+    """Each layer's window. `slides` is the family's rule for a config that does not list its `layer_types`."""
+    count = layer_count(config)
+    if "sliding_window" not in config:
+        return [Window()] * count
+    sliding = [slides(index) for index in range(count)]
+    if "layer_types" in config:
+        kinds = config.get("layer_types", list[Literal["full_attention", "sliding_attention"]])
+        if len(kinds) != count:
+            raise config.error("layer_types", f"has {len(kinds)} entries for {count} layers")
+        sliding = [kind == "sliding_attention" for kind in kinds]
+    window = Window(config.count("sliding_window"))
+    return [window if is_sliding else Window() for is_sliding in sliding]
+
+
+def rope_section(config: Fields, layer_type: str = "full_attention") -> Fields:
+    """The rope parameters of one type of layer. Where a config has one set for all, it is the full layers'."""
+    ropes = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    return ropes if layer_type == "full_attention" and layer_type not in ropes else ropes.section(layer_type)
+
+
+def saved_dtype(config: Fields) -> str:
+    return str(config.get("dtype", str, config.get("torch_dtype", str, "float32")))
+
+
+def _read_activation(config: Fields, field: str) -> Activation:
+    name = config.get(field, str, "silu")
+    if name not in _ACTIVATIONS:
+        raise config.error(field, f"is {name!r}; supported: {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]

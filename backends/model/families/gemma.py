@@ -1,0 +1,58 @@
+"""Gemma 3, text only."""
+
+from dataclasses import replace
+
+from ...checkpoint import Fields
+from ..decoder import DecoderSpec
+from ..layers import LayerSpec, NormNames
+from ..rope import read_rope
+from .common import read_attention, read_decoder, read_mlp, read_windows, rope_section, saved_dtype
+
+_NORMS = NormNames(
+    after_mixer="post_attention_layernorm",
+    before_mlp="pre_feedforward_layernorm",
+    after_mlp="post_feedforward_layernorm",
+)
+
+
+def gemma3(config: Fields) -> DecoderSpec:
+    tied = config.flag("tie_word_embeddings", True)
+    text = config.section("text_config").with_defaults(tie_word_embeddings=tied, dtype=saved_dtype(config))
+    return gemma3_text(text)
+
+
+def gemma3_text(config: Fields) -> DecoderSpec:
+    for name in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
+        if config.values.get(name):
+            raise config.error(name, "is not supported")
+    config = config.with_defaults(
+        vocab_size=262_208,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=256,
+        max_position_embeddings=131_072,
+        hidden_activation="gelu_pytorch_tanh",
+        tie_word_embeddings=True,
+        sliding_window=4096,
+        rope_theta=1e6,
+    )
+    full = replace(
+        read_attention(config, bias=config.flag("attention_bias")),
+        scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
+        qk_norm="each head",
+    )
+    local_rope = read_rope(config, rope_section(config, "sliding_attention"), full.head_size, "rope_local_base_freq")
+    mlp = read_mlp(config, activation_field="hidden_activation")
+    period = config.count("sliding_window_pattern", 6)
+    layers = [
+        LayerSpec(replace(full, window=window, rope=local_rope) if window.size else full, mlp, _NORMS)
+        for window in read_windows(config, lambda layer: (layer + 1) % period != 0)
+    ]
+    model = read_decoder(config, layers)
+    return replace(
+        model,
+        norm=replace(model.norm, offset=1.0),
+        embedding_scale=model.hidden_size**0.5,
+        overflows_float16=True,
+        skipped=("model.vision_tower.", "model.multi_modal_projector."),
+    )

@@ -1,0 +1,44 @@
+"""Qwen2 and Qwen3."""
+
+from dataclasses import replace
+
+from ...checkpoint import Fields
+from ..decoder import DecoderSpec
+from ..layers import LayerSpec, SelfAttention
+from ..ops import Window
+from .common import layer_count, read_attention, read_decoder, read_experts, read_mlp, read_windows
+
+
+def qwen2(config: Fields) -> DecoderSpec:
+    return _dense(config, replace(read_attention(config), qkv_bias=True))
+
+
+def qwen3(config: Fields) -> DecoderSpec:
+    return _dense(config, _qwen3_attention(config.with_defaults(head_dim=128)))
+
+
+def qwen3_moe(config: Fields) -> DecoderSpec:
+    config = config.with_defaults(num_experts_per_tok=8)
+    attention, dense = _qwen3_attention(config), read_mlp(config)
+    sparse = read_experts(config, size_field="moe_intermediate_size", normalise=config.flag("norm_topk_prob"))
+    dense_layers, every = config.get("mlp_only_layers", list[int], []), config.count("decoder_sparse_step", 1)
+    layers = [
+        LayerSpec(replace(attention, window=window), dense if index in dense_layers or (index + 1) % every else sparse)
+        for index, window in enumerate(_windows(config, first_sliding=0))
+    ]
+    return read_decoder(config, layers)
+
+
+def _qwen3_attention(config: Fields) -> SelfAttention:
+    return replace(read_attention(config, bias=config.flag("attention_bias")), qk_norm="each head")
+
+
+def _dense(config: Fields, attention: SelfAttention) -> DecoderSpec:
+    mlp, windows = read_mlp(config), _windows(config, config.get("max_window_layers", int, 28))
+    return read_decoder(config, [LayerSpec(replace(attention, window=window), mlp) for window in windows])
+
+
+def _windows(config: Fields, first_sliding: int) -> list[Window]:
+    if not config.flag("use_sliding_window"):
+        return [Window()] * layer_count(config)
+    return read_windows(config.with_defaults(sliding_window=4096), lambda layer: layer >= first_sliding)

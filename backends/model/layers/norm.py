@@ -1,0 +1,14 @@
+from dataclasses import dataclass
+
+from ..loader import Loader
+from ..ops import Function
+from ..site import Axis
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    eps: float
+    offset: float = 0.0  # added to the stored weights
+
+    def build(self, loader: Loader, name: str, axis: Axis) -> Function:
+        return loader.rms_norm(name, axis, self.eps, self.offset)

@@ -1,0 +1,20 @@
+"""Measures memory on a GPU."""
+
+from collections.abc import Callable
+
+from ..model import Transformer
+from ..runtime.profiling import ProfiledRunner
+from .arrays import PaddleArrays
+from .device import Gpu
+
+
+class GpuRunner(ProfiledRunner):
+    def __init__(self, model: Transformer, max_tokens: int, max_logit_rows: int, gpu: Gpu) -> None:
+        super().__init__(model, max_tokens, max_logit_rows, PaddleArrays())
+        self._gpu = gpu
+
+    def peak_memory(self, work: Callable[[], None]) -> int:
+        return self._gpu.peak_memory(work)
+
+    def device_memory(self) -> int:
+        return self._gpu.free_memory()

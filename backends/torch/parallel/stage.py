@@ -1,0 +1,57 @@
+"""Pipeline parallelism: one rank's run of the decoder's layers."""
+
+import torch
+from torch import Tensor
+
+from ...model import Decoder, DecoderSpec, ForwardContext, Updates
+from ..ops import TorchOps
+from ..step import TorchStep
+from .loader import ShardLoader
+
+
+class Stage(Decoder):
+    """The stages form a ring, and the first holds both ends of the model.
+
+    So tied embeddings are stored once, and the logits arise on the rank that samples.
+    """
+
+    ops: TorchOps
+
+    def __init__(self, spec: DecoderSpec, loader: ShardLoader) -> None:
+        self.collectives = loader.collectives
+        self.layout = loader.collectives.layout
+        super().__init__(spec, loader, self.layout.layers(spec))
+
+    @property
+    def summary(self) -> str:
+        """What every rank must have in common. Under torchrun, each host has its own command line and devices."""
+        layout, ops = self.layout, self.ops
+        experts = " with whole experts" if layout.expert_parallel else ""
+        return (
+            f"{layout.pp_size} stage(s) of {layout.tp_size} rank(s){experts}, "
+            f"on {ops.device.type} in {ops.precision}, with blocks of {ops.block_size}"
+        )
+
+    def own_share(self, free: int, local_ranks: int) -> int:
+        """This rank's part of the device's free memory. On the CPU, all the ranks of a host draw on the same."""
+        return free // local_ranks if self.ops.device.type == "cpu" else free
+
+    def forward(self, step: TorchStep, updates: Updates) -> Tensor:
+        """Runs this stage's layers. Only on the first stage is the result the whole model's."""
+        is_first = self.layout.pp_rank == 0
+        entering = self.embedding(step) if is_first else self._recv(step)
+        hidden: Tensor = self.run_layers(entering, ForwardContext(step, updates))
+        if self.layout.pp_size == 1:
+            return hidden
+        self.collectives.send(hidden)
+        return self._recv(step) if is_first else hidden
+
+    def head(self, hidden: Tensor) -> Tensor:
+        if self.layout.pp_rank:  # it has no head, and is asked only by the steps that measure memory
+            return hidden.new_zeros(len(hidden), self.architecture.vocab_size)
+        result: Tensor = super().head(hidden)
+        return result
+
+    def _recv(self, step: TorchStep) -> Tensor:
+        shape = (len(step.tokens), self.architecture.hidden_size)
+        return self.collectives.recv(torch.empty(shape, dtype=self.ops.dtype, device=self.ops.device))
