@@ -43,6 +43,23 @@ FAMILIES = {
     "glm": {"head_dim": 16},
     "glm4": {"head_dim": 16},
     "ernie4_5": {"use_bias": True},
+    "mixtral": {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 45},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 30},
+    "granite": {
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 1.7,
+        "mlp_bias": True,
+    },
+    "olmo3": {
+        "sliding_window": 25,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 700.0},
+            "full_attention": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64},
+        },
+    },
 }
 
 

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from ...checkpoint import Fields
 from ..architecture import Architecture
-from . import bert, gemma, glm, llama, mistral, qwen
+from . import bert, gemma, glm, llama, mistral, olmo, qwen
 
 FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "llama": llama.llama,
     "mistral": mistral.mistral,
+    "mixtral": mistral.mixtral,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
@@ -19,6 +20,9 @@ FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "glm": glm.glm,
     "glm4": glm.glm4,
     "ernie4_5": llama.ernie4_5,
+    "smollm3": llama.smollm3,
+    "granite": llama.granite,
+    "olmo3": olmo.olmo3,
     "bert": bert.bert,
     "distilbert": bert.distilbert,
     "roberta": bert.roberta,

@@ -27,3 +27,34 @@ def ernie4_5(config: Fields) -> DecoderSpec:
     bias = config.flag("use_bias")
     attention = replace(read_attention(config, bias=bias), interleaved_rope=True)
     return read_decoder(config, [LayerSpec(attention, read_mlp(config, bias=bias))] * layer_count(config))
+
+
+def smollm3(config: Fields) -> DecoderSpec:
+    config = config.with_defaults(num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True)
+    attention = read_attention(config, bias=config.flag("attention_bias"))
+    mlp = read_mlp(config, bias=config.flag("mlp_bias"))
+    count, interval = layer_count(config), config.count("no_rope_layer_interval", 4)
+    # Despite its name, the field has a 1 for each layer that has rope.
+    has_rope = config.get("no_rope_layers", list[int], [(index + 1) % interval for index in range(count)])
+    if len(has_rope) < count:
+        raise config.error("no_rope_layers", f"has {len(has_rope)} entries for {count} layers")
+    windows = read_windows(config, lambda layer: config.flag("use_sliding_window") and not has_rope[layer])
+    layers = [
+        LayerSpec(replace(attention, window=window, rope=attention.rope if has_rope[index] else None), mlp)
+        for index, window in enumerate(windows)
+    ]
+    return read_decoder(config, layers)
+
+
+def granite(config: Fields) -> DecoderSpec:
+    attention = read_attention(config, bias=config.flag("attention_bias"))
+    layer = LayerSpec(
+        replace(attention, scale=config.number("attention_multiplier", 1)),
+        read_mlp(config, bias=config.flag("mlp_bias")),
+        residual_scale=config.number("residual_multiplier", 1),
+    )
+    return replace(
+        read_decoder(config, [layer] * layer_count(config)),
+        embedding_scale=config.number("embedding_multiplier", 1),
+        logit_scale=1 / config.number("logits_scaling", 1),
+    )

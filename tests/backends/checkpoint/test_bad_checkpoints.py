@@ -37,12 +37,13 @@ async def refusal(folder, **config):
         ({"hidden_size": "72"}, "hidden_size is not valid"),
         ({"num_attention_heads": 0}, "num_attention_heads must be positive"),
         ({"num_key_value_heads": 4}, "num_key_value_heads is 4"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, over the limit of 4096"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_parameters": {"rope_type": "novel"}}, "rope_parameters.rope_type is 'novel'"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"intermediate_size": 64}, "gate_proj.weight is [100, 72]; the model's config.json implies [64, 72]"),
-        ({"num_hidden_layers": 3}, "model.safetensors: tensor model.layers.2.input_layernorm.weight is missing"),
+        ({"num_hidden_layers": 3}, "model.safetensors: tensor model.layers.2.self_attn.q_proj.weight is missing"),
     ],
 )
 async def test_a_bad_config_is_named(folder, change, named):

@@ -1,10 +1,12 @@
 """The shared model on the cpu backend, against transformers."""
 
+import json
+
 import pytest
 
 from slotserve.backends.cpu.library import built_levels
 from tests.support.agreement import assert_matches_transformers
-from tests.support.checkpoints import FAMILIES, edit_json, save_tiny
+from tests.support.checkpoints import FAMILIES, SHAPE, edit_json, save_tiny
 from tests.support.engines import cpu
 
 ROPES = {
@@ -93,3 +95,20 @@ async def test_the_text_model_inside_a_multimodal_gemma3(tmp_path):
     whole.model.language_model.load_state_dict(text.model.state_dict())
     whole.save_pretrained(tmp_path / "whole")
     await assert_matches_transformers(cpu(), tmp_path / "whole", text)
+
+
+async def test_olmo3_in_the_layout_of_its_release(tmp_path):
+    """There `rope_scaling` is for the full layers alone, and the pattern of windows is left to the default."""
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "attention_factor": 1.2}
+    oracle = save_tiny(tmp_path, "olmo3", num_hidden_layers=4, sliding_window=25, rope_scaling=yarn)
+    edit_json(tmp_path / "config.json", remove=["rope_parameters", "layer_types"], rope_theta=5e5, rope_scaling=yarn)
+    await assert_matches_transformers(cpu(), tmp_path, oracle)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "smollm3", "granite", "olmo3"])
+async def test_a_familys_defaults_are_those_of_transformers(tmp_path, family):
+    shape = {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4}
+    oracle = save_tiny(tmp_path, family, **shape)
+    config = json.loads((tmp_path / "config.json").read_text())
+    edit_json(tmp_path / "config.json", remove=set(config) - {"model_type", *SHAPE})
+    await assert_matches_transformers(cpu(), tmp_path, oracle, lengths=[60])
