@@ -100,7 +100,7 @@ class LoadConfig:
 
     def refuse(self, backend: str, *names: str) -> None:
         """Raise `StartupError` if any of the named settings, which `backend` cannot honour, is set."""
-        unset = LoadConfig(model=self.model)
+        unset = type(self)(model=self.model)
         for name in names:
             value, default = getattr(self, name), getattr(unset, name)
             if (value or default) and value != default:

@@ -4,10 +4,12 @@ from ..checkpoint import Weight
 from .architecture import Architecture, Transformer
 from .decoder import Decoder, DecoderSpec
 from .eager import Choices, EagerOps, WeightMover
-from .linear import Block, ForwardContext, Linear, Updates
+from .linear import AnyLayer, Block, ForwardContext, Linear, Updates
 from .loader import Loader
 from .ops import (
     Activation,
+    AddNorm,
+    Attend,
     Attention,
     AttentionShape,
     Embedding,
@@ -29,7 +31,10 @@ from .site import Axis, Site, Split
 
 __all__ = [
     "Activation",
+    "AddNorm",
+    "AnyLayer",
     "Architecture",
+    "Attend",
     "Attention",
     "AttentionShape",
     "Axis",

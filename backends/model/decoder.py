@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from .architecture import Architecture, Transformer
-from .layers import LayerSpec, RmsNorm
+from .layers import LayerSpec, Residual, RmsNorm
 from .linear import ForwardContext, Updates, unchanged
 from .loader import Loader
 from .ops import Function, Step, Tensor, Window
@@ -56,9 +56,10 @@ class Decoder(Transformer):
         return self.run_layers(self.embedding(step), ForwardContext(step, updates))
 
     def run_layers(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        residual = Residual(hidden)
         for layer in self.layers:
-            hidden = layer(hidden, context)
-        return hidden
+            residual = layer(residual, context)
+        return residual.total(self.ops)
 
     def head(self, hidden: Tensor) -> Tensor:
         result, scale = self._project(self.norm(hidden)), self.architecture.logit_scale

@@ -17,7 +17,8 @@ class ForwardContext(NamedTuple):
     updates: Updates  # LoRA's, if this pass uses any adapter
 
 
-Block = Callable[[Tensor, ForwardContext], Tensor]  # a layer, or a part of one
+Block = Callable[[Tensor, ForwardContext], Tensor]
+AnyLayer = Callable[[Any, ForwardContext], Any]  # takes and gives its model's own form of the hidden states
 
 
 @dataclass(frozen=True, eq=False)

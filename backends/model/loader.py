@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import Weight, Weights
-from .linear import Block, Linear, unchanged
+from .linear import AnyLayer, Linear, unchanged
 from .ops import (
     Activation,
     Attention,
@@ -61,7 +61,7 @@ class Loader:
     def place_experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
         return self.ops.experts(weights, activation)
 
-    def layer(self, prefix: str, build: Callable[[], Block]) -> Block:
+    def layer(self, prefix: str, build: Callable[[], AnyLayer]) -> AnyLayer:
         """Builds a layer, which must declare every tensor that the checkpoint has under `prefix`."""
         layer = build()
         self.refuse_undeclared(f"{prefix}.")
@@ -91,9 +91,12 @@ class Loader:
         return self.ops.linear(self.read(f"{name}.weight", Axis(vocab_size), Axis(hidden_size)))
 
     def rms_norm(self, name: str, axis: Axis, eps: float, offset: float) -> Function:
-        """Normalises each run of features that is as long as `axis`. `offset` is added to the stored weights."""
-        weight = self.read(f"{name}.weight", axis)[self._order([axis])].astype(np.float32)
-        return self.ops.norm(weight + np.float32(offset), eps)
+        """Normalises each run of features that is as long as `axis`."""
+        return self.ops.norm(self.norm_weight(name, axis, offset), eps)
+
+    def norm_weight(self, name: str, axis: Axis, offset: float) -> Weight:
+        """The stored weights plus `offset`, in float32."""
+        return self.read(f"{name}.weight", axis)[self._order([axis])].astype(np.float32) + np.float32(offset)
 
     def rotary(self, rope: Rope, shape: RotaryShape) -> Rotary:
         """Layers with equal ropes share one table."""

@@ -16,6 +16,8 @@ Activation = Literal["silu", "gelu_tanh", "gelu"]
 LookupKey = Literal["positions", "adapters"]
 Function = Callable[[Tensor], Tensor]
 Rotary = Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]]  # queries and keys in, and out
+AddNorm = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # gives the norm of a sum, and the sum
+Attend = Callable[[Tensor, Tensor, Tensor, Step], Tensor]  # of queries, keys and values
 Router = Callable[[Tensor], Routed]
 Experts = Callable[[Tensor, Routed], Tensor]
 
@@ -138,6 +140,16 @@ class Ops(ABC):
     def norm(self, weight: Weight, eps: float) -> Function:
         """RMS norm of each run of `len(weight)` features: a whole row, or one head."""
 
+    def add_norm(self, weight: Weight, eps: float) -> AddNorm:
+        """`add` and then `norm` over whole rows, which a backend may fuse."""
+        norm = self.norm(weight, eps)
+
+        def add_and_normalise(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+            total = self.add(left, right)
+            return norm(total), total
+
+        return add_and_normalise
+
     @abstractmethod
     def layer_norm(self, weight: Weight, bias: Weight, eps: float) -> Function:
         """Layer norm of each row."""
@@ -148,6 +160,10 @@ class Ops(ABC):
 
     @abstractmethod
     def attention(self, shape: AttentionShape) -> Attention: ...
+
+    def rotary_attention(self, rotary: Rotary, attention: Attention) -> Attend:
+        """One and then the other. A backend may turn the keys as it writes them to the cache."""
+        return lambda queries, keys, values, step: attention(*rotary(queries, keys, step), values, step)
 
     @abstractmethod
     def router(self, routing: Routing) -> Router:

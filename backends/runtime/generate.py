@@ -15,18 +15,20 @@ SCORED_AT_ONCE = 64  # bounds the logits held for prompt logprobs
 
 class Generator:
     def __init__(self, runner: Runner, forward: Pass, arrays: Arrays, processors: Sequence[LogitsProcessor]) -> None:
-        self.runner, self._forward = runner, forward
-        self._arrays, self._processors = arrays, processors
+        self.runner = runner
+        self._forward = forward
+        self._arrays = arrays
+        self._processors = processors
         self._sampler: Sampler | None = None
 
     def __call__(self, batch: Batch, slots: HostSlots) -> list[SlotResult]:
-        sampler = self.seat(batch, slots)
+        sampler = self.prepare(batch, slots)
         _, results, drawn = self.run(batch, sampler)
         for row, slot in enumerate(batch.token_slots[batch.draw_at].tolist()):
             take(results.setdefault(slot, SlotResult(slot)), drawn, range(row, row + 1))
         return list(results.values())
 
-    def seat(self, batch: Batch, slots: HostSlots) -> Sampler:
+    def prepare(self, batch: Batch, slots: HostSlots) -> Sampler:
         """The sampler, brought up to date with the batch."""
         if self._sampler is None:
             self._sampler = Sampler(self._arrays, slots, self._processors)

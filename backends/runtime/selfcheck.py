@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import one_line
-from ..model import Attention, AttentionShape, Function, Ops, Rotary, Tensor
+from ..model import AddNorm, Attention, AttentionShape, Function, Ops, Rotary, Tensor
 from .synthetic import TRIAL_SEQUENCES, trial_batch
 
 F = TypeVar("F")
@@ -40,6 +40,15 @@ class SelfCheck:
             return [function(self.random(rows, sizes[0])) for rows in (1, 19)]
 
         return (fused if self.agree(name, sizes, fused, portable, trial) else portable)()
+
+    def add_norm(self, name: str, fused: Callable[[], AddNorm], portable: Callable[[], AddNorm], width: int) -> AddNorm:
+        """Checks both the norm and the sum, once for each width."""
+
+        def trial(add_norm: AddNorm) -> list[Tensor]:
+            pairs = (add_norm(self.random(rows, width), self.random(rows, width, seed=1)) for rows in (1, 19))
+            return [tensor for pair in pairs for tensor in pair]
+
+        return (fused if self.agree(name, width, fused, portable, trial) else portable)()
 
     def rotary(
         self,

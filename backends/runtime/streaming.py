@@ -9,8 +9,8 @@ from ..checkpoint import Weight, Weights
 from ..errors import StartupError
 from ..model import (
     Activation,
+    AnyLayer,
     Architecture,
-    Block,
     Choices,
     DecoderSpec,
     EagerOps,
@@ -54,7 +54,7 @@ class StreamingLoader(Loader):
         self._ring: list[_StreamedWeights] = []
         self._building: _StreamedWeights | None = None  # None while the layer is one that stays
 
-    def layer(self, prefix: str, build: Callable[[], Block]) -> Block:
+    def layer(self, prefix: str, build: Callable[[], AnyLayer]) -> AnyLayer:
         if next(self._stays):
             self._building = None
             return super().layer(prefix, build)
@@ -103,7 +103,7 @@ class _StreamedWeights:
         places = slice(first, len(self._pinned))
         return lambda: self._fetched[places]
 
-    def run(self, layer: Block, hidden: Tensor, context: ForwardContext) -> Tensor:
+    def run(self, layer: AnyLayer, hidden: Any, context: ForwardContext) -> Any:
         self._fetched = self._request()()
         self._arrival = None
         self._ring[(self._place + 1) % len(self._ring)]._request()

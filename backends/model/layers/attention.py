@@ -49,7 +49,7 @@ class SelfAttention:
         query_norm = self._qk_norm(loader, f"{prefix}.self_attn.q_norm", query_axis, norm)
         key_norm = self._qk_norm(loader, f"{prefix}.self_attn.k_norm", key_axis, norm)
         rotary = loader.rotary(self.rope, RotaryShape(heads, kv_heads, self.head_size)) if self.rope else None
-        attend = loader.attention(
+        attention = loader.attention(
             AttentionShape(
                 heads=heads,
                 kv_heads=kv_heads,
@@ -60,14 +60,12 @@ class SelfAttention:
                 group=loader.windows.index(self.window),
             )
         )
+        attend = ops.rotary_attention(rotary, attention) if rotary else attention
         output = loader.linear(prefix, output_site)
 
         def forward(hidden: Tensor, context: ForwardContext) -> Tensor:
             queries, keys, values = ops.split(qkv(hidden, context), widths)
-            queries, keys = query_norm(queries), key_norm(keys)
-            if rotary:
-                queries, keys = rotary(queries, keys, context.step)
-            return output(attend(queries, keys, values, context.step), context)
+            return output(attend(query_norm(queries), key_norm(keys), values, context.step), context)
 
         return forward
 

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from ..loader import Loader
-from ..ops import Function
+from ..ops import AddNorm, Function
 from ..site import Axis
 
 
@@ -12,3 +12,6 @@ class RmsNorm:
 
     def build(self, loader: Loader, name: str, axis: Axis) -> Function:
         return loader.rms_norm(name, axis, self.eps, self.offset)
+
+    def build_with_add(self, loader: Loader, name: str, axis: Axis) -> AddNorm:
+        return loader.ops.add_norm(loader.norm_weight(name, axis, self.offset), self.eps)

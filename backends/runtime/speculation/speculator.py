@@ -23,7 +23,7 @@ class Speculator:
         self._records: dict[int, tuple[float, float]] = {}  # by slot: recent hits and tries
 
     def __call__(self, batch: Batch, slots: HostSlots) -> list[SlotResult]:
-        writer = DraftWriter(slots, self._generator.seat(batch, slots))
+        writer = DraftWriter(slots, self._generator.prepare(batch, slots))
         self._records.update(dict.fromkeys(batch.changed_slots.tolist(), _FIRST_GUESS))
         drawing = batch.token_sequences[batch.draw_at].tolist()
         counts = self._worthwhile(batch, drawing, writer.sampler.grammars.costly_slots())

@@ -80,7 +80,7 @@ def test_buckets_waste_little_and_reach_the_limit(kernel_device):
 
 
 def add_layer(decoder, function):
-    decoder.layers.append(lambda hidden, context: function(hidden))
+    decoder.layers.append(lambda residual, context: residual._replace(pending=function(residual.pending)))
 
 
 def frozen_at_capture():
