@@ -96,7 +96,8 @@ class Loader:
 
     def norm_weight(self, name: str, axis: Axis, offset: float) -> Weight:
         """The stored weights plus `offset`, in float32."""
-        return self.read(f"{name}.weight", axis)[self._order([axis])].astype(np.float32) + np.float32(offset)
+        stored: Weight = self.read(f"{name}.weight", axis)[self._order([axis])]
+        return stored.astype(np.float32) + np.float32(offset)
 
     def rotary(self, rope: Rope, shape: RotaryShape) -> Rotary:
         """Layers with equal ropes share one table."""

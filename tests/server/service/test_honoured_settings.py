@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from slotserve.backends import Backend, LoadConfig, Probe, StartupError, interface, registry
+from slotserve.backends import Backend, LoadConfig, Probe, StartupError, registry
 from slotserve.server import Model, ModelSettings, Server, ServeSettings
 from slotserve.server.contract import command, verify_backend
 from slotserve.server.service import loading
@@ -107,7 +107,6 @@ async def test_a_setting_that_is_added_later_is_refused_once_it_is_set(start, pl
     class Later(LoadConfig):
         kv_cache_dtype: str = "auto"
 
-    monkeypatch.setattr(interface, "LoadConfig", Later)
     monkeypatch.setattr(loading, "LoadConfig", Later)
     with pytest.raises(LoadedError):
         await start(model=plain_model, backend=plugin)
