@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ from ..sampling import Grammar, TokenLogprobs
 
 Ints = NDArray[np.int32]
 FinishReason = Literal["stop", "length"]
+
+PENDING = -1  # in `Batch.tokens`: the id that a step still in flight is drawing for this slot
 
 
 def _none() -> Ints:
@@ -24,7 +26,7 @@ class Batch:
 
     slots: Ints  # [sequences]
     starts: Ints  # [sequences + 1]; sequence i owns tokens[starts[i]:starts[i + 1]]
-    tokens: Ints  # [tokens]
+    tokens: Ints  # [tokens]; with several steps in flight, a sequence's only token may be `PENDING`
     positions: Ints  # [tokens], consecutive within a sequence
     block_tables: Ints  # [cache groups, sequences, blocks]; entries that no token attends to are 0
     draw_at: Ints  # indices into `tokens` whose next token is to be sampled
@@ -36,6 +38,8 @@ class Batch:
     # Of the changed slots, those that have one.
     grammars: Mapping[int, Grammar] = field(default_factory=dict)
     cache_salts: Mapping[int, str] = field(default_factory=dict)
+    # Set by `StepBackend`, where a token is `PENDING`: all of `tokens` as int64 on the device, with those filled in.
+    device_tokens: Any = None
 
     @cached_property
     def token_sequences(self) -> Ints:

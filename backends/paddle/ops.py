@@ -172,7 +172,7 @@ class _Embedding:
     scale: float
 
     def __call__(self, step: PaddleStep) -> Tensor:
-        rows = paddle.gather(self.table, upload(step.batch.tokens.astype(np.int64)))
+        rows = paddle.gather(self.table, step.tokens)
         return rows if self.scale == 1 else rows * self.scale
 
     def as_head(self) -> Function:

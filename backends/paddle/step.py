@@ -1,8 +1,19 @@
+from functools import cached_property
+
+import numpy as np
+from paddle import Tensor
+
 from ..batch import Batch
 from ..runtime.memo import StepMemo
+from .arrays import upload
 
 
 class PaddleStep(StepMemo):
     def __init__(self, batch: Batch) -> None:
         super().__init__()
         self.batch = batch
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        on_device: Tensor | None = self.batch.device_tokens
+        return upload(self.batch.tokens.astype(np.int64)) if on_device is None else on_device

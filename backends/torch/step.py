@@ -21,7 +21,8 @@ class TorchStep(StepMemo):
 
     @cached_property
     def tokens(self) -> Tensor:
-        return self.upload(self.batch.tokens.astype(np.int64))
+        on_device: Tensor | None = self.batch.device_tokens
+        return self.upload(self.batch.tokens.astype(np.int64)) if on_device is None else on_device
 
     @cached_property
     def positions(self) -> Tensor:

@@ -69,6 +69,8 @@ class DecodeBuffers:
         per_token[:, :count] = np.vstack([batch.tokens, batch.positions, _entries(batch, self._block_size)])
         per_token[2:, count:] = NO_ENTRY
         self.per_token.copy_(upload(per_token, self.device))
+        if batch.device_tokens is not None:
+            self.tokens[:count].copy_(batch.device_tokens)
         width = min(width, self.tables.shape[2])
         self.tables[:, :count, :width].copy_(upload(batch.block_tables[:, :, :width], self.device))
 
