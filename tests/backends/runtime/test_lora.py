@@ -22,16 +22,15 @@ def job(number):
     return Job(PROMPT, params, adapter=Adapter(number, bytes([number])))
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "glm4", "mixtral", "smollm3", "granite", "olmo3"])
+@pytest.mark.parametrize("family", FAMILIES)
 async def test_a_mixed_batch_equals_peft(tmp_path, backend, family):
     from tests.support.adapters import save_adapter
 
     base = tmp_path / "base"
+    has_experts = "num_experts_per_tok" in FAMILIES[family]  # peft would adapt those too, which is refused
     oracles = [
         save_tiny(base, family, **FAMILIES[family]),
-        save_adapter(
-            tmp_path / "a", base, 1, target_modules=r".*self_attn\.\w_proj" if family == "mixtral" else "all-linear"
-        ),
+        save_adapter(tmp_path / "a", base, 1, target_modules=r".*self_attn\.\w_proj" if has_experts else "all-linear"),
         save_adapter(
             tmp_path / "b",
             base,
