@@ -9,7 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import one_line
-from ..model import AddNorm, Attention, AttentionShape, Function, Ops, Rotary, Tensor
+from ..model import (
+    AddNorm,
+    Attention,
+    AttentionShape,
+    EagerOps,
+    Experts,
+    ExpertWeights,
+    Function,
+    Ops,
+    Rotary,
+    Routing,
+    Tensor,
+)
 from .synthetic import TRIAL_SEQUENCES, trial_batch
 
 F = TypeVar("F")
@@ -18,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}  # as shares of the largest value in a row
 _TRIAL_WINDOW = 19
+_TRIAL_EXPERTS = 3
 
 
 class SelfCheck:
@@ -92,6 +105,33 @@ class SelfCheck:
 
         agreed = self.agree(name, small, lambda: fused(small), lambda: portable(small), lambda made: list(trial(made)))
         return (fused if agreed else portable)(shape)
+
+    def experts(
+        self,
+        name: str,
+        fused: Callable[[ExpertWeights], Experts],
+        portable: Callable[[ExpertWeights], Experts],
+        weights: ExpertWeights,
+        tokens: Sequence[int] = (1, 19),
+    ) -> Experts:
+        """Checks a layer's first few experts, once for each size of expert, on each number of `tokens`.
+
+        They stand between two experts that are not held, and each token passes over one of them all.
+        """
+        ops, count = self._ops, min(len(weights.held), _TRIAL_EXPERTS)
+        assert isinstance(ops, EagerOps)
+        few = ExpertWeights(weights.gate_up[:count], weights.down[:count], held=range(1, count + 1))
+        routing = Routing(experts=count + 2, per_token=count + 1, normalise=False)
+        route, hidden_size = EagerOps.router(ops, routing), weights.down.shape[1]
+
+        def trial(experts: Experts) -> list[Tensor]:
+            return [
+                experts(self.random(rows, hidden_size), route(self.random(rows, routing.experts, seed=1)))
+                for rows in tokens
+            ]
+
+        agreed = self.agree(name, few.down.shape, lambda: fused(few), lambda: portable(few), trial)
+        return (fused if agreed else portable)(weights)
 
     def agree(
         self,
