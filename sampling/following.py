@@ -16,9 +16,10 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 # In seconds of processor time. A usual mask takes well under the allowance.
-_ALLOWANCE = 0.0005
+ALLOWANCE = 0.0005
 _COSTLY_DEBT = 0.003
 _MAX_DEBT = 0.02  # capped, so that about forty cheap masks make any grammar cheap again
+_TIMED_AFTER_A_SLOW_BATCH = 40  # masks
 _CONSUMED_AT_ONCE = 64  # llguidance holds the GIL while it consumes, and a resumed output can be long
 
 
@@ -28,6 +29,12 @@ class Mask(NamedTuple):
     bits: bytes  # one for each token
     accepting: bool  # the output may end here
     error: str | None  # the output has left the grammar, or the grammar has passed one of llguidance's limits
+
+
+def read_mask(matcher: "LLMatcher", bits: bytes) -> Mask:
+    """The mask whose `bits` the matcher has just computed."""
+    error = matcher.get_error().splitlines()[0] if matcher.is_error() else None
+    return Mask(bits, matcher.is_accepting(), error)
 
 
 class SharedGrammar:
@@ -40,14 +47,25 @@ class SharedGrammar:
         self.start = start
         self.lock = threading.Lock()
         self._debt = 0.0  # what its recent masks took beyond their allowance
+        self._left_to_time = 1  # masks to time one by one, before any joins a batch
+        self.mask_bytes = 0  # known from the first mask
 
     @property
     def is_costly(self) -> bool:
         return self._debt > _COSTLY_DEBT
 
+    @property
+    def is_known_to_be_cheap(self) -> bool:
+        return not self._debt and not self._left_to_time
+
+    def time_alone(self) -> None:
+        """Keep the next masks out of batches."""
+        self._left_to_time = _TIMED_AFTER_A_SLOW_BATCH
+
     def charge(self, seconds: float) -> None:
         """Record the processor time that one mask took."""
-        self._debt = min(max(self._debt + seconds - _ALLOWANCE, 0.0), _MAX_DEBT)
+        self._debt = min(max(self._debt + seconds - ALLOWANCE, 0.0), _MAX_DEBT)
+        self._left_to_time = max(self._left_to_time - 1, 0)
 
 
 class Follower:
@@ -66,6 +84,14 @@ class Follower:
         self._consumed = np.zeros(0, np.int32)
         self._requested: Future[Mask | None] | None = None
         self._requested_length = 0
+
+    @property
+    def can_join_a_batch(self) -> bool:
+        return self._requested is None and self.grammar.is_known_to_be_cheap
+
+    def matcher_at(self, length: int) -> "LLMatcher":
+        """The matcher, moved to after the row's first `length` tokens. The caller holds the grammar's lock."""
+        return self._matcher_after(self._output(length))
 
     def mask_at(self, length: int) -> Mask | None:
         """The mask after the row's first `length` tokens, or None if it is not ready.
@@ -109,9 +135,8 @@ class Follower:
         with self.grammar.lock:
             started = thread_time()
             matcher = self._matcher_after(output)
-            bits = matcher.compute_bitmask()
-            error = matcher.get_error().splitlines()[0] if matcher.is_error() else None
-            mask = Mask(bits, matcher.is_accepting(), error)
+            mask = read_mask(matcher, matcher.compute_bitmask())
+            self.grammar.mask_bytes = len(mask.bits)
             self.grammar.charge(thread_time() - started)
         return mask
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import Array
+from .batched_masks import Wanted, compute_in_batches
 from .draws import Draws
 from .following import Follower, Mask, SharedGrammar
 from .round_robin import RoundRobinExecutor
@@ -77,13 +78,18 @@ class GrammarMasks:
         """Mask `logits` in place. Gives what went wrong, by row, and the rows whose masks are not ready."""
         if not self._followers:
             return {}, frozenset()
+        wanted = [
+            Wanted(row, self._followers[slot], draws.lengths.item(row))
+            for row, slot in enumerate(draws.slots.tolist())
+            if slot in self._followers
+        ]
+        # Where the model runs on the host, its own threads hold the cores.
+        batched = {} if draws.arrays.shares_host_memory else compute_in_batches(wanted)
         masks = {}
         problems: dict[int, str] = {}
         deferred = []
-        for row, slot in enumerate(draws.slots.tolist()):
-            if (follower := self._followers.get(slot)) is None:
-                continue
-            if (mask := follower.mask_at(draws.lengths.item(row))) is None:
+        for row, follower, length in wanted:
+            if (mask := batched.get(row) or follower.mask_at(length)) is None:
                 deferred.append(row)
             elif mask.error is not None:
                 problems[row] = f"the grammar could not be followed: {mask.error}"

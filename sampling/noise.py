@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _LOW_32 = 0xFFFFFFFF
+# Both are below 2**31, so no product overflows a signed 64-bit integer.
+MIX_MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
 # Just under 2**-32, so that rounding the largest hash to float32 cannot give 1.
 HASH_TO_UNIT = 2.0**-32 * (1 - 2.0**-23)
 
@@ -34,7 +36,6 @@ def _splitmix64(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def _mix32(value: Any) -> Any:
-    # Both multipliers are below 2**31, so no product overflows a signed 64-bit integer.
-    value = ((value ^ (value >> 16)) * 0x21F0AAAD) & _LOW_32
-    value = ((value ^ (value >> 15)) * 0x735A2D97) & _LOW_32
+    value = ((value ^ (value >> 16)) * MIX_MULTIPLIERS[0]) & _LOW_32
+    value = ((value ^ (value >> 15)) * MIX_MULTIPLIERS[1]) & _LOW_32
     return value ^ (value >> 15)

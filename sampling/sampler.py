@@ -41,7 +41,11 @@ class Sampler:
         self._arrays = arrays
         self._host = slots
         self._device: SlotBuffer[Array] = slots.map(arrays.upload)
-        self._uploaded = [None if column is slots.token_ids else column.copy() for column in slots.columns()]
+        # What the device holds of each column but the wide `token_ids`, if it has its own copy.
+        self._uploaded = [
+            None if arrays.shares_host_memory or column is slots.token_ids else column.copy()
+            for column in slots.columns()
+        ]
         self._stages = arrays if isinstance(arrays, Stages) else Stages()
         self._processors = tuple(processors)
         self.grammars = GrammarMasks(slots)

@@ -65,7 +65,7 @@ class AscendBackend(ParallelBackend):
     def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
         from .runner import AscendRunner
 
-        return AscendRunner(model, max_tokens, max_logit_rows, self.create_arrays(model.ops), self._npu)
+        return AscendRunner(model, max_tokens, max_logit_rows, self._npu)
 
     def driver_failure(self, error: Exception) -> str | None:
         return one_line(error) if isinstance(error, RuntimeError) else None  # torch-npu's one kind of error

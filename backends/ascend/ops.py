@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ...sampling import Arrays, NumpyArrays
+from ...sampling import NumpyArrays
 from ..batch import Batch
 from ..model import Activation, Attention, AttentionShape, Embedding, Function, Rotary, RotaryShape, Weight
 from ..runtime.synthetic import trial_batch
-from ..torch.arrays import TorchArrays
 from ..torch.ops import TorchEmbedding, TorchOps
 from .attention_310p import NzAttention
 from .attention_a2 import InferAttention
@@ -37,9 +36,7 @@ class AscendOps(TorchOps):
         self.block_size = options.block_size
         # A 310P's operators need much workspace, and the vendor's own server leaves them half too.
         self.cache_share = options.cache_share or (0.5 if self._is_310p else 0.9)
-        self.arrays: Arrays = (
-            NumpyArrays() if options.sampler == "host" else checked_arrays(TorchArrays(self.device), vocab_size)
-        )
+        self.arrays = NumpyArrays() if options.sampler == "host" else checked_arrays(self.device, vocab_size)
         self._masks = Masks(npu)
         self._reported: set[str] = set()
 

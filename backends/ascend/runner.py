@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ...sampling import Arrays
 from ..batch import Batch
 from ..model import Transformer
 from ..runtime.profiling import prompt_chunks
@@ -18,8 +17,8 @@ _CONTEXT = 4096  # fused attention works in tiles, so a longer context takes it 
 
 
 class AscendRunner(AcceleratorRunner):
-    def __init__(self, model: Transformer, max_tokens: int, max_logit_rows: int, arrays: Arrays, npu: Npu) -> None:
-        super().__init__(model, max_tokens, max_logit_rows, arrays)
+    def __init__(self, model: Transformer, max_tokens: int, max_logit_rows: int, npu: Npu) -> None:
+        super().__init__(model, max_tokens, max_logit_rows)
         self._npu = npu
 
     @property

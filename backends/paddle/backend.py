@@ -54,6 +54,7 @@ class PaddleBackend(StepBackend):
 
     def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
         install.import_paddle()
+        from .arrays import checked_arrays
         from .device import open_device
         from .ops import PaddleOps
 
@@ -66,17 +67,21 @@ class PaddleBackend(StepBackend):
                 "flash_attention needs float16 or bfloat16 on a GPU of compute capability 8.0 or later, "
                 f"and this is {precision} on {self._device.name}; unset the option"
             )
-        return PaddleOps(self._device, precision, flash=flash, cache_share=self.options.cache_share)
+        ops = PaddleOps(self._device, precision, flash=flash, cache_share=self.options.cache_share)
+        if architecture.gives_logits:
+            ops.arrays = checked_arrays(architecture.vocab_size)
+        return ops
 
     def create_arrays(self, ops: Ops) -> Arrays:
-        from .arrays import PaddleArrays
+        from .ops import PaddleOps
 
-        return PaddleArrays()
+        assert isinstance(ops, PaddleOps)
+        return ops.arrays
 
     def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
         from .device import Gpu
         from .runner import GpuRunner
 
         if isinstance(self._device, Gpu):
-            return GpuRunner(model, max_tokens, max_logit_rows, self._device)
+            return GpuRunner(model, max_tokens, max_logit_rows, self.create_arrays(model.ops), self._device)
         return super().create_runner(model, max_tokens, max_logit_rows)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.nn import functional
 
+from ...sampling import Arrays
 from ..batch import Batch, Ints
 from ..model import (
     Activation,
@@ -27,7 +28,7 @@ from ..model import (
 )
 from ..runtime.padding import Index
 from ..runtime.selfcheck import SelfCheck
-from .arrays import upload
+from .arrays import PaddleArrays, upload
 from .attention import PagedAttention, joined
 from .device import Device
 from .flash import FlashAttention, Phase, fits_flash
@@ -46,7 +47,8 @@ class PaddleOps(EagerOps):
         self.cache_share = cache_share or device.cache_share
         self._device = device
         self._flash = flash
-        self._check = SelfCheck(self, self.weight, lambda tensor: self.to_float(tensor).numpy())
+        self.arrays: Arrays = PaddleArrays()  # the sampler's, which work on what `to_float` gives
+        self._check = SelfCheck(self, self.weight, lambda tensor: tensor.astype("float32").numpy())
 
     def weight(self, weight: Weight) -> Tensor:
         if weight.dtype.name == "bfloat16":
@@ -80,7 +82,7 @@ class PaddleOps(EagerOps):
         gain = upload(weight.astype(np.float32))
 
         def normalise(tensor: Tensor) -> Tensor:
-            runs = self.to_float(tensor).reshape([-1, len(weight)])
+            runs = tensor.astype("float32").reshape([-1, len(weight)])
             inverse = paddle.rsqrt(paddle.mean(runs * runs, axis=1, keepdim=True) + eps)
             return (runs * inverse * gain).astype(self.precision).reshape(tensor.shape)
 
@@ -88,7 +90,9 @@ class PaddleOps(EagerOps):
 
     def layer_norm(self, weight: Weight, bias: Weight, eps: float) -> Function:
         scale, offset = self.norm(weight, eps), self.weight(bias)
-        return lambda tensor: scale(self.to_float(tensor) - self.to_float(tensor).mean(axis=1, keepdim=True)) + offset
+        return lambda tensor: (
+            scale(tensor.astype("float32") - tensor.astype("float32").mean(axis=1, keepdim=True)) + offset
+        )
 
     def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
         angles = upload(table.astype(np.float32))
@@ -99,7 +103,7 @@ class PaddleOps(EagerOps):
             return list(paddle.split(self.select(angles, batch.positions).unsqueeze(1), 2, axis=2))
 
         def turn(tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-            first, second, *rest = paddle.split(self.to_float(tensor).reshape([len(cos), -1, head_size]), widths, 2)
+            first, second, *rest = paddle.split(tensor.astype("float32").reshape([len(cos), -1, head_size]), widths, 2)
             turned = paddle.concat([first * cos - second * sin, second * cos + first * sin, *rest], axis=2)
             return turned.astype(self.precision).flatten(1)
 
@@ -132,10 +136,10 @@ class PaddleOps(EagerOps):
         return functional.gelu(tensor, approximate=activation == "gelu_tanh")
 
     def softmax(self, tensor: Tensor) -> Tensor:
-        return functional.softmax(self.to_float(tensor))
+        return functional.softmax(tensor.astype("float32"))
 
     def top_columns(self, tensor: Tensor, count: int) -> Tensor:
-        return paddle.topk(self.to_float(tensor), count, axis=1)[1]
+        return paddle.topk(tensor.astype("float32"), count, axis=1)[1]
 
     def take_columns(self, tensor: Tensor, columns: Tensor) -> Tensor:
         return paddle.take_along_axis(tensor, columns, axis=1, broadcast=False)
@@ -158,8 +162,9 @@ class PaddleOps(EagerOps):
     def select(self, tensor: Tensor, rows: Ints | Index) -> Tensor:
         return paddle.gather(tensor, upload(rows.astype(np.int64)))
 
-    def to_float(self, tensor: Tensor) -> Tensor:
-        return tensor.astype("float32")
+    def to_float(self, tensor: Tensor) -> Any:
+        widened = tensor.astype("float32")
+        return widened.numpy() if self.arrays.shares_host_memory else widened
 
 
 def _product(matrix: Tensor) -> Function:

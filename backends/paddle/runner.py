@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
+from ...sampling import Arrays
 from ..model import Transformer
 from ..runtime.profiling import ProfiledRunner
-from .arrays import PaddleArrays
 from .device import Gpu
 
 
 class GpuRunner(ProfiledRunner):
-    def __init__(self, model: Transformer, max_tokens: int, max_logit_rows: int, gpu: Gpu) -> None:
-        super().__init__(model, max_tokens, max_logit_rows, PaddleArrays())
+    def __init__(self, model: Transformer, max_tokens: int, max_logit_rows: int, arrays: Arrays, gpu: Gpu) -> None:
+        super().__init__(model, max_tokens, max_logit_rows, arrays)
         self._gpu = gpu
 
     def peak_memory(self, work: Callable[[], None]) -> int:

@@ -36,13 +36,16 @@ class TorchBackend(ParallelBackend):
         device = self._device
         ops = device.create_ops(device.precision(config.dtype, architecture))
         ops.cache_share = self.options.cache_share or device.cache_share
+        if architecture.gives_logits:
+            ops.arrays = device.create_arrays(architecture.vocab_size)
         logger.info("running on %s in %s", device.place, ops.precision)
         return ops
 
     def create_arrays(self, ops: Ops) -> Arrays:
-        from .arrays import TorchArrays
+        from .ops import TorchOps
 
-        return TorchArrays(self._device.place)
+        assert isinstance(ops, TorchOps)
+        return ops.arrays
 
     def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
         return self._device.create_runner(model, max_tokens, max_logit_rows)

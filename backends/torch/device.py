@@ -2,10 +2,12 @@
 
 import torch
 
+from ...sampling import Arrays
 from ..machine import host
 from ..model import Architecture, Transformer
 from ..runtime.precision import ALL_DTYPES, WITHOUT_BFLOAT16, choose_precision
 from ..runtime.runner import Runner
+from .arrays import TorchArrays
 from .ops import TorchOps
 from .options import TorchOptions
 
@@ -34,6 +36,10 @@ class Device:
 
     def create_ops(self, precision: str) -> TorchOps:
         return TorchOps(self.place, precision)
+
+    def create_arrays(self, vocab_size: int) -> Arrays:
+        """The sampler's. Called after `create_ops`."""
+        return TorchArrays(self.place)
 
     def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
         return Runner(model, max_tokens, max_logit_rows)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from ...sampling import Arrays
 from ..batch import Batch, Ints
 from ..machine import host
 from ..model import (
@@ -26,7 +27,7 @@ from ..model import (
     WeightMover,
 )
 from ..runtime.selfcheck import SelfCheck
-from .arrays import upload
+from .arrays import TorchArrays, upload
 from .attention import PortableAttention
 from .moving import TorchMover
 from .step import TorchStep
@@ -40,6 +41,7 @@ class TorchOps(EagerOps):
         self.device = device
         self.precision = precision
         self.dtype: torch.dtype = getattr(torch, precision)
+        self.arrays: Arrays = TorchArrays(device)  # the sampler's, which work on what `to_float` gives
         self.check = SelfCheck(self, self.weight, lambda tensor: tensor.float().cpu().numpy())
 
     def weight(self, weight: Weight) -> Tensor:

@@ -5,20 +5,17 @@ from typing import Any
 
 import torch
 
-from ...sampling import Arrays
 from ..model import Transformer
 from ..runtime.profiling import ProfiledRunner
-from .arrays import TorchArrays
 from .ops import TorchOps
 
 
 class AcceleratorRunner(ProfiledRunner):
-    def __init__(self, model: Transformer, max_tokens: int, max_logit_rows: int, arrays: Arrays | None = None) -> None:
-        """`arrays` are the sampler's, if they are not `TorchArrays`."""
+    def __init__(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> None:
         assert isinstance(model.ops, TorchOps)
         self.ops = model.ops
         self.device = model.ops.device
-        super().__init__(model, max_tokens, max_logit_rows, arrays or TorchArrays(self.device))
+        super().__init__(model, max_tokens, max_logit_rows, model.ops.arrays)
 
     @property
     def device_module(self) -> Any:

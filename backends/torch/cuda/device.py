@@ -2,6 +2,7 @@ import logging
 
 import torch
 
+from ....sampling import Arrays
 from ...errors import StartupError
 from ...model import Transformer
 from ...runtime.runner import Runner
@@ -36,6 +37,13 @@ class Cuda(Device):
         self._has_kernels = True
         processors = torch.cuda.get_device_properties(self.place).multi_processor_count
         return TritonOps(self.place, precision, processors)
+
+    def create_arrays(self, vocab_size: int) -> Arrays:
+        if not self._has_kernels:
+            return super().create_arrays(vocab_size)
+        from .sampling import checked_arrays
+
+        return checked_arrays(self.place, vocab_size)
 
     def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
         if self._has_kernels and self.options.cuda_graphs is not False:

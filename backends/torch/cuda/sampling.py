@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ....sampling import Draws
-from ....sampling.check import find_problem
 from ....sampling.stages import Picked, Stages
+from ...runtime.sampler_check import find_problem
 from ..arrays import TorchArrays
 from .kernels import draw, logit_rules
 

@@ -8,9 +8,8 @@ import torch
 from slotserve.backends import BackendError, LoadConfig, StartupError
 from slotserve.backends.ascend import AscendBackend, AscendOptions
 from slotserve.backends.ascend.attention_310p import NzAttention
-from slotserve.backends.ascend.sampling import checked_arrays
 from slotserve.backends.torch.arrays import TorchArrays
-from slotserve.sampling import NumpyArrays, SamplingParams
+from slotserve.sampling import SamplingParams
 from slotserve.server.engine import Engine, Job, JobError
 from tests.support.agreement import assert_matches_transformers
 from tests.support.checkpoints import save_tiny
@@ -117,39 +116,10 @@ async def test_an_nz_cache_that_cannot_be_copied_falls_back(npu, fusable, fallba
     assert not npu.calls["_npu_reshape_and_cache"]
 
 
-@pytest.mark.parametrize("chip", ["310P"])
-async def test_a_chip_with_32_bit_shifts_samples_on_the_host(npu, fusable, fallbacks, monkeypatch):
-    shift = torch.Tensor.__rshift__
-    monkeypatch.setattr(torch.Tensor, "__rshift__", lambda tensor, bits: shift(tensor.int(), bits).long())
+async def test_a_chip_whose_sampler_is_wrong_samples_on_the_host(npu, fusable, fallbacks, monkeypatch):
+    monkeypatch.setattr(TorchArrays, "log1p", raising(RuntimeError("no such operator")))
     await assert_contract(AscendBackend(), fusable[0])
-    (warning,) = fallbacks()
-    assert "the host samples instead: its 64-bit integer arithmetic is not exact" in warning
-
-
-@pytest.mark.parametrize(
-    ("primitive", "wrong"),
-    [
-        ("argmax", lambda self, array: array.shape[1] - 1 - array.flip(1).argmax(dim=1, keepdim=True)),
-        ("to_float", lambda self, array: array.half().float()),
-        ("put", lambda *args: None),
-        ("add_at", lambda *args: None),
-        ("assign", lambda *args: None),
-        ("top", lambda self, array, count: array.topk(count, largest=False)),
-        ("row_sum", lambda self, array: array.amax(dim=1, keepdim=True)),
-        ("log_softmax", lambda self, logits: logits.bfloat16().log_softmax(dim=1).float()),
-        ("log1p", raising(RuntimeError("no such operator"))),
-    ],
-)
-def test_each_wrong_primitive_is_noticed(primitive, wrong, fallbacks):
-    spoilt = type("Spoilt", (TorchArrays,), {primitive: wrong})(torch.device("cpu"))
-    assert isinstance(checked_arrays(spoilt, 5001), NumpyArrays)
-    assert len(fallbacks()) == 1
-
-
-@pytest.mark.parametrize("vocab_size", [203, 151936])
-def test_right_primitives_are_kept(vocab_size):
-    arrays = TorchArrays(torch.device("cpu"))
-    assert checked_arrays(arrays, vocab_size) is arrays
+    assert "the host samples instead: it raised RuntimeError: no such operator" in fallbacks()[-1]
 
 
 async def test_the_host_can_be_asked_to_sample(npu, fusable, fallbacks):

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from slotserve.backends.paddle import PaddleBackend
 from slotserve.backends.paddle.arrays import PaddleArrays
 from slotserve.sampling import NumpyArrays, Sampler, SamplingParams, SlotBuffer
 from slotserve.sampling.noise import draw_keys
+from tests.support.engines import generate, running_engine
 
 RNG = np.random.default_rng(0)
 LOGITS = RNG.standard_normal((4, 1001), np.float32) * 30  # deep enough to pass a log-softmax that clips
@@ -79,7 +81,18 @@ def test_the_whole_sampler_agrees_in_one_transfer():
 def test_whole_rows_are_masked_in_place():
     arrays, rows, allowed = PaddleArrays(), np.array([3, 1]), LOGITS[:2] > 0
     logits, expected = arrays.upload(LOGITS), LOGITS.copy()
-    index = arrays.upload(rows)
-    arrays.assign(logits, (index,), arrays.where(arrays.upload(allowed), logits[index], -1e30))
+    arrays.mask(logits, rows, np.packbits(np.pad(allowed, [(0, 0), (0, 23)]), axis=1, bitorder="little").view(np.int32))
     expected[rows] = np.where(allowed, LOGITS[rows], -1e30)
     np.testing.assert_array_equal(arrays.download(logits), expected)
+
+
+async def test_arrays_that_fail_their_check_give_way_to_numpys(tiny_llama, monkeypatch, caplog):
+    async def reply():
+        async with running_engine(PaddleBackend(), tiny_llama, threads=1) as engine:
+            return (await generate(engine, [1, 2, 3], seed=5, top_p=0.9, frequency_penalty=2, max_tokens=6)).tokens
+
+    expected = await reply()
+    assert "its check" not in caplog.text
+    monkeypatch.setattr(PaddleArrays, "add_at", lambda *arguments: None)
+    assert await reply() == expected
+    assert "NumPy samples instead: it drew other tokens" in caplog.text

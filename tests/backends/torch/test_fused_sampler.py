@@ -8,6 +8,10 @@ import torch
 
 from slotserve.backends.torch.arrays import TorchArrays
 from slotserve.sampling import NumpyArrays, Sampler, SamplingParams, SlotBuffer
+from tests.support.checkpoints import save_tiny
+from tests.support.waits import waits_per_step
+
+from .helpers import backend
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy meets infinities
 
@@ -133,6 +137,14 @@ def test_a_kernel_that_fails_its_check_gives_way_to_the_portable_sampler(fused, 
     assert type(checked_arrays(fused.device, 203)) is TorchArrays
     (warning,) = warnings()
     assert "the portable one runs instead: it drew other tokens" in warning
+
+
+async def test_a_sampling_step_runs_the_kernels_and_waits_for_the_host_once(tmp_path, cuda, monkeypatch, warnings):
+    monkeypatch.setattr(TorchArrays, "argmax", None)  # which any portable draw would need
+    save_tiny(tmp_path, "llama", num_hidden_layers=1, num_key_value_heads=1)
+    config = {"dtype": "float32", "max_num_batched_tokens": 4, "max_num_seqs": 1, "max_model_len": 16}
+    assert await waits_per_step(backend("cuda"), tmp_path, kv_cache_tokens=160, **config) == 1
+    assert warnings() == []
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")

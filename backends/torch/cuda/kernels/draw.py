@@ -16,6 +16,8 @@ from .....sampling import arrays, noise
 
 MASKED = tl.constexpr(arrays.MASKED)
 HASH_TO_UNIT = tl.constexpr(noise.HASH_TO_UNIT)
+FIRST_MULTIPLIER = tl.constexpr(noise.MIX_MULTIPLIERS[0])
+SECOND_MULTIPLIER = tl.constexpr(noise.MIX_MULTIPLIERS[1])
 INFINITY = tl.constexpr(float("inf"))
 GROUP = tl.constexpr(64)  # tokens
 TILE = tl.constexpr(16)  # groups that a program of `summarize` reads
@@ -41,8 +43,8 @@ def _scaled(logits, tokens, real, temperature):
 
 @triton.jit
 def _mix(value):
-    value = (value ^ (value >> 16)) * 0x21F0AAAD
-    value = (value ^ (value >> 15)) * 0x735A2D97
+    value = (value ^ (value >> 16)) * FIRST_MULTIPLIER
+    value = (value ^ (value >> 15)) * SECOND_MULTIPLIER
     return value ^ (value >> 15)
 
 

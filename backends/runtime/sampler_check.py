@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Arrays, NumpyArrays
-from .noise import draw_keys, token_hashes
-from .params import SamplingParams
-from .sampler import Drawn, Sampler
-from .slots import SlotBuffer
+from ...sampling import Arrays, NumpyArrays, Sampler, SamplingParams, SlotBuffer
+from ...sampling.noise import draw_keys, token_hashes
+from ...sampling.sampler import Drawn
+from ..errors import one_line
 
 _HISTORY = 6
 _TOLERANCE = 1e-3
@@ -21,7 +20,7 @@ def find_problem(arrays: Arrays, vocab_size: int) -> str | None:
     try:
         return _hash_mismatch(arrays, vocab_size) or _draw_mismatch(_trial(arrays, vocab_size), expected)
     except Exception as error:  # vendors raise all kinds, and each means the same here
-        return f"it raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        return f"it raised {type(error).__name__}: {one_line(error)}"
 
 
 def _hash_mismatch(arrays: Arrays, vocab_size: int) -> str | None:
@@ -40,7 +39,7 @@ def _trial(arrays: Arrays, vocab_size: int) -> list[Drawn]:
     logits = np.random.default_rng(0).standard_normal((12, vocab_size), np.float32)
     logits[0, [vocab_size // 2, -1]] = 9  # a tie, which the lower id must win
     best = np.argsort(-logits, axis=1)[:, :_HISTORY]
-    logits[2, best[2, 0]] += 3  # it outlasts one frequency penalty, but not two
+    logits[2, best[2, 0]] += 3  # it wins unless each of its three repeats is penalized
     best[2, 1:3] = best[2, 0]
     settings: list[dict[str, Any]] = [
         {"temperature": 0},
