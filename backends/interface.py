@@ -97,6 +97,8 @@ class LoadConfig:
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     expert_parallel: bool = False
+    decode_context_parallel_size: int = 1
+    cp_kv_cache_interleave_size: int = 1
 
     def refuse(self, backend: str, *names: str) -> None:
         """Raise `StartupError` if any of the named settings, which `backend` cannot honour, is set."""

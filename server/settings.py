@@ -114,6 +114,8 @@ class LoadSettings:
     tensor_parallel_size: int = _setting(1, _count, "devices that share each layer")
     pipeline_parallel_size: int = _setting(1, _count, "runs of layers, each on devices of its own")
     enable_expert_parallel: bool = _setting(False, _switch, "give each tensor-parallel device whole experts")
+    decode_context_parallel_size: int = _setting(1, _count, "tensor-parallel devices that share out a KV head's tokens")
+    cp_kv_cache_interleave_size: int = _setting(1, _count, "consecutive tokens that go to one of those devices")
 
     def __post_init__(self) -> None:
         """Check a program's values as flags are checked. Raises `ValueError`."""

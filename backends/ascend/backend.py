@@ -34,6 +34,10 @@ class AscendBackend(ParallelBackend):
             return Probe(False, f"{found}, but no torch-npu; {vendor.INSTALL}", rank=_RANK, idle_device=True)
         return Probe(True, found, rank=_RANK)
 
+    @property
+    def block_size(self) -> int:
+        return self.options.block_size
+
     def open_device(self, config: LoadConfig, rank: RankInfo) -> None:
         index = self.options.device + rank.local_rank
         self.device_name = f"NPU {index}"

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ..batch import Batch
 from ..model.ops import AttentionShape
+from .context_share import WHOLE, ContextShare
 
 Index = NDArray[np.int64]
 
@@ -15,7 +16,10 @@ WORKING_ELEMENTS = 2**26  # gathered keys, values and scores of one group; only 
 
 
 class PaddedGroup(NamedTuple):
-    """Pieces of about one size. Padding repeats a piece's own last query or key, so it never reads a stale entry."""
+    """Pieces of about one size. Padding repeats a piece's own last query or key, so it never reads a stale entry.
+
+    Only under context parallelism can a piece have no key. It then has one that is not real, at any entry.
+    """
 
     query_rows: Index  # [pieces, queries], into the batch's tokens
     query_positions: Index  # [pieces, queries]
@@ -29,18 +33,23 @@ class PaddedPlan(NamedTuple):
     order: Index  # for each token, its row once the groups' outputs are flattened and concatenated
 
 
-def plan_padded(batch: Batch, shape: AttentionShape, block_size: int) -> PaddedPlan:
-    """Cuts each sequence's tokens into pieces, and groups pieces of like size, which keeps padding under a half."""
+def plan_padded(batch: Batch, shape: AttentionShape, block_size: int, share: ContextShare = WHOLE) -> PaddedPlan:
+    """Cuts each sequence's tokens into pieces, and groups pieces of like size, which keeps padding under a half.
+
+    The keys are those of `share`, which has `block_size` of each block's tokens.
+    """
     sequences = batch.token_sequences
     first_rows = np.flatnonzero((np.arange(len(sequences)) - batch.starts[sequences]) % _QUERIES_PER_PIECE == 0)
     queries = np.diff(first_rows, append=len(sequences))
     owners = sequences[first_rows]
     first_positions = batch.positions[first_rows].astype(np.int64)
     ends = first_positions + queries if shape.causal else batch.context_lengths[owners].astype(np.int64)
+    sinks = share.count_before(np.int64(shape.sink_tokens))
     skipped = np.zeros_like(ends)  # the keys between the sink tokens and the window
     if shape.window:
-        skipped = np.maximum(first_positions - shape.window + 1 - shape.sink_tokens, 0)
-    keys = ends - skipped
+        skipped = np.maximum(share.count_before(first_positions - shape.window + 1) - sinks, 0)
+    keys = share.count_before(ends) - skipped
+    skipped[keys == 0] = 0
 
     groups: list[PaddedGroup] = []
     order = np.zeros(len(sequences), np.int64)
@@ -49,14 +58,15 @@ def plan_padded(batch: Batch, shape: AttentionShape, block_size: int) -> PaddedP
     classes = np.ceil(np.log2(queries)) * 64 + np.ceil(np.log2(np.maximum(keys, 128)))
     for members in (np.flatnonzero(classes == size) for size in np.unique(classes)):
         cost = keys[members].max() * (queries[members].max() * shape.heads + 2 * shape.kv_heads * shape.head_size)
-        at_once = max(WORKING_ELEMENTS // int(cost), 1)
+        at_once = max(WORKING_ELEMENTS // max(int(cost), 1), 1)
         for pieces in np.split(members, range(at_once, len(members), at_once)):
             rows = first_rows[pieces, None] + _padded_range(queries[pieces])
-            positions = _padded_range(keys[pieces])
-            real_keys = positions == np.arange(positions.shape[1])
-            positions += np.where(positions >= shape.sink_tokens, skipped[pieces, None], 0)
-            blocks = batch.block_tables[shape.group][owners[pieces, None], positions // block_size].astype(np.int64)
-            entries = blocks * block_size + positions % block_size
+            indices = _padded_range(np.maximum(keys[pieces], 1))
+            real_keys = np.arange(indices.shape[1]) < keys[pieces, None]
+            indices += np.where(indices >= sinks, skipped[pieces, None], 0)
+            blocks = batch.block_tables[shape.group][owners[pieces, None], indices // block_size].astype(np.int64)
+            entries = blocks * block_size + indices % block_size
+            positions = share.position(indices)
             groups.append(PaddedGroup(rows, batch.positions[rows].astype(np.int64), entries, positions, real_keys))
             order[rows.ravel()] = np.arange(done, done + rows.size)
             done += rows.size

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from ..batch import Ints
 from ..model import AttentionShape
+from ..runtime.context_share import WHOLE
 from ..runtime.padding import plan_padded
 from .arrays import upload
 from .step import TorchStep
@@ -14,6 +15,8 @@ from .step import TorchStep
 
 class PortableAttention:
     """Keys and values are each `[blocks, block_size, kv_heads, head_size]`. A fused `attend` may replace this one."""
+
+    share = WHOLE
 
     def __init__(self, shape: AttentionShape, block_size: int, device: torch.device, dtype: torch.dtype) -> None:
         self.shape = shape
@@ -49,7 +52,7 @@ class PortableAttention:
         self.values.flatten(0, 1)[entries] = values
 
     def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
-        groups, order = step.once(("padded", self.shape), lambda: self._plan(step))
+        groups, order = step.once(("padded", self.shape, self.share), lambda: self._plan(step))
         return torch.cat([self._attend_group(queries, *group) for group in groups])[order]
 
     def _attend_group(self, queries: Tensor, rows: Tensor, entries: Tensor, visible: Tensor) -> Tensor:
@@ -58,11 +61,15 @@ class PortableAttention:
         folded = queries[rows].unflatten(2, (shape.kv_heads, -1)).permute(0, 2, 3, 1, 4)
         keys, values = (cache.flatten(0, 1)[entries].transpose(1, 2) for cache in (self.keys, self.values))
         mask = visible if rows.shape[1] == 1 else visible.repeat(1, 1, folded.shape[2], 1)
-        mixed = functional.scaled_dot_product_attention(folded.flatten(2, 3), keys, values, mask, scale=shape.scale)
-        return mixed.reshape(folded.shape).permute(0, 3, 1, 2, 4).reshape(-1, shape.heads, shape.head_size)
+        mixed = self.attend_densely(folded.flatten(2, 3), keys, values, mask)
+        return mixed.reshape(*folded.shape[:-1], -1).permute(0, 3, 1, 2, 4).reshape(-1, shape.heads, mixed.shape[-1])
+
+    def attend_densely(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        """Tensors are `[pieces, kv_heads, rows, head_size]`."""
+        return functional.scaled_dot_product_attention(queries, keys, values, visible, scale=self.shape.scale)
 
     def _plan(self, step: TorchStep) -> tuple[list[tuple[Tensor, Tensor, Tensor]], Tensor]:
-        plan = plan_padded(step.batch, self.shape, self.block_size)
+        plan = plan_padded(step.batch, self.shape, self.block_size, self.share)
         groups = []
         for group in plan.groups:
             rows, query_positions, entries, key_positions, real_keys = map(step.upload, group)

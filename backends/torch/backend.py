@@ -7,7 +7,7 @@ from ..interface import LoadConfig, Probe
 from ..machine.ranks import RankInfo
 from ..model import Architecture, Ops, Transformer
 from ..runtime.runner import Runner
-from .options import TorchOptions
+from .options import BLOCK_SIZE, TorchOptions
 from .parallel import ParallelBackend
 from .probe import probe
 
@@ -23,6 +23,10 @@ class TorchBackend(ParallelBackend):
     @classmethod
     def probe(cls) -> Probe:
         return probe()
+
+    @property
+    def block_size(self) -> int:
+        return BLOCK_SIZE
 
     def check_settings(self, config: LoadConfig) -> None:
         if self.options.cache_share is not None and config.kv_cache_tokens is not None:

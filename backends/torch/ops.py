@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,15 +27,19 @@ from ..model import (
     Weight,
     WeightMover,
 )
+from ..runtime.context_share import WHOLE, ContextShare
 from ..runtime.selfcheck import SelfCheck
 from .arrays import TorchArrays, upload
 from .attention import PortableAttention
 from .moving import TorchMover
+from .options import BLOCK_SIZE
+from .partial_attention import AllRanks, PartialAttention, PartialFactory, PortablePartial
 from .step import TorchStep
 
 
 class TorchOps(EagerOps):
-    block_size = 16
+    block_size = BLOCK_SIZE
+    context_share = WHOLE
     cache_share = 0.5
 
     def __init__(self, device: torch.device, precision: str) -> None:
@@ -96,6 +101,21 @@ class TorchOps(EagerOps):
 
     def attention(self, shape: AttentionShape) -> Attention:
         return PortableAttention(shape, self.block_size, self.device, self.dtype)
+
+    def share_context(self, share: ContextShare) -> None:
+        """Call it before the model is built. A block then spans the ranks, and each holds as much of it as before."""
+        self.context_share = share
+        self.block_size *= share.ranks
+
+    def partial_attention(self, shape: AttentionShape) -> PartialAttention:
+        """Attention over this rank's share of each context."""
+        share = self.context_share
+        return PortablePartial(shape, share, self.block_size // share.ranks, self.device, self.dtype)
+
+    def partial_agrees(self, name: str, fused: PartialFactory, shape: AttentionShape) -> bool:
+        """Whether the parts that `fused` would give on all the ranks merge into the portable attention."""
+        merged = partial(AllRanks, fused, self.context_share)
+        return isinstance(self.check.attention(name, merged, partial(TorchOps.attention, self), shape), AllRanks)
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
         if activation == "silu":

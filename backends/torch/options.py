@@ -4,6 +4,8 @@ from msgspec import Meta
 
 from ..interface import BackendOptions
 
+BLOCK_SIZE = 16
+
 
 class TorchOptions(BackendOptions, frozen=True, kw_only=True):
     """None leaves the choice to the device. A switch that is set on is honoured or refused."""

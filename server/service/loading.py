@@ -136,6 +136,8 @@ def _unresolved_config(settings: LoadSettings, backend: Backend, processors: Seq
         tensor_parallel_size=settings.tensor_parallel_size,
         pipeline_parallel_size=settings.pipeline_parallel_size,
         expert_parallel=settings.enable_expert_parallel,
+        decode_context_parallel_size=settings.decode_context_parallel_size,
+        cp_kv_cache_interleave_size=settings.cp_kv_cache_interleave_size,
         logits_processors=processors,
     )
 

@@ -38,12 +38,23 @@ _LEAVE_SECONDS = 5
 class ParallelBackend(StepBackend):
     """With one rank, this is a plain `StepBackend`. With several, `create_ops` and `create_runner` run on each."""
 
-    honours = StepBackend.honours | {"tensor_parallel_size", "pipeline_parallel_size", "expert_parallel"}
+    honours = StepBackend.honours | {
+        "tensor_parallel_size",
+        "pipeline_parallel_size",
+        "expert_parallel",
+        "decode_context_parallel_size",
+        "cp_kv_cache_interleave_size",
+    }
 
     _rank = RankInfo()
     _followers: Followers | None = None  # only on rank 0 of several
     _store: "Store | None" = None
     _joined: "Stage | None" = None
+
+    @property
+    @abstractmethod
+    def block_size(self) -> int:
+        """The tokens that one rank holds in a KV block."""
 
     @abstractmethod
     def open_device(self, config: LoadConfig, rank: RankInfo) -> None:
@@ -151,7 +162,8 @@ class ParallelBackend(StepBackend):
                 f"torchrun has started {rank.ranks} ranks, but --tensor-parallel-size times "
                 f"--pipeline-parallel-size is {layout.world_size}; make them equal"
             )
-        if layout.world_size == 1 and not layout.expert_parallel:
+        layout.check_interleave(self.block_size)
+        if layout.world_size == 1 and not layout.expert_parallel and layout.dcp_size == 1:
             return
         layout.check(read_architecture(config.model))
         unsplittable = {

@@ -41,6 +41,7 @@ class Collectives:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._tp_group: distributed.ProcessGroup | None = None
+        self._dcp_group: distributed.ProcessGroup | None = None
 
     def join(self, store: Store, device: torch.device) -> None:
         layout = self.layout
@@ -52,9 +53,11 @@ class Collectives:
         )
         if layout.tp_size > 1 and layout.pp_size > 1:  # otherwise a stage is one rank, or all of them
             self._tp_group, _ = distributed.new_subgroups(layout.tp_size, timeout=_TIMEOUT)
+        if layout.dcp_size > 1:
+            self._dcp_group, _ = distributed.new_subgroups(layout.dcp_size, timeout=_TIMEOUT)
 
     def leave(self) -> None:
-        self._tp_group = None
+        self._tp_group = self._dcp_group = None
         if distributed.is_initialized():
             distributed.destroy_process_group()
 
@@ -67,12 +70,18 @@ class Collectives:
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """The features of every rank of this stage, in order."""
-        if self.layout.tp_size == 1:
-            return tensor
-        tensor = tensor.contiguous()
-        parts = [torch.empty_like(tensor) for _ in range(self.layout.tp_size)]
-        distributed.all_gather(parts, tensor, group=self._tp_group)
-        return torch.cat(parts, dim=1)
+        return _gather(tensor, self.layout.tp_size, self._tp_group)
+
+    def gather_queries(self, queries: Tensor) -> Tensor:
+        """The heads of every rank that shares this one's contexts, in order."""
+        return _gather(queries, self.layout.dcp_size, self._dcp_group)
+
+    def exchange_parts(self, parts: Tensor) -> Tensor:
+        """Sends `parts[i]` to the i-th of those ranks, and gives what each has sent to this one."""
+        parts = parts.contiguous()
+        received = torch.empty_like(parts)
+        distributed.all_to_all_single(received, parts, group=self._dcp_group)
+        return received
 
     def send(self, tensor: Tensor) -> None:
         """Sends to the next stage. The one after the last is the first."""
@@ -84,3 +93,12 @@ class Collectives:
 
     def _neighbour(self, stages: int) -> int:
         return (self.layout.rank + stages * self.layout.tp_size) % self.layout.world_size
+
+
+def _gather(tensor: Tensor, ranks: int, group: distributed.ProcessGroup | None) -> Tensor:
+    if ranks == 1:
+        return tensor
+    tensor = tensor.contiguous()
+    parts = [torch.empty_like(tensor) for _ in range(ranks)]
+    distributed.all_gather(parts, tensor, group=group)
+    return torch.cat(parts, dim=1)

@@ -1,11 +1,13 @@
 """Which part of the model each rank holds, and which sizes a model allows."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...errors import StartupError
 from ...interface import LoadConfig
 from ...model import Architecture, Axis, DecoderSpec, Split
+from ...runtime.context_share import ContextShare
 
 
 @dataclass(frozen=True)
@@ -16,10 +18,19 @@ class Layout:
     pp_size: int  # stages, each a run of layers
     expert_parallel: bool
     rank: int = 0
+    dcp_size: int = 1  # neighbours with the same KV head that share out its tokens
+    interleave: int = 1  # in runs of this many
 
     @classmethod
     def of(cls, config: LoadConfig, rank: int = 0) -> "Layout":
-        return cls(config.tensor_parallel_size, config.pipeline_parallel_size, config.expert_parallel, rank)
+        return cls(
+            config.tensor_parallel_size,
+            config.pipeline_parallel_size,
+            config.expert_parallel,
+            rank,
+            config.decode_context_parallel_size,
+            config.cp_kv_cache_interleave_size,
+        )
 
     @property
     def world_size(self) -> int:
@@ -32,6 +43,10 @@ class Layout:
     @property
     def tp_rank(self) -> int:
         return self.rank % self.tp_size
+
+    @property
+    def context_share(self) -> ContextShare:
+        return ContextShare(self.dcp_size, self.rank % self.dcp_size, self.interleave)
 
     def splits(self, axis: Axis) -> bool:
         """Whether a stage's ranks each hold a part of it. Experts are either dealt out whole, or all sliced."""
@@ -72,9 +87,35 @@ class Layout:
         _require("--tensor-parallel-size", self.tp_size, divides_layers, most, parts)
         depth = len(model.layers)
         _require("--pipeline-parallel-size", self.pp_size, lambda size: depth % size == 0, depth, f"{depth} layers")
+        self._check_context([count for count, kind in counts if kind is Split.KV_HEADS])
+
+    def check_interleave(self, block_size: int) -> None:
+        """Raises `StartupError` unless a rank's part of a block is whole runs."""
+        flag = "--cp-kv-cache-interleave-size"
+        if self.interleave > 1 and self.dcp_size == 1:
+            raise StartupError(f"{flag} needs a --decode-context-parallel-size above 1")
+        if block_size % self.interleave:
+            sizes = _sizes(lambda size: block_size % size == 0, block_size)
+            raise StartupError(
+                f"{flag} {self.interleave} does not divide a KV block of {block_size} tokens; sizes that do: {sizes}"
+            )
+
+    def _check_context(self, kv_heads: list[int]) -> None:
+        copies = math.gcd(*(max(self.tp_size // count, 1) for count in kv_heads))
+        if copies % self.dcp_size:
+            raise StartupError(
+                f"--decode-context-parallel-size {self.dcp_size} does not divide the {copies} rank(s) that each of "
+                f"this model's {max(kv_heads)} KV heads has with --tensor-parallel-size {self.tp_size}; "
+                f"sizes that do: {_sizes(lambda size: copies % size == 0, copies)}"
+            )
 
 
 def _require(flag: str, size: int, divides: Callable[[int], bool], most: int, parts: str) -> None:
     if not divides(size):
-        sizes = ", ".join(str(other) for other in range(1, most + 1) if divides(other))
-        raise StartupError(f"{flag} {size} does not divide this model ({parts}); sizes that do: {sizes}")
+        raise StartupError(
+            f"{flag} {size} does not divide this model ({parts}); sizes that do: {_sizes(divides, most)}"
+        )
+
+
+def _sizes(divides: Callable[[int], bool], most: int) -> str:
+    return ", ".join(str(size) for size in range(1, most + 1) if divides(size))

@@ -1,25 +1,29 @@
 """Tensor parallelism: a loader that reads only this rank's part of each tensor, and adds the collectives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
 from ...checkpoint import Weight, Weights
-from ...model import Axis, Embedding, Function, Loader, Site, Window
+from ...model import Attention, AttentionShape, Axis, Embedding, Function, Loader, Site, Window
 from ..ops import TorchEmbedding, TorchOps
 from ..step import TorchStep
 from .collectives import Collectives
+from .context import ContextParallelAttention
 
 
 class ShardLoader(Loader):
     """Loading needs no other rank."""
 
+    ops: TorchOps
+
     def __init__(
         self, weights: Weights, ops: TorchOps, length: int, windows: Sequence[Window], collectives: Collectives
     ) -> None:
+        ops.share_context(collectives.layout.context_share)
         super().__init__(weights, ops, length, windows)
         self.collectives = collectives
         self.all_reduce = collectives.all_reduce
@@ -32,6 +36,14 @@ class ShardLoader(Loader):
         bias = super().bias(prefix, site)
         is_summed = self._layout.splits(site.inputs)
         return np.zeros_like(bias) if is_summed and self._layout.tp_rank else bias  # it must enter the sum once
+
+    def attention(self, shape: AttentionShape) -> Attention:
+        if self._layout.dcp_size == 1:
+            return super().attention(shape)
+        partial = self.ops.partial_attention(replace(shape, heads=shape.heads * self._layout.dcp_size))
+        attention = ContextParallelAttention(partial, self.collectives)
+        self.attentions.append((shape, attention))
+        return attention
 
     def rms_norm(self, name: str, axis: Axis, eps: float, offset: float) -> Function:
         """A norm over features that are split gathers them all, and keeps this rank's part of the result.

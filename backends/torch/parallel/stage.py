@@ -27,8 +27,9 @@ class Stage(Decoder):
         """What every rank must have in common. Under torchrun, each host has its own command line and devices."""
         layout, ops = self.layout, self.ops
         experts = " with whole experts" if layout.expert_parallel else ""
+        contexts = f", contexts over {layout.dcp_size} in runs of {layout.interleave}" if layout.dcp_size > 1 else ""
         return (
-            f"{layout.pp_size} stage(s) of {layout.tp_size} rank(s){experts}, "
+            f"{layout.pp_size} stage(s) of {layout.tp_size} rank(s){experts}{contexts}, "
             f"on {ops.device.type} in {ops.precision}, with blocks of {ops.block_size}"
         )
 

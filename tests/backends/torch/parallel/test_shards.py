@@ -5,6 +5,7 @@ import queue
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -27,18 +28,25 @@ class ThreadCollectives:
     def __init__(self, layout, mail):
         self.layout, self.mail = layout, mail
 
-    def exchange(self, tensor):
-        layout = self.layout
-        stage = range(layout.rank - layout.tp_rank, layout.rank - layout.tp_rank + layout.tp_size)
-        for peer in stage:
-            self.mail[layout.rank, peer].put(tensor)
-        return [self.mail[peer, layout.rank].get(timeout=60) for peer in stage]
+    def exchange(self, tensors):
+        """With as many neighbouring ranks as there are tensors, one for each."""
+        rank = self.layout.rank
+        first = rank - rank % len(tensors)
+        for peer, tensor in enumerate(tensors, first):
+            self.mail[rank, peer].put(tensor)
+        return [self.mail[peer, rank].get(timeout=60) for peer in range(first, first + len(tensors))]
 
     def all_reduce(self, tensor):
-        return sum(self.exchange(tensor))
+        return sum(self.exchange([tensor] * self.layout.tp_size))
 
     def all_gather(self, tensor):
-        return torch.cat(self.exchange(tensor), dim=1)
+        return torch.cat(self.exchange([tensor] * self.layout.tp_size), dim=1)
+
+    def gather_queries(self, queries):
+        return torch.cat(self.exchange([queries] * self.layout.dcp_size), dim=1)
+
+    def exchange_parts(self, parts):
+        return torch.stack(self.exchange(parts))
 
     def send(self, tensor):
         self.mail[self.layout.rank, (self.layout.rank + self.layout.tp_size) % self.layout.world_size].put(tensor)
@@ -53,12 +61,16 @@ def ops():
 
 
 def load_shards(folder, tp_size, pp_size, whole_experts=False):
-    model, ranks = read_architecture(folder), range(tp_size * pp_size)
-    Layout(tp_size, pp_size, whole_experts).check(model)
+    return load_layout(folder, Layout(tp_size, pp_size, whole_experts), read_architecture(folder), LENGTH)
+
+
+def load_layout(folder, layout, model, length):
+    layout.check(model)
+    ranks = range(layout.world_size)
     mail = {(sender, receiver): queue.SimpleQueue() for sender in ranks for receiver in ranks}
-    collectives = [ThreadCollectives(Layout(tp_size, pp_size, whole_experts, rank), mail) for rank in ranks]
+    collectives = [ThreadCollectives(replace(layout, rank=rank), mail) for rank in ranks]
     with open_weights(folder) as weights:
-        return [Stage(model, ShardLoader(weights, ops(), LENGTH, model.windows, each)) for each in collectives]
+        return [Stage(model, ShardLoader(weights, ops(), length, model.windows, each)) for each in collectives]
 
 
 def assert_agrees(folder, oracle, tp_size, pp_size, whole_experts=False):

@@ -1,0 +1,32 @@
+"""Context parallelism: ranks that have the same KV head each cache a share of its tokens."""
+
+from torch import Tensor
+
+from ...batch import Ints
+from ..partial_attention import PartialAttention, merge
+from ..step import TorchStep
+from .collectives import Collectives
+
+
+class ContextParallelAttention:
+    """Each rank attends to its own tokens for the query heads of all, and then merges the parts of its own heads.
+
+    Every one of these ranks has computed the step's keys and values, so those are never sent.
+    """
+
+    def __init__(self, partial: PartialAttention, collectives: Collectives) -> None:
+        self.partial = partial
+        self._collectives = collectives
+        self.block_bytes = partial.block_bytes
+
+    def allocate(self, blocks: int) -> None:
+        self.partial.allocate(blocks)
+
+    def copy_blocks(self, sources: Ints, targets: Ints) -> None:
+        self.partial.copy_blocks(sources, targets)
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+        collectives = self._collectives
+        parts = self.partial(collectives.gather_queries(queries), keys, values, step)
+        by_owner = parts.unflatten(1, (collectives.layout.dcp_size, -1)).transpose(0, 1)
+        return merge(collectives.exchange_parts(by_owner)).to(queries.dtype)

@@ -1,0 +1,86 @@
+"""Attention over one rank's share of each context, and how the ranks' results become one."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batch import Ints
+from ..model import Attention, AttentionShape
+from ..runtime.context_share import ContextShare
+from .attention import PortableAttention
+from .step import TorchStep
+
+NO_KEYS = -1e30  # the log-sum-exp of a query that sees none of a rank's keys; finite, so that it gives no NaN
+
+
+class PartialAttention(Attention, Protocol):
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+        """Stores the rank's share of the keys and values, and attends.
+
+        Gives float32 `[tokens, heads, head_size + 1]`: each head's result, and then the log-sum-exp of its scores.
+        """
+
+
+PartialFactory = Callable[[AttentionShape, ContextShare], PartialAttention]
+
+
+def merge(parts: Tensor) -> Tensor:
+    """From `[parts, tokens, heads, head_size + 1]`, attention over all their keys, as `[tokens, features]`."""
+    return (parts[..., :-1] * parts[..., -1:].softmax(0)).sum(0).flatten(1)
+
+
+class PortablePartial(PortableAttention):
+    """`block_size` counts the tokens that this rank holds of a block."""
+
+    def __init__(
+        self, shape: AttentionShape, share: ContextShare, block_size: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(shape, block_size, device, dtype)
+        self.share = share
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+        return super().__call__(queries, keys, values, step).view(len(queries), self.shape.heads, -1)
+
+    def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
+        rows, entries = step.once(("held", self.shape.group, self.share), lambda: step.upload(self.held(step)))
+        if len(rows):
+            self.keys.flatten(0, 1)[entries] = keys[rows]
+            self.values.flatten(0, 1)[entries] = values[rows]
+
+    def held(self, step: TorchStep) -> np.ndarray:
+        """Two rows: the step's tokens that this rank holds, and their entries in its cache."""
+        entries = step.batch.cache_entries(self.shape.group, self.block_size * self.share.ranks).astype(np.int64)
+        rows = np.flatnonzero(self.share.holds(entries))
+        return np.stack([rows, self.share.count_before(entries[rows])])
+
+    def attend_densely(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        """Written out, because torch's fused attention keeps its log-sum-exp to itself."""
+        scores = (queries.float() * self.shape.scale @ keys.float().mT).masked_fill_(~visible, NO_KEYS)
+        log_sum = scores.logsumexp(-1, keepdim=True)
+        mixed = scores.sub_(log_sum).exp_() @ values.float()
+        # A query that sees no key has read an entry that may hold anything.
+        return torch.cat([mixed.masked_fill_(~visible.any(-1, keepdim=True), 0), log_sum], dim=-1)
+
+
+class AllRanks:
+    """Every rank's partial attention on one device, merged. It is how a fused one is checked at load."""
+
+    def __init__(self, make: PartialFactory, share: ContextShare, shape: AttentionShape) -> None:
+        self._parts: Sequence[PartialAttention] = [
+            make(shape, share._replace(rank=rank)) for rank in range(share.ranks)
+        ]
+        self.block_bytes = sum(part.block_bytes for part in self._parts)
+
+    def allocate(self, blocks: int) -> None:
+        for part in self._parts:
+            part.allocate(blocks)
+
+    def copy_blocks(self, sources: Ints, targets: Ints) -> None:
+        for part in self._parts:
+            part.copy_blocks(sources, targets)
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+        return merge(torch.stack([part(queries, keys, values, step) for part in self._parts])).to(queries.dtype)
