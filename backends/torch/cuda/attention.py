@@ -1,6 +1,7 @@
 """Paged attention through the Triton kernels: chooses tile sizes, and launches."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,16 @@ _PROGRAMS_PER_PROCESSOR = 2
 _NO_WINDOW = 2**30
 
 
+class _Tiling(NamedTuple):
+    """How `attend` is compiled for one kind of tile."""
+
+    rows: int
+    least_chunks: int
+    unmasked_loop: bool
+    warps: int
+    stages: int
+
+
 class TritonAttention(PortableAttention):
     """Causal only. `processors` is the number of the GPU's multiprocessors."""
 
@@ -32,8 +43,15 @@ class TritonAttention(PortableAttention):
         # Wide heads get smaller tiles, to fit the 99 KiB of shared memory that the smaller GPUs give a program.
         head_bytes = self._head_width * dtype.itemsize
         self._chunk_keys = min(max(16384 // head_bytes, _SMALLEST_DOT), 64)
-        self._short_rows = max(_power_of_two(self._group), _SMALLEST_DOT)
-        self._long_rows = max(self._short_rows, 64 if head_bytes <= 512 else 32)
+        rows, warps = max(_power_of_two(self._group), _SMALLEST_DOT), 4 if self._head_width <= 128 else 8
+        self._short = _Tiling(rows, least_chunks=1, unmasked_loop=False, warps=warps, stages=2)
+        if dtype.itemsize == 2 and self._head_width <= 128:
+            # With three stages, the block table is read two chunks ahead, and the keys and values one.
+            self._long = _Tiling(max(rows, 128), least_chunks=8, unmasked_loop=True, warps=8, stages=3)
+        else:
+            rows = max(rows, 64 if head_bytes <= 512 else 32)
+            # In float32 a second loop takes long to compile, and the products cost far more than the masks.
+            self._long = _Tiling(rows, least_chunks=8, unmasked_loop=dtype.itemsize == 2, warps=warps, stages=2)
 
     def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
         assert isinstance(step, KernelStep)
@@ -46,21 +64,26 @@ class TritonAttention(PortableAttention):
     def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
         assert isinstance(step, KernelStep)
         output = queries.new_empty(queries.shape)
-        short, long = step.tiles(self._short_rows // self._group, self._long_rows // self._group)
+        short, long = step.tiles(self._short.rows // self._group, self._long.rows // self._group)
+        # Few tiles would leave most of the GPU idle, so their contexts are split. The most splits do not depend on
+        # their lengths, which a graph could not follow.
         if len(short):
-            # Few sequences would leave most of the GPU idle, so their contexts are split. The count does not depend
-            # on their lengths, which a graph could not follow.
-            wanted = math.ceil(_PROGRAMS_PER_PROCESSOR * self._processors / (len(short) * self.shape.kv_heads))
-            self._launch(output, queries, step, short, self._short_rows, splits=min(wanted, _MAX_SPLITS))
+            splits = math.ceil(_PROGRAMS_PER_PROCESSOR * self._processors / (len(short) * self.shape.kv_heads))
+            self._launch(output, queries, step, short, self._short, splits)
         if len(long):
-            self._launch(output, queries, step, long, self._long_rows, splits=1)
+            splits = self._processors // (len(long) * self.shape.kv_heads)
+            self._launch(output, queries, step, long, self._long, splits)
         return output
 
-    def _launch(self, output: Tensor, queries: Tensor, step: KernelStep, tiles: Tensor, rows: int, splits: int) -> None:
-        shape, tables = self.shape, step.tables[self.shape.group]
+    def _launch(
+        self, output: Tensor, queries: Tensor, step: KernelStep, tiles: Tensor, tiling: _Tiling, splits: int
+    ) -> None:
+        shape, tables, rows = self.shape, step.tables[self.shape.group], tiling.rows
+        splits = min(max(splits, 1), _MAX_SPLITS)
         count = len(tiles) * shape.kv_heads * rows * splits if splits > 1 else 1
         parts = output.new_empty(count * self._head_width, dtype=torch.float32)
         part_weights = output.new_empty(count, dtype=torch.float32)
+        part_counts = tiles.new_empty(len(tiles))
         sizes = {
             "kv_heads": shape.kv_heads,
             "group": self._group,
@@ -72,6 +95,7 @@ class TritonAttention(PortableAttention):
             output,
             parts,
             part_weights,
+            part_counts,
             queries,
             self.keys,
             self.values,
@@ -86,13 +110,15 @@ class TritonAttention(PortableAttention):
             splits=splits,
             block_size=self.block_size,
             chunk_keys=self._chunk_keys,
-            num_warps=4 if self._head_width <= 128 else 8,
-            num_stages=2,
+            least_chunks=tiling.least_chunks,
+            unmasked_loop=tiling.unmasked_loop,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
             **sizes,
         )
         if splits > 1:
             attention.merge[len(tiles), shape.kv_heads, rows - rows % self._group](
-                output, parts, part_weights, tiles, splits, max_splits=_MAX_SPLITS, **sizes
+                output, parts, part_weights, part_counts, tiles, splits, max_splits=_MAX_SPLITS, **sizes
             )
 
 

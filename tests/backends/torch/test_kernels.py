@@ -12,9 +12,9 @@ from tests.support.attention import VARIANTS, assert_attention_matches
 from tests.support.checkpoints import save_tiny
 
 from .helpers import download, triton_ops
+from .kernel_cases import TOLERANCES, assert_attention_after_context
 from .stand_in import HAS_GPU
 
-TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 PRECISIONS = list(TOLERANCES)[: 3 if HAS_GPU else 2]  # the interpreter has no bfloat16 arithmetic
 
 
@@ -41,35 +41,41 @@ def test_attention(ops, variant, warnings):
     [("float32", 2, 2, 8, 1), ("float32", 20, 1, 96, 9), *((each, 7, 1, 256, 4) for each in PRECISIONS)],
 )
 def test_attention_reads_only_what_it_sees(kernel_device, precision, heads, kv_heads, head_size, processors):
-    """Prompts come before and after decoding, and every entry behind the window or past the end holds NaN."""
-    from slotserve.backends.torch.cuda.attention import TritonAttention
-    from slotserve.backends.torch.cuda.step import KernelStep
-
+    """Prompts come before and after decoding."""
     shape = AttentionShape(
         heads=heads, kv_heads=kv_heads, head_size=head_size, scale=0.1, group=1, window=70, sink_tokens=2
     )
-    dtype, rng = getattr(torch, precision), np.random.default_rng(0)
-    ours, theirs = TritonAttention(shape, 16, kernel_device, dtype, processors), NumpyOps().attention(shape)
-    ours.allocate(64)
-    theirs.allocate(64)
-    ours.keys.fill_(torch.nan)
-    ours.values.fill_(torch.nan)
+    assert_attention_after_context(kernel_device, shape, [(200, 19), (300, 1), (3, 2)], precision, processors)
 
-    chunks = [(200, 19), (300, 1), (3, 2)]
-    history = trial_batch([(0, first) for first, _ in chunks], 16, groups=2)
-    keys, values = rng.standard_normal((2, len(history.tokens), kv_heads * head_size), np.float32)
-    theirs(np.zeros((len(keys), heads * head_size), np.float32), keys, values, history)
-    seen = shape.sees(history.context_lengths[history.token_sequences], history.positions)
-    entries = torch.from_numpy(history.cache_entries(1, 16)[seen]).to(kernel_device)
-    for cache, content in ((ours.keys, keys), (ours.values, values)):
-        cache.flatten(0, 1).flatten(1)[entries] = torch.from_numpy(content[seen]).to(kernel_device, dtype)
 
-    batch = trial_batch(chunks, 16, groups=2)
-    batch.block_tables[0] = 0
-    inputs = [rng.standard_normal((22, count * head_size), np.float32) for count in (heads, kv_heads, kv_heads)]
-    uploaded = (torch.from_numpy(each).to(kernel_device, dtype) for each in inputs)
-    result = ours(*uploaded, KernelStep(batch, kernel_device, 16))
-    np.testing.assert_allclose(download(result), theirs(*inputs, batch), atol=TOLERANCES[precision], rtol=0)
+@pytest.mark.parametrize(
+    ("window", "sink_tokens", "processors"), [(None, 0, 8), (550, 70, 8), (640, 0, 1), (129, 2, 1), (64, 0, 1)]
+)
+def test_prompts_after_a_long_context(kernel_device, window, sink_tokens, processors):
+    """Tiles start on, just before and well after a chunk's edge, with their contexts whole or split."""
+    shape = AttentionShape(
+        heads=4, kv_heads=1, head_size=16, scale=0.5, group=0, window=window, sink_tokens=sink_tokens
+    )
+    assert_attention_after_context(kernel_device, shape, [(703, 34), (574, 9), (128, 5)], "float16", processors)
+
+
+def test_tiles_of_no_tokens_touch_nothing(kernel_device):
+    from slotserve.backends.torch.cuda.attention import TritonAttention
+    from slotserve.backends.torch.cuda.step import KernelStep, Tiles
+
+    class Padded(KernelStep):
+        def tiles(self, short, long):
+            empty = torch.tensor([[2**20, 2**30, 0]], dtype=torch.int32, device=kernel_device)
+            return Tiles(*(torch.cat([empty, tiles, empty]) for tiles in super().tiles(short, long)))
+
+    shape = AttentionShape(heads=4, kv_heads=1, head_size=16, scale=0.5, group=0, window=None)
+    attention = TritonAttention(shape, 16, kernel_device, torch.float32, processors=6)
+    attention.allocate(16)
+    attention.keys.normal_()
+    attention.values.normal_()
+    batch, queries = trial_batch([(70, 1), (3, 9)], 16), torch.randn(10, 4, 16, device=kernel_device)
+    padded, plain = (attention.attend(queries, step(batch, kernel_device, 16)) for step in (Padded, KernelStep))
+    torch.testing.assert_close(padded, plain)
 
 
 def test_a_cache_of_more_than_2_31_elements(kernel_device):

@@ -8,16 +8,27 @@ import triton
 import triton.language as tl
 
 
+@triton.jit
+def _mix(scores, value, best, total, mixed):
+    """Takes one more chunk of keys into the softmax."""
+    new_best = tl.maximum(best, tl.max(scores, axis=1))
+    weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+    total = total * decay + tl.sum(weights, axis=1)
+    mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
+    return new_best, total, mixed
+
+
 @triton.jit(do_not_specialize=["positions", "tiles", "tables", "table_stride", "window", "sink_tokens", "splits"])
 def attend(
     output,  # [tokens, heads, head_size]
-    parts,  # [tiles, kv_heads, tile_rows, splits, head_width], written instead of `output` if there are several splits
+    parts,  # [tiles, kv_heads, tile_rows, splits, head_width], written instead of `output` if a tile has several parts
     part_weights,  # [tiles, kv_heads, tile_rows, splits], the log of each part's softmax denominator
+    part_counts,  # [tiles], how many of the splits each tile has used
     queries,
     key_cache,  # [entries, kv_heads, head_size]
     value_cache,
     positions,
-    tiles,  # [tiles, 3]: sequence, first token, tokens
+    tiles,  # [tiles, 3]: sequence, first token, tokens. One of no tokens is padding
     tables,
     query_stride,
     table_stride,
@@ -32,12 +43,27 @@ def attend(
     block_size: tl.constexpr,
     tile_rows: tl.constexpr,
     chunk_keys: tl.constexpr,
+    least_chunks: tl.constexpr,  # that are worth a part of their own
+    unmasked_loop: tl.constexpr,  # whether the chunks that every row sees whole get a loop without masks
 ):
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     table = tables + tl.load(tiles + tile * 3).to(tl.int64) * table_stride
     first_token = tl.load(tiles + tile * 3 + 1).to(tl.int64)
     count = tl.load(tiles + tile * 3 + 2)
-    first_position = tl.load(positions + first_token).to(tl.int32)
+    first_position = tl.load(positions + first_token, mask=count > 0, other=0).to(tl.int32)
+
+    # The chunks between the sink tokens and the window are skipped, and the parts share the rest evenly.
+    oldest, end = tl.maximum(first_position - window + 1, 0), first_position + count
+    sink_chunks = (sink_tokens + chunk_keys - 1) // chunk_keys
+    skipped = tl.maximum(oldest // chunk_keys - sink_chunks, 0)
+    chunks = (end + chunk_keys - 1) // chunk_keys - skipped
+    part_count = tl.minimum((chunks + least_chunks - 1) // least_chunks, splits)
+    tl.store(part_counts + tile, part_count, mask=(kv_head == 0) & (split == 0))
+    if split >= part_count:
+        return
+    share = (chunks + part_count - 1) // part_count
+    first_chunk = tl.minimum(split * share, chunks)
+    end_chunk = tl.minimum(first_chunk + share, chunks)
 
     rows, features = tl.arange(0, tile_rows), tl.arange(0, head_width)
     real_rows, real_features = rows // group < count, features < head_size
@@ -46,17 +72,29 @@ def attend(
     columns = (kv_head * group + rows % group)[:, None] * head_size + features[None, :]
     query = tl.load(queries + tokens[:, None] * query_stride + columns, mask=real, other=0.0)
 
-    # The chunks between the sink tokens and the window are skipped, and the splits share the rest evenly.
-    oldest, end = tl.maximum(first_position - window + 1, 0), first_position + count
-    sink_chunks = (sink_tokens + chunk_keys - 1) // chunk_keys
-    skipped = tl.maximum(oldest // chunk_keys - sink_chunks, 0)
-    chunks = (end + chunk_keys - 1) // chunk_keys - skipped
-    share = (chunks + splits - 1) // splits
-
     best = tl.full([tile_rows], -1e30, tl.float32)  # finite, so that a row which has seen no key yet gives no NaN
     total = tl.full([tile_rows], 0.0, tl.float32)
     mixed = tl.full([tile_rows, head_width], 0.0, tl.float32)
-    for chunk in range(split * share, tl.minimum(split * share + share, chunks)):
+
+    first_whole, end_whole = end_chunk, end_chunk
+    if unmasked_loop:
+        # From the start of the last query's window up to the first query. That is nearly all of a long context.
+        first_whole = (tl.maximum(end - window, 0) + chunk_keys - 1) // chunk_keys - skipped
+        first_whole = tl.minimum(tl.maximum(first_whole, first_chunk), end_chunk)
+        end_whole = tl.minimum(tl.maximum((first_position + 1) // chunk_keys - skipped, first_whole), end_chunk)
+        for whole in range(first_whole + skipped, end_whole + skipped):
+            key_positions = whole * chunk_keys + tl.arange(0, chunk_keys)
+            blocks = tl.load(table + key_positions // block_size).to(tl.int64)
+            entries = blocks * block_size + key_positions % block_size
+            offsets = (entries * kv_heads + kv_head)[:, None] * head_size + features[None, :]
+            key = tl.load(key_cache + offsets, mask=real_features[None, :], other=0.0)
+            value = tl.load(value_cache + offsets, mask=real_features[None, :], other=0.0)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+            best, total, mixed = _mix(scores, value, best, total, mixed)
+
+    done = end_whole - first_whole
+    for index in range(first_chunk, end_chunk - done):
+        chunk = index + tl.where(index >= first_whole, done, 0)
         key_positions = (chunk + tl.where(chunk >= sink_chunks, skipped, 0)) * chunk_keys + tl.arange(0, chunk_keys)
         is_sink = key_positions < sink_tokens
         # An entry that no query sees may hold anything, and NaN survives a weight of zero: it must not be read.
@@ -71,15 +109,11 @@ def attend(
         behind = query_positions[:, None] - key_positions[None, :]
         visible = (behind >= 0) & ((behind < window) | is_sink[None, :])
         scores = tl.where(visible, tl.dot(query, tl.trans(key), input_precision="ieee") * scale, float("-inf"))
-        new_best = tl.maximum(best, tl.max(scores, axis=1))
-        weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-        total = total * decay + tl.sum(weights, axis=1)
-        mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
-        best = new_best
+        best, total, mixed = _mix(scores, value, best, total, mixed)
 
     total = tl.maximum(total, 1e-30)
     mixed = mixed / total[:, None]
-    if splits == 1:
+    if part_count == 1:
         places = tokens[:, None] * (kv_heads * group * head_size) + columns
         tl.store(output + places, mixed.to(output.dtype.element_ty), mask=real)
     else:
@@ -93,6 +127,7 @@ def merge(
     output,
     parts,
     part_weights,
+    part_counts,
     tiles,
     splits,
     kv_heads: tl.constexpr,
@@ -104,12 +139,14 @@ def merge(
 ):
     """Joins the parts that `attend` left for one row of one tile."""
     tile, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    if row // group < tl.load(tiles + tile * 3 + 2):
+    part_count = tl.load(part_counts + tile)
+    if (part_count > 1) & (row // group < tl.load(tiles + tile * 3 + 2)):
         each, features = tl.arange(0, max_splits), tl.arange(0, head_width)
         part = ((tile.to(tl.int64) * kv_heads + kv_head) * tile_rows + row) * splits + each
-        logs = tl.load(part_weights + part, mask=each < splits, other=float("-inf"))
+        used = each < part_count
+        logs = tl.load(part_weights + part, mask=used, other=float("-inf"))
         weights = tl.exp2(logs - tl.max(logs, axis=0))
-        mixed = tl.load(parts + part[:, None] * head_width + features[None, :], mask=each[:, None] < splits, other=0.0)
+        mixed = tl.load(parts + part[:, None] * head_width + features[None, :], mask=used[:, None], other=0.0)
         joined = tl.sum(mixed * weights[:, None], axis=0) / tl.sum(weights, axis=0)
         token = tl.load(tiles + tile * 3 + 1).to(tl.int64) + row // group
         places = ((token * kv_heads + kv_head) * group + row % group) * head_size + features
