@@ -1,3 +1,4 @@
+import logging
 from functools import cache
 from typing import Annotated
 
@@ -14,12 +15,17 @@ from ..runtime.precision import choose_precision
 from ..runtime.runner import Runner
 from . import install
 
+logger = logging.getLogger(__name__)
+
 
 class PaddleOptions(BackendOptions, frozen=True, kw_only=True):
     device: Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|gpu(:[0-9]+)?)$")] = "auto"
     # The KV cache's part of the memory that the weights and the largest step leave. None is the device's default.
     cache_share: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
-    flash_attention: bool | None = None  # None takes it where the device and dtype have it
+    # None takes each of these where the device, the dtype and the model allow it. True is honoured or refused.
+    flash_attention: bool | None = None  # and paged decoding
+    fused_layers: bool | None = None
+    cuda_graphs: bool | None = None
 
 
 @cache
@@ -55,19 +61,24 @@ class PaddleBackend(StepBackend):
     def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
         install.import_paddle()
         from .arrays import checked_arrays
-        from .device import open_device
+        from .device import Gpu, open_device
+        from .gpu.ops import FusedOps, GpuOps
         from .ops import PaddleOps
 
         self._device = open_device(self.options.device, config.threads or host.usable_cores())
         self.device_name = f"device {self._device.name}"
         precision = choose_precision(config.dtype, architecture, f"Paddle on {self._device.name}", self._device.dtypes)
-        flash = self.options.flash_attention is not False and self._device.has_flash_attention(precision)
-        if self.options.flash_attention and not flash:
-            raise StartupError(
-                "flash_attention needs float16 or bfloat16 on a GPU of compute capability 8.0 or later, "
-                f"and this is {precision} on {self._device.name}; unset the option"
-            )
-        ops = PaddleOps(self._device, precision, flash=flash, cache_share=self.options.cache_share)
+        on_gpu, has_flash = isinstance(self._device, Gpu), self._device.has_flash_attention(precision)
+        here = f"and this is {precision} on {self._device.name}"
+        no_flash = f"needs float16 or bfloat16 on a GPU of compute capability 8.0 or later, {here}"
+        flash = self._chooses("flash_attention", None if has_flash else no_flash)
+        fused = self._chooses("fused_layers", None if on_gpu else f"needs a GPU, {here}")
+        self._chooses("cuda_graphs", None if flash else "needs flash_attention" if has_flash else no_flash)
+        if isinstance(self._device, Gpu):
+            ops: PaddleOps = (FusedOps if fused else GpuOps)(self._device, precision, flash=flash)
+        else:
+            ops = PaddleOps(self._device, precision)
+        ops.cache_share = self.options.cache_share or ops.cache_share
         if architecture.gives_logits:
             ops.arrays = checked_arrays(architecture.vocab_size)
         return ops
@@ -80,8 +91,21 @@ class PaddleBackend(StepBackend):
 
     def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
         from .device import Gpu
+        from .gpu.graphs import GraphRunner, graph_obstacle
         from .runner import GpuRunner
 
-        if isinstance(self._device, Gpu):
-            return GpuRunner(model, max_tokens, max_logit_rows, self.create_arrays(model.ops), self._device)
-        return super().create_runner(model, max_tokens, max_logit_rows)
+        if not isinstance(self._device, Gpu):
+            return super().create_runner(model, max_tokens, max_logit_rows)
+        obstacle = graph_obstacle(model)
+        if obstacle:
+            logger.info("steps run without CUDA graphs, because %s", obstacle)
+        graphs = self._chooses("cuda_graphs", obstacle and f"cannot be honoured, because {obstacle}")
+        kind = GraphRunner if graphs else GpuRunner
+        return kind(model, max_tokens, max_logit_rows, self.create_arrays(model.ops), self._device)
+
+    def _chooses(self, option: str, obstacle: str | None) -> bool:
+        """Whether a switch is to be on. One that was set on is refused if there is an obstacle."""
+        asked = getattr(self.options, option)
+        if asked and obstacle:
+            raise StartupError(f"{option} {obstacle}; unset the option")
+        return asked is not False and not obstacle

@@ -51,9 +51,9 @@ class Gpu(Device):
 
     def __init__(self, index: int) -> None:
         self.name = f"gpu:{index}"
-        self._index = index
-        self._is_ampere_or_later = paddle.device.cuda.get_device_capability(index) >= (8, 0)
-        self.dtypes = ALL_DTYPES if self._is_ampere_or_later else WITHOUT_BFLOAT16
+        self.index = index
+        self.capability: tuple[int, int] = paddle.device.cuda.get_device_capability(index)
+        self.dtypes = ALL_DTYPES if self.capability >= (8, 0) else WITHOUT_BFLOAT16
 
     def free_memory(self) -> int:
         paddle.device.cuda.empty_cache()
@@ -63,7 +63,7 @@ class Gpu(Device):
         return paddle.zeros(shape, precision)  # the profiling step reads entries that nothing wrote
 
     def has_flash_attention(self, precision: str) -> bool:
-        return self._is_ampere_or_later and precision != "float32"
+        return self.capability >= (8, 0) and precision != "float32"
 
     def fault(self) -> str | None:
         try:
@@ -76,11 +76,11 @@ class Gpu(Device):
         """The most that `work` takes from the driver at once, the allocator's waste included."""
         cuda = paddle.device.cuda
         cuda.empty_cache()
-        cuda.reset_max_memory_reserved(self._index)
-        before = cuda.memory_reserved(self._index)
+        cuda.reset_max_memory_reserved(self.index)
+        before = cuda.memory_reserved(self.index)
         work()
         paddle.device.synchronize(self.name)
-        return int(cuda.max_memory_reserved(self._index) - before)
+        return int(cuda.max_memory_reserved(self.index) - before)
 
 
 def open_device(name: str, threads: int) -> Device:
@@ -99,6 +99,7 @@ def open_device(name: str, threads: int) -> Device:
         raise StartupError(
             f"there is no device {name!r}: Paddle sees {gpus}; check the driver and CUDA_VISIBLE_DEVICES"
         )
+    paddle.set_flags({"FLAGS_selected_gpus": str(index)})  # or `empty_cache` opens a context on every GPU
     paddle.set_device(f"gpu:{index}")
     paddle.base.core.set_cublas_switch(False)  # float32 is not to be rounded to TF32
     return Gpu(index)

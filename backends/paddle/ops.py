@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,11 +26,9 @@ from ..model import (
     WeightMover,
 )
 from ..runtime.padding import Index
-from ..runtime.selfcheck import SelfCheck
 from .arrays import PaddleArrays, upload
 from .attention import PagedAttention, joined
 from .device import Device
-from .flash import FlashAttention, Phase, fits_flash
 from .step import PaddleStep
 
 
@@ -40,15 +37,11 @@ class PaddleOps(EagerOps):
 
     block_size = 16
 
-    def __init__(
-        self, device: Device, precision: str, *, flash: bool = False, cache_share: float | None = None
-    ) -> None:
+    def __init__(self, device: Device, precision: str) -> None:
         self.precision = precision
-        self.cache_share = cache_share or device.cache_share
+        self.cache_share = device.cache_share
         self._device = device
-        self._flash = flash
         self.arrays: Arrays = PaddleArrays()  # the sampler's, which work on what `to_float` gives
-        self._check = SelfCheck(self, self.weight, lambda tensor: tensor.astype("float32").numpy())
 
     def weight(self, weight: Weight) -> Tensor:
         if weight.dtype.name == "bfloat16":
@@ -89,18 +82,22 @@ class PaddleOps(EagerOps):
         return normalise
 
     def layer_norm(self, weight: Weight, bias: Weight, eps: float) -> Function:
-        scale, offset = self.norm(weight, eps), self.weight(bias)
-        return lambda tensor: (
-            scale(tensor.astype("float32") - tensor.astype("float32").mean(axis=1, keepdim=True)) + offset
-        )
+        scale = PaddleOps.norm(self, weight, eps)  # a fused one would not take float32
+        offset = self.weight(bias)
+
+        def normalise(tensor: Tensor) -> Tensor:
+            wide = tensor.astype("float32")
+            return scale(wide - wide.mean(axis=1, keepdim=True)) + offset
+
+        return normalise
 
     def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
         angles = upload(table.astype(np.float32))
         pairs, head_size = table.shape[1] // 2, shape.head_size
         widths = [width for width in (pairs, pairs, head_size - 2 * pairs) if width]
 
-        def look_up(batch: Batch) -> list[Tensor]:
-            return list(paddle.split(self.select(angles, batch.positions).unsqueeze(1), 2, axis=2))
+        def look_up(step: PaddleStep) -> list[Tensor]:
+            return list(paddle.split(paddle.gather(angles, step.positions).unsqueeze(1), 2, axis=2))
 
         def turn(tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
             first, second, *rest = paddle.split(tensor.astype("float32").reshape([len(cos), -1, head_size]), widths, 2)
@@ -108,27 +105,13 @@ class PaddleOps(EagerOps):
             return turned.astype(self.precision).flatten(1)
 
         def rotate(queries: Tensor, keys: Tensor, step: PaddleStep) -> tuple[Tensor, Tensor]:
-            cos, sin = step.once(look_up, lambda: look_up(step.batch))
+            cos, sin = step.once(look_up, lambda: look_up(step))
             return turn(queries, cos, sin), turn(keys, cos, sin)
 
         return rotate
 
     def attention(self, shape: AttentionShape) -> Attention:
-        def portable(shape: AttentionShape) -> Attention:
-            return PagedAttention(shape, self.block_size, self._device, self.precision)
-
-        def flash(phases: Sequence[Phase], shape: AttentionShape) -> Attention:
-            return FlashAttention(shape, self.block_size, self._device, self.precision, phases)
-
-        def passes(phase: Phase) -> bool:
-            name = f"flash_attn_unpadded, for {phase.value},"
-            return isinstance(self._check.attention(name, partial(flash, [phase]), portable, shape), FlashAttention)
-
-        if not (self._flash and fits_flash(shape)):
-            return portable(shape)
-        # An encoder's sequences come whole, and its trial has no single token to check decoding on.
-        phases = [phase for phase in (Phase if shape.causal else [Phase.START]) if passes(phase)]
-        return flash(phases, shape) if phases else portable(shape)
+        return PagedAttention(shape, self.block_size, self._device, self.precision)
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
         if activation == "silu":

@@ -11,10 +11,10 @@ from .device import Gpu
 class GpuRunner(ProfiledRunner):
     def __init__(self, model: Transformer, max_tokens: int, max_logit_rows: int, arrays: Arrays, gpu: Gpu) -> None:
         super().__init__(model, max_tokens, max_logit_rows, arrays)
-        self._gpu = gpu
+        self.gpu = gpu
 
     def peak_memory(self, work: Callable[[], None]) -> int:
-        return self._gpu.peak_memory(work)
+        return self.gpu.peak_memory(work)
 
     def device_memory(self) -> int:
-        return self._gpu.free_memory()
+        return self.gpu.free_memory()

@@ -17,3 +17,7 @@ class PaddleStep(StepMemo):
     def tokens(self) -> Tensor:
         on_device: Tensor | None = self.batch.device_tokens
         return upload(self.batch.tokens.astype(np.int64)) if on_device is None else on_device
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return upload(self.batch.positions.astype(np.int64))

@@ -9,5 +9,12 @@ import_paddle()  # before any test module imports it plainly, which would change
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
-    save_tiny(folder, "llama", dtype="bfloat16", head_dim=16)
+    save_tiny(folder, "llama", dtype="bfloat16", head_dim=32)
     return folder
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    from .gpu_stand_in import StandInGpu
+
+    return StandInGpu(monkeypatch)

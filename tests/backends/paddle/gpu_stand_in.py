@@ -1,107 +1,143 @@
-"""A GPU on Paddle's CPU build: the flash operator, the half-precision kernels it lacks, and CUDA's queries."""
+"""A GPU on Paddle's CPU build: its fused kernels and graphs, the half-precision kernels, and CUDA's queries."""
 
-import inspect
-import sys
-from itertools import pairwise
+from typing import NamedTuple
 
-import numpy as np
 import paddle
+from paddle import _C_ops
+from paddle.device.cuda import graphs
 from paddle.nn import functional
 
-FLASH_MODULE = sys.modules["paddle.nn.functional.flash_attention"]
-SIGNATURE = inspect.signature(FLASH_MODULE.flash_attn_unpadded)
-HALVES = (paddle.float16, paddle.bfloat16)
+from .graphs_stand_in import Graphs
+from .kernels_stand_in import HALVES, HOST, NAMES, Kernels, memory
+
 MIB = 2**20
 
 
-class Flash:
-    """Takes the real signature, holds its arguments to what the CUDA kernel assumes, and computes in NumPy."""
-
-    def __init__(self, alignment):
-        self.alignment, self.calls = alignment, []
-
-    def __call__(self, *arguments, **keywords):
-        bound = SIGNATURE.bind(*arguments, **keywords)
-        bound.apply_defaults()
-        return self.run(**bound.arguments), None
-
-    def run(self, query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, causal, **rest):
-        assert (rest["dropout"], rest["return_softmax"], rest["training"]) == (0, False, False)
-        assert query.dtype == key.dtype == value.dtype
-        assert query.dtype in HALVES
-        assert all(tensor.is_contiguous() for tensor in (query, key, value))
-        assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == paddle.int32
-        assert [type(each) for each in (max_seqlen_q, max_seqlen_k, scale, causal)] == [int, int, float, bool]
-        (tokens, heads, size), (context, kv_heads, key_size) = query.shape, key.shape
-        assert key.shape == value.shape
-        assert (key_size, size % 8, heads % kv_heads) == (size, 0, 0)
-        assert size <= 256
-        query_starts, key_starts = cu_seqlens_q.numpy(), cu_seqlens_k.numpy()
-        assert (query_starts[0], query_starts[-1], key_starts[0], key_starts[-1]) == (0, tokens, 0, context)
-        assert (np.diff(query_starts).max(), np.diff(key_starts).max()) == (max_seqlen_q, max_seqlen_k)
-
-        q, k, v = (tensor.astype("float32").numpy() for tensor in (query, key, value))
-        k, v = (np.repeat(each, heads // kv_heads, axis=1) for each in (k, v))
-        output = np.empty_like(q)
-        for (q0, q1), (k0, k1) in zip(pairwise(query_starts), pairwise(key_starts), strict=True):
-            scores = np.einsum("qhd,khd->hqk", q[q0:q1], k[k0:k1]) * scale
-            if causal:
-                diagonal = {"top-left": 0, "bottom-right": (k1 - k0) - (q1 - q0)}[self.alignment]
-                scores[:, ~np.tri(q1 - q0, k1 - k0, diagonal, bool)] = -np.inf
-            weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-            output[q0:q1] = np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), v[k0:k1])
-            self.calls.append("decode" if q1 - q0 == 1 else "start" if q1 - q0 == k1 - k0 else "continuation")
-        return paddle.to_tensor(output).astype(query.dtype)
+class _CudaPlace(NamedTuple):
+    index: int
 
 
 class StandInGpu:
     """Two GPUs. The peak is the largest product made since the last reset, so it grows with the work profiled."""
 
     def __init__(self, monkeypatch):
-        self.capability, self.free, self.fault = (9, 0), 64 * MIB, None
-        self.flash, self.place, self.largest_product = Flash("top-left"), None, 0
+        self.capability = (9, 0)
+        self.free = 64 * MIB
+        self.is_dead = False
+        self.place = None
+        self.contexts = set()  # the GPUs on which this process holds memory
+        self.largest_product = 0
+        self.kernels = Kernels(self)
+        self.graphs = Graphs(self)
+        # Only the GPU build has these.
+        self.flags = {"FLAGS_selected_gpus": "", "FLAGS_flash_attn_version": 2, "FLAGS_cudnn_deterministic": False}
         self._before_product = None
-        core, cuda = paddle.base.core, paddle.device.cuda
-        replacements = [
-            (paddle, "is_compiled_with_cuda", lambda: True),
-            (paddle, "set_device", lambda device: setattr(self, "place", device)),
-            (paddle.device, "synchronize", self._synchronize),
-            (cuda, "device_count", lambda: 2),
-            (cuda, "get_device_capability", lambda device: self._about(device, self.capability)),
-            (cuda, "memory_reserved", lambda device: self._about(device, 5 * MIB)),
-            (cuda, "max_memory_reserved", lambda device: self._about(device, 5 * MIB + self.largest_product)),
-            (
-                cuda,
-                "reset_max_memory_reserved",
-                lambda device: setattr(self, "largest_product", self._about(device, 0)),
-            ),
-            (FLASH_MODULE, "flash_attn_unpadded", self.flash),
-            (paddle, "matmul", self._watched(_widened(paddle.matmul))),
-            (paddle.Tensor, "scatter_", _scatter(paddle.Tensor.scatter_)),
-        ]
-        lacking = {paddle: ["gather"], paddle.Tensor: ["__add__", "__mul__"], functional: ["silu", "gelu"]}
-        replacements += [(owner, name, _widened(getattr(owner, name))) for owner in lacking for name in lacking[owner]]
-        for replacement in replacements:
-            monkeypatch.setattr(*replacement)
-        # Only the GPU build has these two.
-        monkeypatch.setattr(core, "gpu_memory_available", lambda: self.free, raising=False)
-        monkeypatch.setattr(core, "set_cublas_switch", lambda on: setattr(self, "tf32", on), raising=False)
+        for replacement in [*self._device(), *self._transfers(), *self._kernels()]:
+            monkeypatch.setattr(*replacement, raising=False)
 
-    def fail_next_product(self, error, *, for_good=False):
+    def die(self):
+        """Once a kernel has faulted, every later call fails."""
+        self.is_dead = True
+        self.check_alive()
+
+    def check_alive(self):
+        if self.is_dead:
+            raise OSError("(External) CUDA error(700), an illegal memory access was encountered.")
+
+    def fail_next_product(self, error):
         def fail():
-            self._before_product, self.fault = None, error if for_good else None
+            self._before_product = None
             raise error
 
         self._before_product = fail
+
+    def _device(self):
+        core, cuda = paddle.base.core, paddle.device.cuda
+        get_flags, set_flags = paddle.get_flags, paddle.set_flags
+
+        def get(names):
+            return {name: self.flags[name] for name in names} if set(names) <= set(self.flags) else get_flags(names)
+
+        def put(flags):
+            return self.flags.update(flags) if set(flags) <= set(self.flags) else set_flags(flags)
+
+        def reset_peak(device):
+            self.largest_product = self._about(device, 0)
+
+        return [
+            (paddle, "is_compiled_with_cuda", lambda: True),
+            (paddle, "CUDAPlace", _CudaPlace),
+            (paddle, "set_device", self._set_device),
+            (paddle, "set_flags", put),
+            (paddle, "get_flags", get),
+            (paddle.base.framework, "get_flags", get),
+            (paddle.device, "synchronize", self._synchronize),
+            (cuda, "device_count", lambda: 2),
+            (cuda, "empty_cache", self._empty_cache),
+            (cuda, "get_device_capability", lambda device: self._about(device, self.capability)),
+            (cuda, "memory_reserved", lambda device: self._about(device, 5 * MIB)),
+            (cuda, "max_memory_reserved", lambda device: self._about(device, 5 * MIB + self.largest_product)),
+            (cuda, "reset_max_memory_reserved", reset_peak),
+            (core, "gpu_memory_available", lambda: self.free),  # the driver's figure, with nothing held back
+            (core, "set_cublas_switch", lambda on: setattr(self, "tf32", on)),
+            (graphs, "CoreCUDAGraph", self.graphs),
+        ]
+
+    def _transfers(self):
+        to_tensor, numpy = paddle.to_tensor, paddle.Tensor.numpy
+
+        def upload(data, dtype=None, place=None):
+            if place is None:
+                self._wait()
+            tensor = to_tensor(data, dtype)
+            if isinstance(place, paddle.CPUPlace):
+                tensor.name = HOST
+            return tensor
+
+        def download(tensor, *arguments):
+            self._wait()
+            return numpy(tensor, *arguments)
+
+        return [(paddle, "to_tensor", upload), (paddle.Tensor, "numpy", download)]
+
+    def _kernels(self):
+        lacking_halves = {
+            paddle: ["gather"],
+            paddle.Tensor: ["__add__", "__mul__"],
+            functional: ["silu", "gelu", "swiglu"],
+        }
+        others = {paddle: ["concat", "split", "mean", "rsqrt"], paddle.Tensor: ["astype", "__sub__"]}
+        kernels = [
+            *[(_C_ops, name, getattr(self.kernels, name)) for name in NAMES],
+            *[
+                (owner, name, _widened(getattr(owner, name)))
+                for owner, names in lacking_halves.items()
+                for name in names
+            ],
+            *[(owner, name, getattr(owner, name)) for owner, names in others.items() for name in names],
+            (paddle, "matmul", self._watched(_widened(paddle.matmul))),
+            (paddle.Tensor, "scatter_", _scatter),
+        ]
+        return [(owner, name, self.graphs.launches(kernel)) for owner, name, kernel in kernels]
 
     def _about(self, device, answer):
         assert f"gpu:{device}" == self.place
         return answer
 
+    def _set_device(self, device):
+        self.place = device
+        self.contexts.add(device)
+
+    def _empty_cache(self):
+        self.contexts.update(f"gpu:{index}" for index in (self.flags["FLAGS_selected_gpus"] or "0,1").split(","))
+
     def _synchronize(self, device):
         assert device == self.place
-        if self.fault:
-            raise self.fault
+        self._wait()
+
+    def _wait(self):
+        self.check_alive()
+        self.graphs.wait()
 
     def _watched(self, matmul):
         def watched(*arguments, **keywords):
@@ -128,8 +164,6 @@ def _widened(function):
     return call
 
 
-def _scatter(scatter_):
-    def call(target, index, updates):
-        paddle.assign(_widened(scatter_)(target, index, updates), target)
-
-    return call
+def _scatter(target, index, updates):
+    assert (updates.dtype, list(updates.shape)) == (target.dtype, [*index.shape, *target.shape[1:]])
+    memory(target)[memory(index)] = memory(updates)

@@ -80,6 +80,8 @@ async def test_threads_reach_the_math_library(tiny_llama, threads):
         ({}, {"quantization": "int8"}, "does not support --quantization"),
         ({"device": "gpu"}, {}, "needs Paddle's GPU build.*paddlepaddle.org.cn"),
         ({"flash_attention": True}, {}, "flash_attention needs .* this is float32 on cpu"),
+        ({"cuda_graphs": True}, {}, "cuda_graphs needs .* this is float32 on cpu"),
+        ({"fused_layers": True}, {}, "fused_layers needs a GPU"),
         ({"cache_share": 0.5}, {"kv_cache_tokens": 64}, "set only one"),
     ],
 )

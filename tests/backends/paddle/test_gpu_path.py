@@ -1,113 +1,67 @@
 """The GPU's code, against a stand-in. None of this runs a CUDA kernel."""
 
 import pytest
+from paddle import _C_ops
 
 from slotserve.backends import BackendError, LoadConfig, StartupError
-from slotserve.backends.paddle import PaddleBackend, PaddleOptions, flash
-from slotserve.backends.paddle.device import open_device
-from slotserve.backends.paddle.ops import PaddleOps
+from slotserve.backends.paddle import PaddleBackend
 from slotserve.backends.runtime.synthetic import trial_batch
 from slotserve.sampling import SlotBuffer
 from tests.support.agreement import assert_matches_transformers
-from tests.support.attention import assert_attention_matches
 from tests.support.checkpoints import FAMILIES, save_tiny
 from tests.support.contract import assert_contract
 
-from .gpu_stand_in import FLASH_MODULE, MIB, StandInGpu
+from .gpu_stand_in import MIB
+from .support import limits_of, warnings_in
 
-EVERY_KIND = {"decode", "start", "continuation"}
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    return StandInGpu(monkeypatch)
+LAYERS = {"norm", "add_norm", "rotary"}
 
 
-def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-
-
-def kinds_served_by_flash(gpu, variant, head_size=64):
-    ops = PaddleOps(open_device("gpu", 1), "float16", flash=True)
-    arguments = (ops, ops.weight, lambda tensor: tensor.astype("float32").numpy(), variant)
-    assert_attention_matches(*arguments, head_size=head_size, tolerance=0.01)
-    gpu.flash.calls.clear()  # the verdicts are kept, so a second round holds no call from a check
-    assert_attention_matches(*arguments, head_size=head_size, tolerance=0.01)
-    return set(gpu.flash.calls)
-
-
-async def limits_of(folder, options=None, **config):
-    backend = PaddleBackend(PaddleOptions(**options or {}))
-    try:
-        return await backend.load(LoadConfig(model=folder, **{"threads": 1, "max_num_batched_tokens": 64, **config}))
-    finally:
-        await backend.close()
-
-
-@pytest.mark.parametrize("working_elements", [flash.WORKING_ELEMENTS, 1000])
-def test_a_mask_aligned_to_the_last_key_serves_everything(gpu, caplog, monkeypatch, working_elements):
-    monkeypatch.setattr(flash, "WORKING_ELEMENTS", working_elements)
-    gpu.flash.alignment = "bottom-right"
-    assert kinds_served_by_flash(gpu, "plain") == EVERY_KIND
-    assert warnings_in(caplog) == []
-
-
-def test_a_mask_aligned_to_the_first_key_loses_only_continuations(gpu, caplog):
-    assert kinds_served_by_flash(gpu, "plain") == {"decode", "start"}
-    (warning,) = warnings_in(caplog)
-    assert "flash_attn_unpadded, for a prompt after cached context, failed its check" in warning
-
-
-def test_an_operator_that_raises_falls_back(caplog, monkeypatch):
-    real = FLASH_MODULE.flash_attn_unpadded  # the CPU build has no kernel for it
-    gpu = StandInGpu(monkeypatch)
-    monkeypatch.setattr(FLASH_MODULE, "flash_attn_unpadded", real)
-    assert kinds_served_by_flash(gpu, "plain") == set()
-    assert ["is not registered" in warning for warning in warnings_in(caplog)] == [True] * 3
+@pytest.mark.parametrize(("capability", "dtype", "warnings"), [((9, 0), "bfloat16", 0), ((8, 0), "float16", 1)])
+async def test_contract(gpu, caplog, tiny_llama, capability, dtype, warnings):
+    gpu.capability = capability
+    await assert_contract(PaddleBackend(), tiny_llama, dtype=dtype, threads=1, max_num_seqs=4)
+    assert gpu.graphs.replays > 100
+    assert sum("failed" in warning and "check" in warning for warning in warnings_in(caplog)) == warnings
 
 
 @pytest.mark.parametrize(
-    ("variant", "head_size", "kinds"),
-    [("window", 64, set()), ("sinks", 64, set()), ("plain", 12, set()), ("encoder", 64, {"start"})],
+    ("family", "capability", "operators"),
+    [
+        ("gemma3_text", (9, 0), {"paged", "flash 3"}),
+        ("gemma3_text", (8, 0), {"paged", "flash 2"}),
+        ("qwen3_moe", (9, 0), {"paged"}),
+    ],
 )
-def test_other_shapes_take_flash_only_where_it_applies(gpu, caplog, variant, head_size, kinds):
-    assert kinds_served_by_flash(gpu, variant, head_size) == kinds
-    assert warnings_in(caplog) == []
-
-
-@pytest.mark.parametrize(("alignment", "dtype"), [("top-left", "bfloat16"), ("bottom-right", "float16")])
-async def test_contract(gpu, tiny_llama, alignment, dtype):
-    gpu.flash.alignment = alignment
-    await assert_contract(PaddleBackend(), tiny_llama, dtype=dtype, threads=1, max_num_seqs=4)
-    assert gpu.flash.calls.count("decode") > 100
-
-
-@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
-async def test_windows_and_experts_beside_flash(gpu, tmp_path, family):
+async def test_windows_and_experts(gpu, tmp_path, family, capability, operators):
+    gpu.capability = capability
     # Every expert is taken, because rounding may flip a close choice between two.
-    config = {**FAMILIES[family], "head_dim": 16, "num_experts_per_tok": 6}
+    config = {**FAMILIES[family], "head_dim": 32, "num_experts_per_tok": 6}
     oracle = save_tiny(tmp_path, family, dtype="float16", **config)
     await assert_matches_transformers(
         PaddleBackend(), tmp_path, oracle, tolerance=0.05, dtype="float16", threads=1, max_num_seqs=2
     )
-    assert gpu.flash.calls.count("decode") > 20
+    assert all(gpu.kernels.calls[operator, "decode"] > 20 for operator in operators)
 
 
 @pytest.mark.parametrize(
-    ("capability", "asked", "options", "precision", "uses_flash"),
+    ("capability", "asked", "options", "precision", "used"),
     [
-        ((9, 0), "auto", {}, "bfloat16", True),
-        ((8, 0), "float16", {"device": "gpu:1"}, "float16", True),
-        ((9, 0), "auto", {"flash_attention": False}, "bfloat16", False),
-        ((9, 0), "float32", {}, "float32", False),
-        ((7, 5), "auto", {}, "float16", False),
+        ((9, 0), "auto", {}, "bfloat16", {"paged", "flash 3", "graphs", *LAYERS}),
+        ((8, 0), "float16", {"device": "gpu:1"}, "float16", {"paged", "flash 2", "graphs", *LAYERS}),
+        ((9, 0), "auto", {"flash_attention": False}, "bfloat16", LAYERS),
+        ((9, 0), "auto", {"fused_layers": False, "cuda_graphs": False}, "bfloat16", {"paged", "flash 3"}),
+        ((9, 0), "float32", {}, "float32", LAYERS),
+        ((7, 5), "auto", {}, "float16", LAYERS),
     ],
 )
-async def test_dtype_and_operator_follow_the_gpu(gpu, tiny_llama, capability, asked, options, precision, uses_flash):
+async def test_dtype_and_operators_follow_the_gpu(gpu, tiny_llama, capability, asked, options, precision, used):
     gpu.capability = capability
-    limits = await limits_of(tiny_llama, options, dtype=asked, max_num_seqs=2)
-    assert (limits.precision, bool(gpu.flash.calls)) == (precision, uses_flash)
-    assert (gpu.place, gpu.tf32) == (options.get("device", "gpu:0"), False)
+    limits = await limits_of(tiny_llama, options, dtype=asked, max_num_batched_tokens=4)
+    operators = {call[0] if isinstance(call, tuple) else call for call in gpu.kernels.calls}
+    assert (limits.precision, operators | ({"graphs"} if gpu.graphs.replays else set())) == (precision, used)
+    assert gpu.tf32 is False
+    assert gpu.contexts == {options.get("device", "gpu:0")}  # no other GPU is touched
 
 
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "float32"), ((8, 0), "bfloat16")])
@@ -120,6 +74,8 @@ async def test_gemma_avoids_float16_even_if_it_is_stored_so(gpu, tmp_path, capab
 async def test_refusals(gpu, tiny_llama):
     with pytest.raises(StartupError, match="no device 'gpu:2': Paddle sees 2"):
         await limits_of(tiny_llama, {"device": "gpu:2"})
+    with pytest.raises(StartupError, match="cuda_graphs needs flash_attention"):
+        await limits_of(tiny_llama, {"cuda_graphs": True, "flash_attention": False})
     gpu.fail_next_product(MemoryError("C++ Traceback\n...\nError Message Summary:\n---\nOut of memory\non GPU 0"))
     with pytest.raises(StartupError, match=r"^device gpu:0 ran out of memory while loading; use a smaller model"):
         await limits_of(tiny_llama)
@@ -136,19 +92,31 @@ async def test_the_cache_takes_its_share_of_what_the_largest_step_leaves(gpu, ti
     gpu.free = 2 * MIB
     limits = await limits_of(tiny_llama, options, dtype="float32", max_num_seqs=16)
     scores = 6 * 64 * 512 * 4  # heads, a whole step of queries, the longest context
-    block = 2 * 2 * 16 * 2 * 16 * 4  # layers, keys and values, tokens, KV heads, head size
-    measuring_cache = 5 * block  # which is given back
+    block = 2 * 2 * 32 * 2 * 32 * 4  # layers, keys and values, tokens, KV heads, head size
+    measuring_cache = 3 * block  # which is given back
     assert limits.cache_groups[0].blocks == int((gpu.free + measuring_cache - scores) * share) // block
 
 
-async def test_only_a_fault_of_the_device_stops_the_server(gpu, tiny_llama):
-    backend, slots, batch = PaddleBackend(), SlotBuffer.allocate(2, 512), trial_batch([(0, 3)], 16)
-    await backend.load(LoadConfig(model=tiny_llama, threads=1, max_num_seqs=2, max_num_batched_tokens=16))
+@pytest.mark.parametrize("chunk", [(0, 3), (3, 1)], ids=["eager", "replayed"])
+async def test_only_a_fault_of_the_device_stops_the_server(gpu, tiny_llama, chunk):
+    backend, slots, batch = PaddleBackend(), SlotBuffer.allocate(2, 512), trial_batch([chunk], 32)
+    await backend.load(LoadConfig(model=tiny_llama, threads=1, max_num_seqs=2, max_num_batched_tokens=4))
     gpu.fail_next_product(MemoryError("(ResourceExhausted) Out of memory"))
     with pytest.raises(MemoryError):
         await backend.step(batch, slots)
     await backend.step(batch, slots)
-    gpu.fail_next_product(OSError("(External) CUDA error(700), an illegal memory access"), for_good=True)
+    gpu.is_dead = True
     with pytest.raises(BackendError, match=r"gpu:0 has failed: .*CUDA error\(700\)"):
         await backend.step(batch, slots)
     await backend.close()
+
+
+@pytest.mark.parametrize("where", ["operator", "graph"])
+async def test_a_check_that_kills_the_gpu_stops_the_load(gpu, monkeypatch, tiny_llama, where):
+    if where == "operator":
+        monkeypatch.setattr(_C_ops, "block_multihead_attention_", lambda *arguments: gpu.die())
+    else:  # the last thing that a load does
+        pools = iter([lambda: 1, gpu.die])
+        monkeypatch.setattr(gpu.graphs, "gen_new_memory_pool_id", lambda: next(pools)())
+    with pytest.raises(StartupError, match=r"gpu:0 failed while loading: .*CUDA error\(700\)"):
+        await limits_of(tiny_llama, max_num_batched_tokens=4)
