@@ -101,12 +101,14 @@ class GraphRunner(GpuRunner):
     def _trial(self, size: int, context: int) -> Batch:
         """Sequences that share a block are alike, because in the paged kernel one's write races another's read."""
         blocks = (np.arange(size) + size) % max(context // paged.BLOCK_SIZE, 1)
-        chunks = [(min(context, paged.BLOCK_SIZE) - 1 - block, 1) for block in blocks]
-        return synthetic_batch(chunks, blocks[:, None], 1, (blocks + size) % self.model.architecture.vocab_size)
+        chunks = [(min(context, paged.BLOCK_SIZE) - 1 - block, 1) for block in blocks.tolist()]
+        tokens = (blocks + size) % self.model.architecture.vocab_size
+        return synthetic_batch(chunks, blocks[:, None], len(self.model.windows), tokens)
 
 
 def _capture(model: Transformer, gpu: Gpu, pool: int, context: int, size: int) -> _Graph:
-    buffers = DecodeBuffers(size, context)
+    (group,) = {shape.group for shape, _ in model.attentions}  # a draft model may use one of several
+    buffers = DecodeBuffers(size, context, group)
     model.forward(StaticStep(buffers), {})  # libraries cannot set themselves up during a capture
     paddle.device.synchronize(gpu.name)
     graph = cuda_graphs.CUDAGraph(paddle.CUDAPlace(gpu.index), "thread_local", pool)

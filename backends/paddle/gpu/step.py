@@ -15,7 +15,8 @@ from .paged import BLOCK_SIZE, PagedRows, on_host
 class DecodeBuffers:
     """For `size` sequences of up to `context` tokens. Padding is at position 0, so it writes nothing to the cache."""
 
-    def __init__(self, size: int, context: int) -> None:
+    def __init__(self, size: int, context: int, group: int) -> None:
+        self._group = group
         self.tokens = paddle.zeros([size], "int64")
         self.positions = paddle.zeros([size], "int64")
         tables = np.zeros((size, math.ceil(context / BLOCK_SIZE)), np.int32)
@@ -33,7 +34,7 @@ class DecodeBuffers:
         self.tokens.copy_(tokens, False)
         self.positions.copy_(on_host(positions.astype(np.int64)), False)
         self.rows.cached.copy_(on_host(positions[:, None]), False)
-        self.rows.tables.copy_(on_host(pad_tables(batch, size, width)[0]), False)
+        self.rows.tables.copy_(on_host(pad_tables(batch, size, width)[self._group]), False)
 
 
 class StaticStep(PaddleStep):
