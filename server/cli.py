@@ -65,8 +65,10 @@ def _serve(flags: argparse.Namespace) -> None:
     gc.disable()  # imports make no garbage, and looking for some adds a tenth to their time
     import uvloop
 
+    from ..backends.machine import host
     from .serve import Server, serve_until_signalled
 
+    host.tune_allocator()
     gc.freeze()
     gc.enable()
     uvloop.run(serve_until_signalled(Server(settings)))

@@ -18,6 +18,7 @@ _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
 
 
 def free_memory(root: Path = Path("/")) -> int:
@@ -34,8 +35,19 @@ def free_memory(root: Path = Path("/")) -> int:
     return min(amounts)
 
 
+def tune_allocator() -> None:
+    """Have glibc keep little of what a long request frees. It is for a process of our own, before it starts threads.
+
+    By default each thread has a heap, which serves blocks of up to 32 MiB and keeps up to 64 MiB once they are freed.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 16 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)
+
+
 def return_freed_memory() -> None:
-    """glibc keeps what a thread has freed for that thread, so a long request would leave its peak behind."""
+    """Give the system the free pages in the middle of the heap, or a long request would leave its peak behind."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

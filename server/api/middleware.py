@@ -38,7 +38,7 @@ async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
         return response
     finally:
         state.open_requests -= 1
-        state.pools.clean_up_after(exchange.size)
+        state.pools.clean_up_after(exchange.size, request.writer.output_size)
         # Never the path itself, which is the client's text.
         resource = request.match_info.route.resource
         route = resource.canonical if resource and resource.name != "unknown" else "unknown"

@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 SHORT_BYTES = 16 * 1024
 LONG_BYTES = 512 * 1024
+_LONG_REPLY_BYTES = 4 * 2**20  # more than nearly any stream of plain text
 MAX_SECONDS = 30.0  # of processor time; 8 MiB of text take about ten
 
 
@@ -40,9 +41,9 @@ class ThreadPools:
         except OvertimeError as error:
             raise InvalidParameterError(None, f"preparing the request takes {error}") from None
 
-    def clean_up_after(self, size: int) -> None:
-        """Give the system back the memory that a long request has freed, in the background."""
-        if size > LONG_BYTES:
+    def clean_up_after(self, size: int, reply_size: int) -> None:
+        """Give the system back the memory that a long request or reply has freed, in the background."""
+        if size > LONG_BYTES or reply_size > _LONG_REPLY_BYTES:
             self._long.run(host.return_freed_memory)
 
     def stop(self) -> None:
