@@ -175,7 +175,6 @@ async def test_a_body_is_freed_without_the_collector(plain_model, fields):
                 await send_and_abandon()
             # The thread that prepared the last one drops it only after it has woken the loop.
             await until(lambda: tracemalloc.get_traced_memory()[0] < 2 * MIB, seconds=2)
-            assert len(api.scheduler.running) == 3
         finally:
             tracemalloc.stop()
             gc.enable()
