@@ -52,6 +52,8 @@ FAMILIES = {
         "logits_scaling": 1.7,
         "mlp_bias": True,
     },
+    "seed_oss": {"mlp_bias": True},
+    "exaone4": {"sliding_window": 27, "sliding_window_pattern": 2},
     "olmo3": {
         "sliding_window": 25,
         "layer_types": ["sliding_attention", "full_attention"],

@@ -87,12 +87,13 @@ def read_windows(config: Fields, slides: Callable[[int], bool] = lambda layer: T
     count = layer_count(config)
     if "sliding_window" not in config:
         return [Window()] * count
-    sliding = [slides(index) for index in range(count)]
     if "layer_types" in config:
         kinds = config.get("layer_types", list[Literal["full_attention", "sliding_attention"]])
         if len(kinds) != count:
             raise config.error("layer_types", f"has {len(kinds)} entries for {count} layers")
         sliding = [kind == "sliding_attention" for kind in kinds]
+    else:
+        sliding = [slides(index) for index in range(count)]
     window = Window(config.count("sliding_window"))
     return [window if is_sliding else Window() for is_sliding in sliding]
 

@@ -58,3 +58,14 @@ def granite(config: Fields) -> DecoderSpec:
         embedding_scale=config.number("embedding_multiplier", 1),
         logit_scale=1 / config.number("logits_scaling", 1),
     )
+
+
+def seed_oss(config: Fields) -> DecoderSpec:
+    config = config.with_defaults(num_key_value_heads=8, head_dim=128)
+    attention = replace(
+        read_attention(config),
+        qkv_bias=config.flag("attention_bias", True),
+        output_bias=config.flag("attention_out_bias"),
+    )
+    mlp = read_mlp(config, bias=config.flag("mlp_bias"))
+    return read_decoder(config, [LayerSpec(attention, mlp)] * layer_count(config))

@@ -105,10 +105,22 @@ async def test_olmo3_in_the_layout_of_its_release(tmp_path):
     await assert_matches_transformers(cpu(), tmp_path, oracle)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "smollm3", "granite", "olmo3"])
+@pytest.mark.parametrize(("window", "pattern"), [(25, "LLLG"), (None, None)])
+async def test_exaone4_in_the_layouts_of_its_releases(tmp_path, window, pattern):
+    """The large one spells its pattern out. The small one has no window, and so has rope in every layer."""
+    kinds = ["sliding_attention" if window else "full_attention", "full_attention"]
+    ropes = {"rope_type": "llama3", "rope_theta": 500.0, **ROPES["llama3"]}
+    oracle = save_tiny(tmp_path, "exaone4", sliding_window=window, layer_types=kinds, rope_parameters=ropes)
+    edit_json(tmp_path / "config.json", sliding_window_pattern=pattern)
+    await assert_matches_transformers(cpu(), tmp_path, oracle, lengths=[60])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 async def test_a_familys_defaults_are_those_of_transformers(tmp_path, family):
     shape = {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4}
+    if family == "qwen3_moe":
+        shape |= {"num_local_experts": 9, "moe_intermediate_size": 28}
     oracle = save_tiny(tmp_path, family, **shape)
     config = json.loads((tmp_path / "config.json").read_text())
-    edit_json(tmp_path / "config.json", remove=set(config) - {"model_type", *SHAPE})
+    edit_json(tmp_path / "config.json", remove=set(config) - {"model_type", *SHAPE, *shape})
     await assert_matches_transformers(cpu(), tmp_path, oracle, lengths=[60])
