@@ -23,6 +23,8 @@ MAX_CONFIG_DEPTH = 16
 MAX_HEADER_BYTES = 2 * 2**20  # several times what a model of 126 layers needs
 
 _TENSOR = re.compile(r"base_model\.model\.(?:.*\.)?(layers\.\d+\.[\w.]{1,200})\.lora_([AB])\.weight")
+# peft matches names such as q_proj in a multimodal model's vision tower too. Text never passes through those.
+_VISION = re.compile(r"\.(vision_tower|multi_modal_projector)\.")
 _UNSUPPORTED = (
     "use_dora",
     "lora_bias",
@@ -57,7 +59,7 @@ def check_limits(folder: Path) -> None:
     """Refuses files that would cost too much to read. It needs no model, so it can run beside the device's steps."""
     config = _read_config(folder / CONFIG)
     with _open_weights(folder / WEIGHTS) as weights:
-        _own_alphas(config, (module for module, _ in map(_module_of, weights.names) if module))
+        _own_alphas(config, (module for module, _ in map(_module_of, _text_tensors(weights)) if module))
 
 
 def check_adapter_config(folder: Path) -> None:
@@ -76,7 +78,7 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], largest: f
     updates = {}
     with _open_weights(folder / WEIGHTS) as weights:
         pairs: dict[str, dict[str, str]] = {}
-        for name in weights.names:
+        for name in _text_tensors(weights):
             module, half = _module_of(name)
             if module not in shapes:
                 raise CheckpointError(
@@ -96,8 +98,12 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], largest: f
                 raise CheckpointError(f"{folder / WEIGHTS}: {module} holds values too large for the model's dtype")
             updates[module] = LowRank(down, up * np.float32(scaling))
     if not updates:
-        raise CheckpointError(f"{folder / WEIGHTS}: holds no tensors")
+        raise CheckpointError(f"{folder / WEIGHTS}: holds no tensors of the text model")
     return updates
+
+
+def _text_tensors(weights: Weights) -> list[str]:
+    return [name for name in weights.names if not _VISION.search(name)]
 
 
 def _module_of(tensor: str) -> tuple[str, str]:

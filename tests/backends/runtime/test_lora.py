@@ -53,6 +53,26 @@ async def test_a_mixed_batch_equals_peft(tmp_path, backend, family):
         np.testing.assert_allclose([entry.logprob for entry in output.logprobs], rows.max(axis=1), atol=5e-4)
 
 
+@pytest.mark.parametrize("vision_size", [8, 72])  # with the text model's own size, shapes do not tell the two apart
+async def test_an_adapter_of_a_multimodal_gemma3_applies_its_text_part(tmp_path, vision_size):
+    import peft
+    import transformers
+
+    text = save_tiny(tmp_path / "text", "gemma3_text", **FAMILIES["gemma3_text"])
+    vision = {"hidden_size": vision_size, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+    whole = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    )
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "whole")
+    oracle = peft.get_peft_model(whole, peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False))
+    oracle.eval().requires_grad_(False).save_pretrained(tmp_path / "a")
+    async with running_engine(cpu(), tmp_path / "whole", adapters={"a": tmp_path / "a"}) as engine:
+        output = await complete(engine, job(1))
+    rows = oracle_logprobs(oracle, PROMPT + output.tokens)[len(PROMPT) - 1 : -1]
+    np.testing.assert_allclose([entry.logprob for entry in output.logprobs], rows.max(axis=1), atol=5e-4)
+
+
 @pytest.fixture(scope="module")
 def store(tmp_path_factory, plain_model):
     folder = tmp_path_factory.mktemp("adapters")
