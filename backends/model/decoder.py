@@ -62,7 +62,8 @@ class Decoder(Transformer):
         return residual.total(self.ops)
 
     def head(self, hidden: Tensor) -> Tensor:
-        result, scale = self._project(self.norm(hidden)), self.architecture.logit_scale
+        result = self._project(self.norm(hidden))
+        scale = self.architecture.logit_scale
         return self.ops.scale(result, scale) if scale != 1 and self.architecture.has_head else result
 
     def _load_ends(self, spec: DecoderSpec, loader: Loader) -> None:
@@ -70,11 +71,11 @@ class Decoder(Transformer):
         self.norm = spec.norm.build(loader, "model.norm", Axis(spec.hidden_size))
         self._project: Function = unchanged
         if spec.has_head:
-            loader.declare("lm_head.weight")  # some tied checkpoints store a copy
             if spec.tied_embeddings:
+                loader.skip_tied_copy("lm_head.weight", "model.embed_tokens.weight")
                 self._project = self.embedding.as_head()
             else:
                 self._project = loader.output_head("lm_head", spec.vocab_size, spec.hidden_size)
             loader.refuse_undeclared("lm_head.")
-        # Each layer checks its own tensors. Those numbered past the last are a draft model's.
+        # Each layer checks its own tensors. Any numbered past the last predict further tokens, and are not run.
         loader.refuse_undeclared("model.", skipping=("model.layers.", *spec.skipped))

@@ -1,5 +1,6 @@
 """The one door through which weights enter a model: it reads what a layer declares, cuts it, and places it."""
 
+import logging
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import Weight, Weights
+from ..machine.threads import check_interrupt
 from .linear import AnyLayer, Linear, unchanged
 from .ops import (
     Activation,
@@ -24,8 +26,12 @@ from .ops import (
 from .rope import Rope
 from .site import Axis, Site
 
-# Older releases of transformers saved these buffers, which follow from the config.
-_DERIVED = (".inv_freq", ".position_ids", ".token_type_ids")
+logger = logging.getLogger(__name__)
+
+# What some trainers and releases of transformers save beside the weights: buffers that follow from the config, and
+# Transformer Engine's own records.
+_NOT_WEIGHTS = ("inv_freq", "cos_cached", "sin_cached", ".position_ids", ".token_type_ids", "._extra_state")
+_COMPARED_ROWS = 256  # training moves every row of a head, so a few tell whether it is a copy
 
 
 class Loader:
@@ -63,11 +69,13 @@ class Loader:
 
     def layer(self, prefix: str, build: Callable[[], AnyLayer]) -> AnyLayer:
         """Builds a layer, which must declare every tensor that the checkpoint has under `prefix`."""
+        check_interrupt()  # a load that was cancelled reads no more
         layer = build()
         self.refuse_undeclared(f"{prefix}.")
         return layer
 
     def linear(self, prefix: str, site: Site) -> Linear:
+        """Loads this rank's part of a site, and lists it in `linears`."""
         order = self._order(list(site.outputs.values()))
         bias = self.bias(prefix, site)[order] if site.bias else None
         product = self.place_linear(self.matrix(prefix, site)[order], bias)
@@ -81,7 +89,8 @@ class Loader:
 
     def experts(self, prefix: str, gate_up: Site, down: Site, activation: Activation) -> Experts:
         weights = ExpertWeights(self._stack(prefix, gate_up), self._stack(prefix, down), self.held(down.expert_axis))
-        experts, all_reduce = self.place_experts(weights, activation), self.all_reduce
+        experts = self.place_experts(weights, activation)
+        all_reduce = self.all_reduce  # the result must not keep the loader
         return lambda hidden, routed: all_reduce(experts(hidden, routed))
 
     def embedding(self, name: str, vocab_size: int, hidden_size: int, scale: float = 1.0) -> Embedding:
@@ -126,11 +135,24 @@ class Loader:
         """Marks a tensor as known to the model, whether or not this rank reads it."""
         self._declared.add(name)
 
+    def skip_tied_copy(self, name: str, original: str) -> None:
+        """Declares a tensor that the config ties to another, and warns if the checkpoint has other values for it."""
+        self.declare(name)
+        if name not in self.weights:
+            return
+        shape = self.weights.shape(original)
+        if self.weights.shape(name) == shape:
+            rows = (slice(0, min(shape[0], _COMPARED_ROWS)),)
+            stored, used = (self.weights.read(each, *shape, part=rows).astype(np.float32) for each in (name, original))
+            if np.array_equal(stored, used):
+                return
+        logger.warning("%s differs from %s and is not used; to use it, set tie_word_embeddings false", name, original)
+
     def refuse_undeclared(self, *prefixes: str, skipping: tuple[str, ...] = ()) -> None:
-        """The model was trained with every tensor in its body, so leaving one out would give wrong answers."""
+        """Raises for a tensor under `prefixes` that nothing has declared, since leaving it out would change answers."""
         for name in self.weights.names:
-            excused = name.startswith(skipping) or name.endswith(_DERIVED)
-            if name.startswith(prefixes) and name not in self._declared and not excused:
+            undeclared = name.startswith(prefixes) and name not in self._declared
+            if undeclared and not name.startswith(skipping) and not name.endswith(_NOT_WEIGHTS):
                 raise self.weights.error(name, "is no part of the model that config.json describes")
 
     def _cut(self, axis: Axis, offset: int = 0) -> slice:
@@ -153,7 +175,8 @@ class Loader:
         if sum(map(self.width, outputs)) == edges[-1]:  # all of them, so joining pieces would only cost a copy
             return [self.read(name, Axis(edges[-1]), *inputs)]
         self.declare(name)
-        shape, columns = (edges[-1], *(axis.features for axis in inputs)), tuple(map(self._cut, inputs))
+        shape = (edges[-1], *(axis.features for axis in inputs))
+        columns = tuple(map(self._cut, inputs))
         cuts = (self._cut(axis, edge) for axis, edge in zip(outputs, edges, strict=False))
         return [self.weights.read(name, *shape, part=(rows, *columns)) for rows in cuts]
 
@@ -163,7 +186,16 @@ class Loader:
         for expert in set(range(site.expert_axis.count)).difference(held):
             for module in filter(None, (*site.outputs, site.fused)):
                 self.declare(_name(prefix, module, expert, "weight"))
-        return np.stack(_in_one_dtype([self.matrix(prefix, site, expert) for expert in held]))
+        # Filled one by one: a layer's experts can take gigabytes, and a list of them would double that.
+        first = self.matrix(prefix, site, held[0])
+        stack = np.empty((len(held), *first.shape), first.dtype)
+        stack[0] = first
+        for place, expert in enumerate(held[1:], 1):
+            matrix = self.matrix(prefix, site, expert)
+            if matrix.dtype != stack.dtype:
+                stack = stack.astype(np.float32, copy=False)
+            stack[place] = matrix
+        return stack
 
     def _order(self, axes: Sequence[Axis]) -> Any:
         """An index that rearranges the features of `axes`, which lie one after another, as each asks."""
