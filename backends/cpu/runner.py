@@ -11,13 +11,28 @@ from .ops import KernelOps
 from .program import Matrix, Program
 
 
+class _Deferred:
+    """The end of the last pass, if it was left out because no hidden states were wanted. A head runs it after all."""
+
+    def __init__(self) -> None:
+        self._program: weakref.ref[Program] | None = None  # weak, since it would keep an unloaded adapter's weights
+
+    def set(self, program: Program | None) -> None:
+        self._program = None if program is None else weakref.ref(program)
+
+    def run(self) -> None:
+        if self._program and (program := self._program()):
+            program.run()
+        self._program = None
+
+
 class ReplayRunner(Runner):
+    """Its passes and heads do not refer back to it, so dropping it frees the weights with no garbage collection."""
+
     def __init__(self, model: Transformer, ops: KernelOps, max_tokens: int, max_logit_rows: int) -> None:
         super().__init__(model, max_tokens, max_logit_rows)
         self._ops = ops
-        # The end of the last pass, if it was left out because no hidden states were wanted. A head runs it after all.
-        # It is held weakly, since it would keep an unloaded adapter's weights.
-        self._deferred: weakref.ref[Program] | None = None
+        self._deferred = _Deferred()
 
     def allocate(self, blocks: Sequence[int]) -> None:
         super().allocate(blocks)
@@ -31,7 +46,9 @@ class ReplayRunner(Runner):
         return self._head(hidden, rows)
 
     def pass_of(self, updates: Updates) -> Pass:
-        ops, max_tokens = self._ops, self.max_tokens
+        ops = self._ops
+        deferred = self._deferred
+        max_tokens = self.max_tokens
         with ops.recording((self.model, updates), max_tokens) as program:
             hidden = self.model.forward(ops.step, updates)
         # Midway through a prompt, all that is wanted of the last layer is its keys and values.
@@ -41,22 +58,22 @@ class ReplayRunner(Runner):
             if len(batch.tokens) > max_tokens:
                 raise ValueError(f"a batch of {len(batch.tokens)} tokens exceeds the limit of {max_tokens}")
             ops.prepare(batch)
-            self._deferred = None if len(batch.draw_at) or len(batch.score_at) else weakref.ref(rest)
-            (caching if self._deferred else program).run()
+            wanted = len(batch.draw_at) or len(batch.score_at)
+            deferred.set(None if wanted else rest)
+            (program if wanted else caching).run()
             return hidden
 
         return replay
 
     def head_of(self, function: Function) -> Head:
         ops = self._ops
+        deferred = self._deferred
         with ops.recording(function, self.max_logit_rows) as program:
             selected = program.matrix(program.row_count(), self.model.architecture.hidden_size)
             result = function(selected)
 
         def replay(hidden: Matrix, rows: Ints) -> Any:
-            if self._deferred and (rest := self._deferred()):
-                rest.run()
-                self._deferred = None
+            deferred.run()
             selected.rows[0] = len(rows)
             selected.values()[:] = ops.select(hidden, rows)
             program.run()

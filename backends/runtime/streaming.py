@@ -1,6 +1,7 @@
 """`--gpu-weights-percent`: some layers' matrices stay in host memory, and are fetched while earlier layers run."""
 
 import logging
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -64,13 +65,15 @@ class StreamingLoader(Loader):
     def place_linear(self, matrix: Weight, bias: Weight | None) -> Function:
         if self._building is None:
             return super().place_linear(matrix, bias)
-        ops, fetched = self.ops, self._building.pin(matrix, bias)
+        ops = self.ops
+        fetched = self._building.pin(matrix, bias)
         return lambda tensor: ops.product(*fetched())(tensor)
 
     def place_experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
         if self._building is None:
             return super().place_experts(weights, activation)
-        ops, held = self.ops, weights.held
+        ops = self.ops
+        held = weights.held
         fetched = self._building.pin(weights.gate_up, weights.down)
         gate = ops.gate(activation, weights.down.shape[2])
 
@@ -90,8 +93,9 @@ class _StreamedWeights:
     def __init__(self, mover: WeightMover, ring: list["_StreamedWeights"]) -> None:
         """Joins the `ring` of streamed layers, in which the last is followed by the first."""
         self._mover = mover
-        self._ring, self._place = ring, len(ring)
-        ring.append(self)
+        self._ring = ring
+        self._place = len(ring)
+        ring.append(weakref.proxy(self))  # a cycle would keep the weights once the model is dropped
         self._pinned: list[Any] = []
         self._arrival: Callable[[], Sequence[Tensor]] | None = None
         self._fetched: Sequence[Tensor] = ()

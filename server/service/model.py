@@ -120,7 +120,11 @@ class Model:
         reading_text = asyncio.to_thread(
             ModelText, text_folder, chat_template=settings.chat_template, allow_markers=settings.allow_control_markers
         )
-        limits, self.text = await asyncio.gather(self._backend.load(config), reading_text)
+        loading_weights = asyncio.ensure_future(self._backend.load(config))
+        try:
+            limits, self.text = await asyncio.gather(loading_weights, reading_text)
+        finally:
+            loading_weights.cancel()  # if the text's files were refused, the weights are not wanted
         self.engine = Engine(self._backend, limits, self.text.end_ids(limits.vocab_size))
         self._preparer = Preparer(self.text, limits, self.backend_name)
         self._grammars = GrammarCompiler(self.text.tokenizer)

@@ -1,3 +1,4 @@
+import gc
 import weakref
 
 import numpy as np
@@ -10,6 +11,7 @@ from slotserve.backends.torch.moving import TorchMover
 from tests.backends.torch.helpers import backend as torch_on_cpu
 from tests.support.checkpoints import FAMILIES, save_tiny
 from tests.support.engines import cpu, generate, running_engine
+from tests.support.http import until
 
 
 def dense_mask_logprobs(model, tokens, window, sinks):
@@ -92,3 +94,22 @@ async def test_only_the_running_layer_and_the_next_are_on_the_device(tmp_path, m
     async with running_engine(torch_on_cpu(), tmp_path, gpu_weights_percent=0.25) as engine:
         await generate(engine, [1], max_tokens=3)
     assert (len(fetched), max(most)) == (3 * 6 + 1, 2)
+
+
+async def test_closing_frees_streamed_weights_with_no_garbage_collection(tmp_path, monkeypatch):
+    save_tiny(tmp_path, "llama")
+    pin, pinned = TorchMover.pin, []
+
+    def watched(self, weight):
+        pinned.append(weakref.ref(tensor := pin(self, weight)))
+        return tensor
+
+    monkeypatch.setattr(TorchMover, "pin", watched)
+    gc.disable()
+    try:
+        async with running_engine(torch_on_cpu(), tmp_path, gpu_weights_percent=0) as engine:
+            await generate(engine, [1], max_tokens=2)
+            assert pinned
+        await until(lambda: all(reference() is None for reference in pinned))
+    finally:
+        gc.enable()
