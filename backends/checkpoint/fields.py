@@ -16,7 +16,7 @@ _REQUIRED: Any = object()
 
 @dataclass(frozen=True)
 class Fields:
-    """A null counts as absent."""
+    """A JSON object from a file. In reading a field, a null counts as absent."""
 
     file: Path
     values: Mapping[str, Any]

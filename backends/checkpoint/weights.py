@@ -102,7 +102,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def tensor_names(folder: Path) -> list[str]:
-    """As far as the files at hand tell: an index does without its shards, and a file yet to be fetched cannot."""
+    """The checkpoint's tensors, from its index if it is sharded. Empty if a single file is yet to be fetched."""
     if (folder / SINGLE_FILE).exists():
         with open_file(folder / SINGLE_FILE) as weights:
             return weights.names

@@ -83,7 +83,7 @@ class KernelOps(Ops):
 
     @contextmanager
     def recording(self, owner: object, max_rows: int) -> Iterator[Program]:
-        """Sends the operations to a new program, and then lets go of it, so that `owner` lasts only as long as it."""
+        """Records the scope's operations in a new program, which keeps `owner` and so the weights that they use."""
         self.program = Program(self.library, max_rows, owner)
         try:
             yield self.program
@@ -235,7 +235,8 @@ class _Attention:
         self._pages[targets] = self._pages[sources]
 
     def __call__(self, queries: Matrix, keys: Matrix, values: Matrix, step: KernelStep) -> Matrix:
-        shape, program = self._shape, self._ops.program
+        shape = self._shape
+        program = self._ops.program
         cache = (
             self._pages,
             self._pages.strides[0],

@@ -39,7 +39,9 @@ class Packer:
 
     def __init__(self, library: Library, dtype: np.dtype[Any] | None, converted: Format | None = None) -> None:
         """With no `dtype`, weights keep the one they are stored in. `converted` is a format to round them to."""
-        self._library, self._dtype, self._converted = library, dtype, converted
+        self._library = library
+        self._dtype = dtype
+        self._converted = converted
         self._free = np.zeros(0, np.uint8)
 
     def pack(self, weight: Weight) -> Panels:
@@ -53,7 +55,7 @@ class Packer:
         return panels
 
     def pack_exactly(self, weight: Weight) -> Panels:
-        """In memory of its own, which is given back once the panels are dropped."""
+        """Packs with no rounding, into memory of its own that is given back once the panels are dropped."""
         weight = np.ascontiguousarray(weight)
         room = np.zeros(self._size(weight, weight.itemsize) + 64, np.uint8)
         return self._as_floats(weight, room[-room.ctypes.data % 64 :])

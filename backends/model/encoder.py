@@ -76,7 +76,9 @@ def _layer(spec: EncoderSpec, loader: Loader, prefix: str) -> Block:
     def linear(name: str, outputs: int, inputs: int) -> Linear:
         return loader.linear(prefix, Site({name: Axis(outputs)}, Axis(inputs), bias=True))
 
-    ops, names, size = loader.ops, spec.names, spec.hidden_size
+    ops = loader.ops
+    names = spec.names
+    size = spec.hidden_size
     head_size = size // spec.heads
     qkv = [linear(name, size, size) for name in names.qkv]
     attend = loader.attention(

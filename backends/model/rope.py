@@ -69,7 +69,8 @@ def _llama3(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
 
 
 def _yarn(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
-    original, pairs = _original_length(parameters, config), len(frequencies)
+    original = _original_length(parameters, config)
+    pairs = len(frequencies)
     factor = parameters.number("factor", config.count("max_position_embeddings") / original)
 
     def pair_that_turns(turns: float) -> float:

@@ -24,7 +24,7 @@ class Axis:
     count: int
     size: int = 1
     split: Split | None = None  # ranks hold whole units; with None, every rank holds them all
-    order: tuple[int, ...] | None = None  # each unit's features, as the model wants them and the checkpoint has not
+    order: tuple[int, ...] | None = None  # rearranges each unit's features, from the checkpoint's order
 
     @property
     def features(self) -> int:

@@ -70,7 +70,8 @@ def for_embedding(architecture: Architecture, settings: SentenceSettings) -> Arc
 class Pooler:
     def __init__(self, settings: SentenceSettings, runner: Runner, forward: Pass, arrays: Arrays) -> None:
         self._settings = settings
-        self._runner, self._forward = runner, forward
+        self._runner = runner
+        self._forward = forward
         self._arrays = arrays
         settings.pool(np.ones((1, runner.model.architecture.hidden_size), np.float32))  # reads any dense layers
 
@@ -78,7 +79,8 @@ class Pooler:
         hidden = self._forward(batch)
         if not len(batch.draw_at):
             return []
-        last_only, at_once = self._settings.last_token_only, self._runner.max_logit_rows
+        last_only = self._settings.last_token_only
+        at_once = self._runner.max_logit_rows
         rows = batch.draw_at if last_only else np.arange(len(batch.tokens), dtype=np.int32)
         parts = np.split(rows, range(at_once, len(rows), at_once))
         states = np.concatenate([self._arrays.download(self._runner.head(hidden, part)).copy() for part in parts])

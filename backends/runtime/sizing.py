@@ -76,12 +76,13 @@ def plan_cache(
     def overflows(widest: int) -> bool:
         return any(room.cost(shared_out(widest)) > budget for room, budget in zip(rooms, budgets, strict=True))
 
+    # The widest group gets the most blocks at which no device overflows.
     blocks = shared_out(bisect_left(range(math.ceil((even + 1) / _LEAST_SHARE)), True, key=overflows) - 1)
     room_tokens = (max(blocks) - ragged) * block_size
     tokens = config.kv_cache_tokens + (max(blocks) - even) * block_size if config.kv_cache_tokens else room_tokens
     if tokens >= length:
         return CachePlan(blocks, length, max_tokens)
-    if tokens >= max(held):
+    if tokens >= max(held):  # every layer slides, so any context fits if a step's tokens fit beside the window
         return CachePlan(blocks, length, min(max_tokens, room_tokens - max(held) + 1))
     if config.attention_window is not None:
         raise StartupError(

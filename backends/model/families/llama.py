@@ -33,7 +33,8 @@ def smollm3(config: Fields) -> DecoderSpec:
     config = config.with_defaults(num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True)
     attention = read_attention(config, bias=config.flag("attention_bias"))
     mlp = read_mlp(config, bias=config.flag("mlp_bias"))
-    count, interval = layer_count(config), config.count("no_rope_layer_interval", 4)
+    count = layer_count(config)
+    interval = config.count("no_rope_layer_interval", 4)
     # Despite its name, the field has a 1 for each layer that has rope.
     has_rope = config.get("no_rope_layers", list[int], [(index + 1) % interval for index in range(count)])
     if len(has_rope) < count:

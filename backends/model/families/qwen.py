@@ -21,7 +21,8 @@ def qwen3_moe(config: Fields) -> DecoderSpec:
     config = config.with_defaults(num_experts_per_tok=8)
     attention, dense = _qwen3_attention(config), read_mlp(config)
     sparse = read_experts(config, size_field="moe_intermediate_size", normalise=config.flag("norm_topk_prob"))
-    dense_layers, every = config.get("mlp_only_layers", list[int], []), config.count("decoder_sparse_step", 1)
+    dense_layers = config.get("mlp_only_layers", list[int], [])
+    every = config.count("decoder_sparse_step", 1)
     layers = [
         LayerSpec(replace(attention, window=window), dense if index in dense_layers or (index + 1) % every else sparse)
         for index, window in enumerate(_windows(config, first_sliding=0))
@@ -34,7 +35,8 @@ def _qwen3_attention(config: Fields) -> SelfAttention:
 
 
 def _dense(config: Fields, attention: SelfAttention) -> DecoderSpec:
-    mlp, windows = read_mlp(config), _windows(config, config.get("max_window_layers", int, 28))
+    mlp = read_mlp(config)
+    windows = _windows(config, config.get("max_window_layers", int, 28))
     return read_decoder(config, [LayerSpec(replace(attention, window=window), mlp) for window in windows])
 
 

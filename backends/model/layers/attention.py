@@ -27,7 +27,8 @@ class SelfAttention:
 
     @property
     def sites(self) -> tuple[Site, Site]:
-        hidden, order = Axis(self.hidden_size), self._rope_order()
+        hidden = Axis(self.hidden_size)
+        order = self._rope_order()
         projections = {
             "self_attn.q_proj": Axis(self.heads, self.head_size, Split.HEADS, order),
             "self_attn.k_proj": Axis(self.kv_heads, self.head_size, Split.KV_HEADS, order),

@@ -57,7 +57,8 @@ class LayerSpec:
 
     def _residual(self, loader: Loader, norm: RmsNorm, block: Block, before: str | None, after: str | None) -> Layer:
         """A block between the norms of those names, whose result is added to the hidden states."""
-        ops, scale = loader.ops, self.residual_scale
+        ops = loader.ops
+        scale = self.residual_scale
         features = Axis(self.mixer.hidden_size)
         norm_before = norm.build(loader, before, features) if before else unchanged
         add_norm = norm.build_with_add(loader, before, features) if before else None

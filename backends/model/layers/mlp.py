@@ -49,7 +49,8 @@ class SparseMlp:
 
     @property
     def sites(self) -> tuple[Site, Site, Site]:
-        names, expert = self.names, f"{self.names.block}.experts.{{}}"
+        names = self.names
+        expert = f"{names.block}.experts.{{}}"
         hidden, inner = Axis(self.hidden_size), Axis(self.intermediate_size, split=Split.EXPERT_FEATURES)
         gate_up = {f"{expert}.{names.gate}": inner, f"{expert}.{names.up}": inner}
         return (

@@ -52,7 +52,8 @@ class Medusa(Proposer):
 
 
 def _head(decoder: Decoder, weights: Weights, name: str, depth: int) -> Function:
-    ops, size = decoder.ops, decoder.architecture.hidden_size
+    ops = decoder.ops
+    size = decoder.architecture.hidden_size
     blocks = []
     for block in range(depth):
         weight = weights.read(f"{name}.{block}.linear.weight", size, size)
