@@ -82,7 +82,8 @@ async def test_family(npu, chip, family, tmp_path, fallbacks):
         assert fallbacks() == [
             "this NPU has no fused attention for a sliding window, so the portable operator runs instead"
         ]
-        assert bool(npu.calls["_npu_paged_attention"]) == (family in ("qwen2", "gemma3_text"))  # their full layers
+        has_full_layers = any(window.size is None for window in read_architecture(tmp_path).windows)
+        assert bool(npu.calls["_npu_paged_attention"]) == has_full_layers
     else:
         assert fallbacks() == []
         assert npu.calls["_npu_paged_attention" if chip == "310P" else FUSED_ATTENTION]
