@@ -74,8 +74,8 @@ async def test_real_model(npu, chip, real_model, fallbacks):
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_family(npu, chip, family, tmp_path, fallbacks):
     settings = {**FAMILIES[family], **FUSABLE}
-    if "num_experts" in settings:  # all of them, since float16 would flip a close choice between two
-        settings["num_experts_per_tok"] = settings["num_experts"]
+    if experts := settings.get("num_experts") or settings.get("num_local_experts"):
+        settings["num_experts_per_tok"] = experts  # all of them, since float16 would flip a close choice between two
     oracle = save_tiny(tmp_path, family, dtype="float16", **settings)
     await assert_matches_transformers(Watched(npu), tmp_path, oracle, tolerance=0.1, dtype="float16")
     if chip == "310P" and "sliding_window" in settings:
