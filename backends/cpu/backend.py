@@ -71,9 +71,11 @@ class CpuBackend(StepBackend):
             if not (level == "avx512vnni" and processor_has("bf16")):
                 logger.warning("without this processor's own bf16 instructions, bfloat16 arithmetic is only slower")
                 level = "avx512" if level == "avx512vnni" else level
-            converted, precision = Format.BFLOAT16_PAIRS, "bfloat16"
+            converted = Format.BFLOAT16_PAIRS
+            precision = "bfloat16"
         elif config.quantization:
-            converted, precision = Format.INT8, "int8"
+            converted = Format.INT8
+            precision = "int8"
         # Weights are widened as they are read, so holding them as float32 would cost memory and change nothing.
         dtype = None if config.dtype in ("auto", "float32") else np.dtype(config.dtype)
         library = self._library(level, config.threads or host.usable_cores())

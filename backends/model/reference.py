@@ -53,7 +53,8 @@ class NumpyOps(EagerOps):
         return lambda tensor: scale(tensor - tensor.mean(axis=1, keepdims=True)) + bias
 
     def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
-        pairs, head_size = table.shape[1] // 2, shape.head_size
+        pairs = table.shape[1] // 2
+        head_size = shape.head_size
 
         def turn(tensor: Tensor, batch: Batch) -> Tensor:
             cos, sin = np.split(table[batch.positions][:, None], 2, axis=-1)
@@ -121,7 +122,8 @@ class _Embedding:
 
 class _Attention:
     def __init__(self, shape: AttentionShape, block_size: int) -> None:
-        self._shape, self._block_size = shape, block_size
+        self._shape = shape
+        self._block_size = block_size
         self.block_bytes = 2 * block_size * shape.kv_heads * shape.head_size * 4
 
     def allocate(self, blocks: int) -> None:
@@ -134,7 +136,8 @@ class _Attention:
             blocks[targets] = blocks[sources]
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: Batch) -> Tensor:
-        shape, size = self._shape, self._block_size
+        shape = self._shape
+        size = self._block_size
         entries = step.cache_entries(shape.group, size)
         self._keys[entries] = keys.reshape(len(keys), shape.kv_heads, -1)
         self._values[entries] = values.reshape(len(values), shape.kv_heads, -1)
