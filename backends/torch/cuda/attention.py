@@ -1,12 +1,15 @@
 """Paged attention through the Triton kernels: chooses tile sizes, and launches."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...model import AttentionShape
+from ...runtime.context_share import ContextShare
 from ..attention import PortableAttention
 from ..step import TorchStep
 from .kernels import attention, rowwise
@@ -53,17 +56,21 @@ class TritonAttention(PortableAttention):
             # In float32 a second loop takes long to compile, and the products cost far more than the masks.
             self._long = _Tiling(rows, least_chunks=8, unmasked_loop=dtype.itemsize == 2, warps=warps, stages=2)
 
+    @cached_property
+    def _sink_tokens(self) -> int:
+        return int(self.share.count_before(np.int64(self.shape.sink_tokens)))
+
     def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
         assert isinstance(step, KernelStep)
         width = self.shape.kv_heads * self.shape.head_size
-        entries = step.entries[self.shape.group]
+        entries = self._entries(step)
         rowwise.store_kv[len(keys), math.ceil(width / TILE_WIDTH)](
             self.keys, self.values, keys, values, entries, keys.stride(0), values.stride(0), width, TILE_WIDTH
         )
 
     def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
         assert isinstance(step, KernelStep)
-        output = queries.new_empty(queries.shape)
+        output = self._new_output(queries)
         short, long = step.tiles(self._short.rows // self._group, self._long.rows // self._group)
         # Few tiles would leave most of the GPU idle, so their contexts are split. The most splits do not depend on
         # their lengths, which a graph could not follow.
@@ -74,6 +81,12 @@ class TritonAttention(PortableAttention):
             splits = self._processors // (len(long) * self.shape.kv_heads)
             self._launch(output, queries, step, long, self._long, splits)
         return output
+
+    def _entries(self, step: KernelStep) -> Tensor:
+        return step.entries[self.shape.group]
+
+    def _new_output(self, queries: Tensor) -> Tensor:
+        return queries.new_empty(queries.shape)
 
     def _launch(
         self, output: Tensor, queries: Tensor, step: KernelStep, tiles: Tensor, tiling: _Tiling, splits: int
@@ -89,6 +102,7 @@ class TritonAttention(PortableAttention):
             "group": self._group,
             "head_size": shape.head_size,
             "head_width": self._head_width,
+            "output_size": output.shape[2],
             "tile_rows": rows,
         }
         attention.attend[len(tiles), shape.kv_heads, splits](
@@ -106,8 +120,9 @@ class TritonAttention(PortableAttention):
             table_stride=tables.stride(0),
             scale=shape.scale * math.log2(math.e),
             window=shape.window or _NO_WINDOW,
-            sink_tokens=shape.sink_tokens,
+            sink_tokens=self._sink_tokens,
             splits=splits,
+            **self.share._asdict(),
             block_size=self.block_size,
             chunk_keys=self._chunk_keys,
             least_chunks=tiling.least_chunks,
@@ -120,6 +135,36 @@ class TritonAttention(PortableAttention):
             attention.merge[len(tiles), shape.kv_heads, rows - rows % self._group](
                 output, parts, part_weights, part_counts, tiles, splits, max_splits=_MAX_SPLITS, **sizes
             )
+
+
+class TritonPartial(TritonAttention):
+    """The `PartialAttention` of the same kernels. It reads nothing from the host, so a graph can hold it."""
+
+    def __init__(
+        self,
+        shape: AttentionShape,
+        share: ContextShare,
+        block_size: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        processors: int,
+    ) -> None:
+        super().__init__(shape, block_size, device, dtype, processors)
+        self.share = share
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+        return super().__call__(queries, keys, values, step).view(len(queries), self.shape.heads, -1)
+
+    def _entries(self, step: KernelStep) -> Tensor:
+        """Other ranks' tokens get a negative entry, as padding has, and so are not written."""
+        share, entries = self.share, step.entries[self.shape.group]
+        return step.once(
+            ("held entries", self.shape.group, share),
+            lambda: torch.where((entries >= 0) & share.holds(entries), share.count_before(entries), -1),
+        )
+
+    def _new_output(self, queries: Tensor) -> Tensor:
+        return queries.new_empty(len(queries), self.shape.heads, self.shape.head_size + 1, dtype=torch.float32)
 
 
 def _power_of_two(least: int) -> int:

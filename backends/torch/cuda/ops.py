@@ -20,8 +20,9 @@ from ...model import (
     WeightMover,
 )
 from ..ops import TorchOps
+from ..partial_attention import PartialAttention
 from ..step import TorchStep
-from .attention import TILE_WIDTH, TritonAttention
+from .attention import TILE_WIDTH, TritonAttention, TritonPartial
 from .kernels import rowwise
 from .step import KernelStep
 
@@ -52,6 +53,17 @@ class TritonOps(TorchOps):
         if not isinstance(made, TritonAttention):
             self.graph_obstacle = "the portable attention is planned on the host"
         return made
+
+    def partial_attention(self, shape: AttentionShape) -> PartialAttention:
+        share = self.context_share
+        size = self.block_size // share.ranks
+        fused = partial(
+            TritonPartial, block_size=size, device=self.device, dtype=self.dtype, processors=self._processors
+        )
+        if self.partial_agrees("Triton attention over a share of the context", fused, shape):
+            return fused(shape, share)
+        self.graph_obstacle = "the portable attention is planned on the host"
+        return super().partial_attention(shape)
 
     def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
         def fused() -> Rotary:

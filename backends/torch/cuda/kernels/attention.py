@@ -2,10 +2,24 @@
 
 A tile is a few consecutive queries of one sequence. A program takes one tile and one KV head, and its matrix rows are
 every pair of a query and a head that shares that KV head, so each key and value is read once for all of them.
+
+Under context parallelism the cache holds only this rank's keys, so a key's position is its index among those, and each
+head's result is followed by the log-sum-exp of its scores.
 """
 
 import triton
 import triton.language as tl
+
+_LN_2 = tl.constexpr(0.6931471805599453)
+
+
+@triton.jit
+def _held(position, rank, ranks: tl.constexpr, interleave: tl.constexpr):
+    """`ContextShare.count_before`."""
+    if ranks > 1:
+        in_last_round = tl.minimum(tl.maximum(position % (ranks * interleave) - rank * interleave, 0), interleave)
+        position = position // (ranks * interleave) * interleave + in_last_round
+    return position
 
 
 @triton.jit
@@ -18,9 +32,11 @@ def _mix(scores, value, best, total, mixed):
     return new_best, total, mixed
 
 
-@triton.jit(do_not_specialize=["positions", "tiles", "tables", "table_stride", "window", "sink_tokens", "splits"])
+@triton.jit(
+    do_not_specialize=["positions", "tiles", "tables", "table_stride", "window", "sink_tokens", "splits", "rank"]
+)
 def attend(
-    output,  # [tokens, heads, head_size]
+    output,  # [tokens, heads, output_size]
     parts,  # [tiles, kv_heads, tile_rows, splits, head_width], written instead of `output` if a tile has several parts
     part_weights,  # [tiles, kv_heads, tile_rows, splits], the log of each part's softmax denominator
     part_counts,  # [tiles], how many of the splits each tile has used
@@ -34,12 +50,16 @@ def attend(
     table_stride,
     scale,
     window,
-    sink_tokens,
+    sink_tokens,  # that this rank holds
     splits,
+    rank,
+    ranks: tl.constexpr,
+    interleave: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     head_size: tl.constexpr,
     head_width: tl.constexpr,  # `head_size`, padded to a power of two
+    output_size: tl.constexpr,  # of a head
     block_size: tl.constexpr,
     tile_rows: tl.constexpr,
     chunk_keys: tl.constexpr,
@@ -53,10 +73,13 @@ def attend(
     first_position = tl.load(positions + first_token, mask=count > 0, other=0).to(tl.int32)
 
     # The chunks between the sink tokens and the window are skipped, and the parts share the rest evenly.
-    oldest, end = tl.maximum(first_position - window + 1, 0), first_position + count
+    oldest = _held(tl.maximum(first_position - window + 1, 0), rank, ranks, interleave)
+    end = _held(first_position + count, rank, ranks, interleave)
     sink_chunks = (sink_tokens + chunk_keys - 1) // chunk_keys
     skipped = tl.maximum(oldest // chunk_keys - sink_chunks, 0)
     chunks = (end + chunk_keys - 1) // chunk_keys - skipped
+    if ranks > 1:  # a tile that sees none of this rank's keys must still say so
+        chunks = tl.maximum(chunks, tl.minimum(count, 1))
     part_count = tl.minimum((chunks + least_chunks - 1) // least_chunks, splits)
     tl.store(part_counts + tile, part_count, mask=(kv_head == 0) & (split == 0))
     if split >= part_count:
@@ -79,9 +102,11 @@ def attend(
     first_whole, end_whole = end_chunk, end_chunk
     if unmasked_loop:
         # From the start of the last query's window up to the first query. That is nearly all of a long context.
-        first_whole = (tl.maximum(end - window, 0) + chunk_keys - 1) // chunk_keys - skipped
+        first_common = _held(tl.maximum(first_position + count - window, 0), rank, ranks, interleave)
+        end_common = _held(first_position + 1, rank, ranks, interleave)
+        first_whole = (first_common + chunk_keys - 1) // chunk_keys - skipped
         first_whole = tl.minimum(tl.maximum(first_whole, first_chunk), end_chunk)
-        end_whole = tl.minimum(tl.maximum((first_position + 1) // chunk_keys - skipped, first_whole), end_chunk)
+        end_whole = tl.minimum(tl.maximum(end_common // chunk_keys - skipped, first_whole), end_chunk)
         for whole in range(first_whole + skipped, end_whole + skipped):
             key_positions = whole * chunk_keys + tl.arange(0, chunk_keys)
             blocks = tl.load(table + key_positions // block_size).to(tl.int64)
@@ -92,6 +117,8 @@ def attend(
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
             best, total, mixed = _mix(scores, value, best, total, mixed)
 
+    row_oldest = _held(tl.maximum(query_positions - window + 1, 0), rank, ranks, interleave)[:, None]
+    row_end = _held(query_positions + 1, rank, ranks, interleave)[:, None]
     done = end_whole - first_whole
     for index in range(first_chunk, end_chunk - done):
         chunk = index + tl.where(index >= first_whole, done, 0)
@@ -106,16 +133,17 @@ def attend(
         key = tl.load(key_cache + offsets, mask=wanted, other=0.0)
         value = tl.load(value_cache + offsets, mask=wanted, other=0.0)
 
-        behind = query_positions[:, None] - key_positions[None, :]
-        visible = (behind >= 0) & ((behind < window) | is_sink[None, :])
+        visible = (key_positions[None, :] < row_end) & ((key_positions[None, :] >= row_oldest) | is_sink[None, :])
         scores = tl.where(visible, tl.dot(query, tl.trans(key), input_precision="ieee") * scale, float("-inf"))
         best, total, mixed = _mix(scores, value, best, total, mixed)
 
     total = tl.maximum(total, 1e-30)
     mixed = mixed / total[:, None]
     if part_count == 1:
-        places = tokens[:, None] * (kv_heads * group * head_size) + columns
-        tl.store(output + places, mixed.to(output.dtype.element_ty), mask=real)
+        heads = output + ((tokens * kv_heads + kv_head) * group + rows % group) * output_size
+        tl.store(heads[:, None] + features[None, :], mixed.to(output.dtype.element_ty), mask=real)
+        if output_size > head_size:
+            tl.store(heads + head_size, (best + tl.log2(total)) * _LN_2, mask=real_rows)
     else:
         part = ((tile.to(tl.int64) * kv_heads + kv_head) * tile_rows + rows) * splits + split
         tl.store(parts + part[:, None] * head_width + features[None, :], mixed, mask=real_rows[:, None])
@@ -134,6 +162,7 @@ def merge(
     group: tl.constexpr,
     head_size: tl.constexpr,
     head_width: tl.constexpr,
+    output_size: tl.constexpr,
     tile_rows: tl.constexpr,
     max_splits: tl.constexpr,
 ):
@@ -149,5 +178,7 @@ def merge(
         mixed = tl.load(parts + part[:, None] * head_width + features[None, :], mask=used[:, None], other=0.0)
         joined = tl.sum(mixed * weights[:, None], axis=0) / tl.sum(weights, axis=0)
         token = tl.load(tiles + tile * 3 + 1).to(tl.int64) + row // group
-        places = ((token * kv_heads + kv_head) * group + row % group) * head_size + features
-        tl.store(output + places, joined.to(output.dtype.element_ty), mask=features < head_size)
+        head = output + ((token * kv_heads + kv_head) * group + row % group) * output_size
+        tl.store(head + features, joined.to(output.dtype.element_ty), mask=features < head_size)
+        if output_size > head_size:
+            tl.store(head + head_size, (tl.max(logs, axis=0) + tl.log2(tl.sum(weights, axis=0))) * _LN_2)
