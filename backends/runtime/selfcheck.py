@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -37,10 +38,18 @@ class SelfCheck:
     """Each method takes two factories, fused then portable, and calls the one whose result should be used."""
 
     def __init__(
-        self, ops: Ops, upload: Callable[[NDArray[np.float32]], Tensor], download: Callable[[Tensor], NDArray[Any]]
+        self,
+        ops: Ops,
+        upload: Callable[[NDArray[np.float32]], Tensor],
+        download: Callable[[Tensor], NDArray[Any]],
+        guard: Callable[[str], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """`upload` makes a tensor of the model's dtype, and `download` a float32 array."""
+        """`upload` makes a tensor of the model's dtype, and `download` a float32 array.
+
+        Each check runs within `guard`, which gets its name, and may end the load if the device did not survive it.
+        """
         self._ops = ops
+        self._guard = guard
         self._upload, self._download = upload, download
         self._verdicts: dict[Hashable, bool] = {}
 
@@ -144,16 +153,23 @@ class SelfCheck:
         """Runs `trial` on both, once for each `case`, or every time if that is None. A failure is a warning."""
         if case is not None and (name, case) in self._verdicts:
             return self._verdicts[name, case]
-        expected = [self._download(tensor) for tensor in trial(portable())]
-        try:
-            results = [self._download(tensor) for tensor in trial(fused())]
-            problem = next(filter(None, (self._mismatch(*pair) for pair in zip(results, expected, strict=True))), None)
-        except Exception as error:  # vendors raise all kinds, and each means the same here
-            problem = f"it raised {type(error).__name__}: {one_line(error)}"
+        problem = self.problem(name, lambda: trial(fused()), lambda: trial(portable()))
         if problem:
             logger.warning("%s failed its check at load, so the portable operator runs instead: %s", name, problem)
         self._verdicts[name, case] = not problem
         return not problem
+
+    def problem(
+        self, name: str, tried: Callable[[], Sequence[Tensor]], reference: Callable[[], Sequence[Tensor]]
+    ) -> str | None:
+        """How the results of `tried` differ from the reference's, if they do. Only the reference's errors escape."""
+        with self._guard(name):
+            expected = [self._download(tensor) for tensor in reference()]
+            try:
+                pairs = zip([self._download(tensor) for tensor in tried()], expected, strict=True)
+                return next(filter(None, (self._mismatch(*pair) for pair in pairs)), None)
+            except Exception as error:  # vendors raise all kinds, and each means the same here
+                return f"it raised {type(error).__name__}: {one_line(error)}"
 
     def random(self, rows: int, width: int, seed: int = 0) -> Tensor:
         return self._upload(np.random.default_rng(seed).standard_normal((rows, width), np.float32))

@@ -38,6 +38,10 @@ _ECHO_SECONDS = 0.5
 class RankBackend(Protocol):
     """What a follower needs of its backend."""
 
+    check_seconds: float
+
+    def check_device(self) -> None: ...
+
     def open_rank(self, config: LoadConfig, rank: RankInfo) -> None: ...
 
     def load_stage(self, config: LoadConfig, architecture: Architecture, length: int) -> "Stage": ...
@@ -84,7 +88,7 @@ class Follower:
         runner = backend.create_runner(stage, join.max_tokens, join.max_logit_rows)
         hidden: Any = None
         while True:
-            match self._orders.get():
+            match self._next_order(backend):
                 case messages.Forward() as forward:
                     hidden = runner.forward(forward.unpack())
                 case messages.Head(rows):
@@ -100,6 +104,12 @@ class Follower:
                 case messages.Stop():
                     stage.collectives.leave()
                     return
+
+    def _next_order(self, backend: RankBackend) -> Message:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._orders.get(timeout=backend.check_seconds)
+            backend.check_device()
 
     def _expect(self, kind: type[T]) -> T:
         order = self._orders.get()
