@@ -1,29 +1,22 @@
 """Attention on 310P: NNAL's operators, over a float16 cache in the NZ format."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import Ints
+from ..batch import Batch, Ints
 from ..model import AttentionShape
+from ..runtime.graphs import only_decodes
+from ..torch.attention import PortableAttention
 from ..torch.step import TorchStep
 from .masks import TILE, Masks
+from .step import AscendStep
 from .vendor import FRACTAL_NZ, Npu
 
 _KERNEL_BLOCK_SIZES = (128, 64)
-_MOST_PER_HEAD = 16384  # a kernel block's tokens times the head size
+_MOST_PER_HEAD = 16384  # a kernel block's tokens times the head size, and also the heads times it
+_MOST_HEADS = 256
 _FLASH_MASK, _SPLITFUSE_MASK = 3, 5  # each operator's name for a fixed causal mask
-
-
-class _Plan(NamedTuple):
-    slots: Tensor
-    block_table: Tensor  # of kernel blocks
-    context_lengths: Tensor
-    query_lengths: Tensor  # on the host, where the operators read it
-    all_decode: bool
-    all_fresh: bool  # no sequence has anything in the cache yet
 
 
 class NzAttention:
@@ -51,6 +44,8 @@ class NzAttention:
             return "a sliding window" if shape.causal else "bidirectional attention"
         if shape.head_size % TILE or shape.head_size * min(_KERNEL_BLOCK_SIZES) > _MOST_PER_HEAD:
             return f"a head size of {shape.head_size}"
+        if shape.heads > _MOST_HEADS or shape.heads * shape.head_size > _MOST_PER_HEAD:
+            return f"{shape.heads} heads of size {shape.head_size}"
         return None
 
     def allocate(self, blocks: int) -> None:
@@ -67,37 +62,51 @@ class NzAttention:
             for cache in self._caches:
                 cache[target : target + split].copy_(cache[source : source + split])
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
-        shape, api = self.shape, self._api
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: AscendStep) -> Tensor:
+        shape, api, batch = self.shape, self._api, step.batch
         queries, keys, values = (
             tensor.unflatten(1, (-1, shape.head_size)).contiguous() for tensor in (queries, keys, values)
         )
-        plan = step.once(("nz", shape), lambda: self._plan(step))
         caches = dict(zip(("key_cache", "value_cache"), self._caches, strict=True))
-        api._npu_reshape_and_cache(key=keys, value=values, slot_indices=plan.slots, **caches)
+        slots = step.entries(shape.group, self.block_size)
+        api._npu_reshape_and_cache(key=keys, value=values, slot_indices=slots, **caches)
 
         output = torch.empty_like(queries)
         heads = {"num_heads": shape.heads, "num_kv_heads": shape.kv_heads, "scale_value": shape.scale}
-        paged = {"block_table": plan.block_table, "context_lens": plan.context_lengths, **caches}
-        if plan.all_decode:
+        paged = {
+            "block_table": step.derive(("kernel blocks", shape), self._kernel_blocks),
+            "context_lens": step.derive("context lengths", lambda batch: batch.context_lengths),
+            **caches,
+        }
+        if step.once("all decode", lambda: only_decodes(batch)):
             api._npu_paged_attention(query=queries, out=output, **paged, **heads)
-        elif plan.all_fresh:
-            masked = {"seq_len": plan.query_lengths, "mask": self._masks.tiled, "mask_type": _FLASH_MASK}
+            return output.flatten(1)
+        # These stay on the host, where the operators read them.
+        counts = step.once("query lengths", lambda: torch.from_numpy(np.diff(batch.starts).astype(np.int32)))
+        if step.once("all fresh", lambda: not batch.positions[batch.starts[:-1]].any()):
+            masked = {"seq_len": counts, "mask": self._masks.tiled, "mask_type": _FLASH_MASK}
             api._npu_flash_attention_v3(query=queries, key=keys, value=values, out=output, **masked, **heads)
         else:
-            masked = {"seq_len": plan.query_lengths, "mask": self._masks.additive, "mask_type": _SPLITFUSE_MASK}
+            masked = {"seq_len": counts, "mask": self._masks.additive, "mask_type": _SPLITFUSE_MASK}
             api._npu_paged_attention_splitfuse_v2(query=queries, out=output, **masked, **paged, **heads)
         return output.flatten(1)
 
-    def _plan(self, step: TorchStep) -> _Plan:
-        batch, group = step.batch, self.shape.group
-        tables = batch.block_tables[group][:, :, None] * self._split + np.arange(self._split)
-        counts = np.diff(batch.starts).astype(np.int32)
-        return _Plan(
-            slots=step.upload(batch.cache_entries(group, self.block_size)),
-            block_table=step.upload(tables.reshape(len(tables), -1).astype(np.int32)),
-            context_lengths=step.upload(batch.context_lengths),
-            query_lengths=torch.from_numpy(counts),
-            all_decode=bool((counts == 1).all()),
-            all_fresh=bool((counts == batch.context_lengths).all()),
-        )
+    def _kernel_blocks(self, batch: Batch) -> Ints:
+        tables = batch.block_tables[self.shape.group][:, :, None] * self._split + np.arange(self._split)
+        return np.asarray(tables.reshape(len(tables), -1), np.int32)
+
+
+class ScatteredAttention(PortableAttention):
+    """Portable attention but for its cache write, an indexed assignment, which a 310P leaves to its control cores."""
+
+    name = "npu_scatter_nd_update_"
+
+    def __init__(self, shape: AttentionShape, block_size: int, dtype: torch.dtype, npu: Npu, masks: Masks) -> None:
+        super().__init__(shape, block_size, npu.device, dtype)
+        self._api = npu.api
+
+    def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
+        assert isinstance(step, AscendStep)
+        entries = step.entries(self.shape.group, self.block_size)[:, None]
+        for cache, rows in ((self.keys, keys), (self.values, values)):
+            self._api.npu_scatter_nd_update_(cache.flatten(0, 1), entries, rows.contiguous())

@@ -1,21 +1,25 @@
 """Attention on A2 and A3: one fused call covers prompts, chunks and decoding together."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import Ints
+from ..batch import Batch, Ints
 from ..model import AttentionShape
 from ..torch.attention import PortableAttention
 from ..torch.step import TorchStep
+from .capture import GraphStep
 from .masks import Masks
+from .step import AscendStep
 from .vendor import Npu
 
 _CAUSAL, _BAND = 3, 4  # sparse modes; both align the last query with the last key
 _MOST_SEQUENCES = 4096
+_LARGEST_ENCODER_HEAD = 768
+_MOST_ENCODER_SEQUENCES = 1024
 
 
 class _Call(NamedTuple):
@@ -43,49 +47,81 @@ class InferAttention(PortableAttention):
     @staticmethod
     def lacks(shape: AttentionShape) -> str | None:
         """Which head sizes work depends on the CANN release, so within these bounds the check at load decides."""
-        if not shape.causal or shape.sink_tokens:
-            return "sink tokens" if shape.causal else "bidirectional attention"
+        if shape.sink_tokens:
+            return "sink tokens"
         if shape.head_size % 16 or shape.head_size > 256:
             return f"a head size of {shape.head_size}"
         return "more than 64 query heads to a KV head" if shape.heads > 64 * shape.kv_heads else None
 
+    def takes_one_call(self, batch: Batch) -> bool:
+        """Whether a graph, which has one call for each layer, can take the batch."""
+        return bool((-(-self._key_counts(batch) // self.block_size)).sum() <= len(self.keys))
+
     def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
-        group = self.shape.group
-        slots = step.once(("slots", group), lambda: step.upload(step.batch.cache_entries(group, self.block_size)))
+        assert isinstance(step, AscendStep)
+        slots = step.entries(self.shape.group, self.block_size)
         self._api.npu_scatter_pa_kv_cache(
             keys.contiguous(), values.contiguous(), self.keys, self.values, slots, cache_mode="Norm"
         )
 
     def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
+        if isinstance(step, GraphStep):
+            return self._attend_in_graph(queries, step)
         outputs: list[Tensor] = [
             self._api.npu_fused_infer_attention_score(
-                queries[call.rows].contiguous(),
-                self.keys.flatten(2),
-                self.values.flatten(2),
-                input_layout="TND",
-                atten_mask=self._masks.flags,
-                block_table=call.block_table,
-                block_size=self.block_size,
-                actual_seq_lengths=call.query_ends,
-                actual_seq_lengths_kv=call.key_counts,
-                num_heads=self.shape.heads,
-                num_key_value_heads=self.shape.kv_heads,
-                scale=self.shape.scale,
-                **self._sparsity,
+                queries[call.rows].contiguous(), self.keys.flatten(2), self.values.flatten(2), **self._options(call)
             )[0]
             for call in step.once(("calls", self.shape), lambda: list(self._calls(step)))
         ]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
+    def _attend_in_graph(self, queries: Tensor, step: GraphStep) -> Tensor:
+        """The lengths are lists, which a graph freezes. So each replay makes the call again, on the same tensors."""
+        api, shape = self._api, self.shape
+        table = step.derive(("table", shape), self._table)
+        # The layers take turns with these, since each one's output is used before the next one attends.
+        inputs, output, unused = step.keep(
+            ("buffers", shape), lambda: [queries.new_zeros(size) for size in (queries.shape, queries.shape, (1,))]
+        )
+        tensors = (inputs, self.keys.flatten(2), self.values.flatten(2))
+
+        def options(step: TorchStep) -> dict[str, Any]:
+            def make() -> dict[str, Any]:
+                ends, counts = step.batch.starts[1:].tolist(), self._key_counts(step.batch).tolist()
+                return self._options(_Call(slice(None), table, ends, counts))
+
+            return step.once(("options", shape), make)
+
+        workspace = step.keep(
+            ("workspace", shape),
+            lambda: step.workspace(api._npu_fused_infer_attention_score_get_max_workspace(*tensors, **options(step))),
+        )
+        inputs.copy_(queries)
+        step.updatable(
+            lambda step: api.npu_fused_infer_attention_score.out(
+                *tensors, **options(step), workspace=workspace, out=[output, unused]
+            )
+        )
+        return output
+
+    def _options(self, call: _Call) -> dict[str, Any]:
+        return {
+            "input_layout": "TND",
+            "atten_mask": self._masks.flags,
+            "block_table": call.block_table,
+            "block_size": self.block_size,
+            "actual_seq_lengths": call.query_ends,
+            "actual_seq_lengths_kv": call.key_counts,
+            "num_heads": self.shape.heads,
+            "num_key_value_heads": self.shape.kv_heads,
+            "scale": self.shape.scale,
+            **self._sparsity,
+        }
+
     def _calls(self, step: TorchStep) -> Iterator[_Call]:
-        batch, size = step.batch, self.block_size
-        tables, lengths = batch.block_tables[self.shape.group], batch.context_lengths
-        if self.shape.window is not None:
-            # Blocks behind the window have been freed. The band is measured from the end, so they can be cut off.
-            behind = np.maximum(batch.positions[batch.starts[:-1]] - self.shape.window + 1, 0) // size
-            columns = np.minimum(behind[:, None] + np.arange(tables.shape[1]), tables.shape[1] - 1)
-            tables, lengths = np.take_along_axis(tables, columns, axis=1), lengths - behind * size
-        counts = -(-lengths // size)
+        batch = step.batch
+        tables, lengths = self._table(batch), self._key_counts(batch)
+        counts = -(-lengths // self.block_size)
         for first, end in _runs(counts, len(self.keys)):
             starts = batch.starts[first : end + 1]
             yield _Call(
@@ -94,6 +130,49 @@ class InferAttention(PortableAttention):
                 query_ends=(starts[1:] - starts[0]).tolist(),
                 key_counts=lengths[first:end].tolist(),
             )
+
+    def _table(self, batch: Batch) -> Ints:
+        tables: Ints = batch.block_tables[self.shape.group]
+        if self.shape.window is None:
+            return tables
+        columns = np.minimum(self._blocks_behind(batch)[:, None] + np.arange(tables.shape[1]), tables.shape[1] - 1)
+        return np.take_along_axis(tables, columns, axis=1)
+
+    def _key_counts(self, batch: Batch) -> Ints:
+        return batch.context_lengths - self._blocks_behind(batch) * np.int32(self.block_size)
+
+    def _blocks_behind(self, batch: Batch) -> Ints:
+        """Blocks behind the window have been freed. The band is measured from the end, so they can be cut off."""
+        firsts = batch.positions[batch.starts[:-1]]
+        if self.shape.window is None:
+            return np.zeros_like(firsts)
+        return np.asarray(np.maximum(firsts - self.shape.window + 1, 0) // self.block_size, np.int32)
+
+
+class EncoderAttention(PortableAttention):
+    """Bidirectional. Each sequence comes whole in one step, so nothing is cached."""
+
+    name = "npu_fusion_attention"
+
+    def __init__(self, shape: AttentionShape, block_size: int, dtype: torch.dtype, npu: Npu, masks: Masks) -> None:
+        super().__init__(shape, block_size, npu.device, dtype)
+        self._api = npu.api
+
+    @staticmethod
+    def lacks(shape: AttentionShape) -> str | None:
+        return f"a head size of {shape.head_size}" if shape.head_size > _LARGEST_ENCODER_HEAD else None
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+        shape = self.shape
+        tensors = [tensor.unflatten(1, (-1, shape.head_size)).contiguous() for tensor in (queries, keys, values)]
+        outputs: list[Tensor] = []
+        for first in range(0, len(step.batch.slots), _MOST_ENCODER_SEQUENCES):
+            starts = step.batch.starts[first : first + _MOST_ENCODER_SEQUENCES + 1]
+            rows, ends = slice(int(starts[0]), int(starts[-1])), (starts[1:] - starts[0]).tolist()
+            options = {"scale": shape.scale, "actual_seq_qlen": ends, "actual_seq_kvlen": ends}
+            parts = (tensor[rows] for tensor in tensors)
+            outputs.append(self._api.npu_fusion_attention(*parts, shape.heads, "TND", **options)[0])
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)
 
 
 def _runs(block_counts: Ints, cache_blocks: int) -> Iterator[tuple[int, int]]:

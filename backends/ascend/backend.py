@@ -1,8 +1,11 @@
 import logging
+import os
+from collections.abc import Sequence
 from importlib.util import find_spec
 
-from ...sampling import Arrays
-from ..errors import one_line
+from ...sampling import Arrays, HostSlots
+from ..batch import Batch, SlotResult
+from ..errors import BackendError, StartupError, one_line
 from ..interface import LoadConfig, Probe
 from ..machine.ranks import RankInfo
 from ..model import Architecture, Ops, Transformer
@@ -10,11 +13,13 @@ from ..runtime.precision import choose_precision
 from ..runtime.runner import Runner
 from ..torch.parallel import ParallelBackend
 from . import vendor
+from .chips import Chip
 from .options import AscendOptions
 
 logger = logging.getLogger(__name__)
 
 _RANK = 30
+_MOST_310P_SEQUENCES = 2000  # in one call of its attention
 
 
 class AscendBackend(ParallelBackend):
@@ -22,6 +27,7 @@ class AscendBackend(ParallelBackend):
     options: AscendOptions
 
     _npu: vendor.Npu
+    _eager_because: str | None = None  # a setting that rules graphs out
 
     @classmethod
     def probe(cls) -> Probe:
@@ -42,6 +48,9 @@ class AscendBackend(ParallelBackend):
         index = self.options.device + rank.local_rank
         self.device_name = f"NPU {index}"
         self._npu = vendor.open_npu(index)
+        if self._npu.chip is Chip.P310:
+            self._check_310p(config)
+        self._eager_because = _rules_out_graphs(config, rank)
 
         import torch
 
@@ -58,7 +67,7 @@ class AscendBackend(ParallelBackend):
 
         from .ops import AscendOps
 
-        return AscendOps(npu, precision, architecture.vocab_size, self.options)
+        return AscendOps(npu, precision, architecture.vocab_size, self.options, config.expert_parallel)
 
     def create_arrays(self, ops: Ops) -> Arrays:
         from .ops import AscendOps
@@ -67,12 +76,48 @@ class AscendBackend(ParallelBackend):
         return ops.arrays
 
     def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
-        from .runner import AscendRunner
+        from .ops import AscendOps
+        from .runner import AscendRunner, GraphRunner
 
-        return AscendRunner(model, max_tokens, max_logit_rows, self._npu)
+        assert isinstance(model.ops, AscendOps)
+        graphs = self.options.graphs and model.architecture.gives_logits
+        if graphs and (obstacle := self._eager_because or model.ops.uncapturable):
+            logger.info("decoding runs without graphs, which cannot hold %s", obstacle)
+            graphs = False
+        kind = GraphRunner if graphs else AscendRunner
+        return kind(model, max_tokens, max_logit_rows, self._npu)
+
+    async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
+        results = await super().step(batch, slots)
+        if any(result.error for result in results):  # it may be the one error that a dying NPU raises
+            await self._worker.run(self.check_device)
+        return results
+
+    def check_device(self) -> None:
+        if fault := self._npu.fault():
+            raise BackendError(f"{self.device_name} has failed: {fault}")
 
     def driver_failure(self, error: Exception) -> str | None:
         return one_line(error) if isinstance(error, RuntimeError) else None  # torch-npu's one kind of error
 
     def find_fault(self, error: Exception) -> str | None:
         return self._npu.fault(error)
+
+    def _check_310p(self, config: LoadConfig) -> None:
+        if config.pipeline_parallel_size > 1:
+            raise StartupError(
+                "--pipeline-parallel-size does not work on a 310P, where HCCL cannot send from one NPU to another; "
+                "use --tensor-parallel-size"
+            )
+        if self.options.fused and (config.max_num_seqs or 0) > _MOST_310P_SEQUENCES:
+            raise StartupError(f"a 310P attends to at most {_MOST_310P_SEQUENCES} sequences; lower --max-num-seqs")
+
+
+def _rules_out_graphs(config: LoadConfig, rank: RankInfo) -> str | None:
+    if rank.ranks > 1:
+        return "a model that is split across devices"
+    if config.gpu_weights_percent != 1:
+        return "streamed weights"
+    if os.environ.get("ASCEND_LAUNCH_BLOCKING", "0") != "0":  # a replay would wait for the updates that follow it
+        return "launches that block (ASCEND_LAUNCH_BLOCKING)"
+    return None

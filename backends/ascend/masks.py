@@ -8,7 +8,7 @@ from torch import Tensor
 from .vendor import FRACTAL_NZ, Npu
 
 TILE = 16  # values along a side of an NZ tile
-_SIDE = 2048
+MASK_SIDE = 2048
 
 
 class Masks:
@@ -27,10 +27,10 @@ class Masks:
 
     @cached_property
     def tiled(self) -> Tensor:
-        tiles = _future(-60000, torch.float16).view(1, _SIDE, -1, TILE).transpose(1, 2).contiguous()
+        tiles = _future(-60000, torch.float16).view(1, MASK_SIDE, -1, TILE).transpose(1, 2).contiguous()
         mask: Tensor = self._npu.api.npu_format_cast(tiles.to(self._npu.device), FRACTAL_NZ)
         return mask
 
 
 def _future(value: int, dtype: torch.dtype) -> Tensor:
-    return torch.full((_SIDE, _SIDE), value, dtype=dtype).triu(1)
+    return torch.full((MASK_SIDE, MASK_SIDE), value, dtype=dtype).triu(1)

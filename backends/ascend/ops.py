@@ -1,34 +1,57 @@
 """The torch ops, with each of the chip's fused operators swapped in once it has passed its check at load."""
 
 import logging
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from ...sampling import NumpyArrays
+from ...sampling import Arrays, NumpyArrays
 from ..batch import Batch
-from ..model import Activation, Attention, AttentionShape, Embedding, Function, Rotary, RotaryShape, Weight
-from ..runtime.synthetic import trial_batch
+from ..errors import StartupError
+from ..model import (
+    Activation,
+    AddNorm,
+    Attention,
+    AttentionShape,
+    Embedding,
+    Experts,
+    ExpertWeights,
+    Function,
+    Rotary,
+    RotaryShape,
+    Weight,
+)
+from ..runtime.selfcheck import SelfCheck
 from ..torch.ops import TorchEmbedding, TorchOps
-from .attention_310p import NzAttention
-from .attention_a2 import InferAttention
+from .attention_310p import NzAttention, ScatteredAttention
+from .attention_a2 import EncoderAttention, InferAttention
 from .chips import Chip
+from .experts import GroupedExperts
 from .masks import Masks
 from .options import AscendOptions
 from .rotary import FusedRotary, rotary_operator
 from .sampling import checked_arrays
+from .step import AscendStep
+from .trial import AttentionTrial
 from .vendor import FRACTAL_NZ, Npu
+
+_Kind = type[InferAttention | EncoderAttention | NzAttention | ScatteredAttention]
 
 logger = logging.getLogger(__name__)
 
 
 class AscendOps(TorchOps):
-    def __init__(self, npu: Npu, precision: str, vocab_size: int, options: AscendOptions) -> None:
+    def __init__(
+        self, npu: Npu, precision: str, vocab_size: int, options: AscendOptions, expert_parallel: bool = False
+    ) -> None:
         super().__init__(npu.device, precision)
+        self.check = SelfCheck(self, self.weight, lambda tensor: tensor.float().cpu().numpy(), npu.trying)
+        self.uncapturable: str | None = None  # a part of the model that no graph can hold
+        self._expert_parallel = expert_parallel
         self._npu = npu
         self._api = npu.api
         self._fused = options.fused
@@ -36,13 +59,19 @@ class AscendOps(TorchOps):
         self.block_size = options.block_size
         # A 310P's operators need much workspace, and the vendor's own server leaves them half too.
         self.cache_share = options.cache_share or (0.5 if self._is_310p else 0.9)
-        self.arrays = NumpyArrays() if options.sampler == "host" else checked_arrays(self.device, vocab_size)
+        self.arrays: Arrays = NumpyArrays()
+        if options.sampler != "host":
+            with npu.trying("the sampler", "sampler=host"):
+                self.arrays = checked_arrays(self.device, vocab_size)
+        self._attentions: dict[AttentionShape, Callable[[AttentionShape], Attention]] = {}
         self._masks = Masks(npu)
         self._reported: set[str] = set()
 
     def free_memory(self) -> int:
-        self._api.npu.empty_cache()
-        return int(self._api.npu.mem_get_info(self.device)[0])
+        return self._npu.free_memory()
+
+    def prepare(self, batch: Batch) -> AscendStep:
+        return AscendStep(batch, self.device)
 
     def embedding(self, weight: Weight, scale: float) -> Embedding:
         return _Embedding(self.weight(weight), scale, self.resident_product)
@@ -50,7 +79,7 @@ class AscendOps(TorchOps):
     def norm(self, weight: Weight, eps: float) -> Function:
         portable = partial(super().norm, weight, eps)
         size = len(weight)
-        if not self._fused or (self._is_310p and size * self.dtype.itemsize < 32):
+        if not self._fuses_norm(size):
             return portable()
 
         def fused() -> Function:
@@ -58,6 +87,22 @@ class AscendOps(TorchOps):
             return lambda tensor: rms_norm(tensor.contiguous().view(-1, size), scale, eps)[0].view(tensor.shape)
 
         return self.check.function("npu_rms_norm", fused, portable, size)
+
+    def add_norm(self, weight: Weight, eps: float) -> AddNorm:
+        portable = partial(super().add_norm, weight, eps)
+        if not self._fuses_norm(len(weight)):
+            return portable()
+
+        def fused() -> AddNorm:
+            add_rms_norm, scale = self._api.npu_add_rms_norm, self.weight(weight)
+
+            def add_and_normalise(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+                normalised, _, total = add_rms_norm(left, right, scale, eps)
+                return normalised, total
+
+            return add_and_normalise
+
+        return self.check.add_norm("npu_add_rms_norm", fused, portable, len(weight))
 
     def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
         portable = partial(super().rotary, table, shape)
@@ -73,23 +118,34 @@ class AscendOps(TorchOps):
         )
 
     def attention(self, shape: AttentionShape) -> Attention:
-        portable = super().attention
-        if not self._fused:
-            return portable(shape)
-        kind = NzAttention if self._is_310p else InferAttention
-        if lacking := kind.lacks(shape):
-            if lacking not in self._reported:
-                self._reported.add(lacking)
-                logger.warning("this NPU has no fused attention for %s, so the portable operator runs instead", lacking)
-            return portable(shape)
-
-        def fused(shape: AttentionShape) -> Attention:
-            return kind(shape, self.block_size, self.dtype, self._npu, self._masks)
-
-        attention = self.check.attention(kind.name, fused, portable, shape)
-        if isinstance(attention, NzAttention) and not self._copies_agree(fused, portable, replace(shape, group=0)):
-            return portable(shape)
+        trial = AttentionTrial(self, shape)
+        if trial.shape not in self._attentions:
+            self._attentions[trial.shape] = self._choose_attention(trial)
+        attention = self._attentions[trial.shape](shape)
+        if not isinstance(attention, InferAttention | NzAttention):
+            self.uncapturable = "portable attention"
         return attention
+
+    def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
+        portable = partial(super().experts, activation=activation)
+        count, hidden_size, inner = weights.down.shape
+
+        def fused(weights: ExpertWeights) -> Experts:
+            gate_up, down = self.weight(weights.gate_up), self.weight(weights.down)
+            holds_all = not self._expert_parallel and weights.held.start == 0  # the check's trial holds only some
+            return GroupedExperts(self._npu, gate_up, down, self.gate(activation, inner), weights.held, holds_all)
+
+        if self._fused and self._has("fused experts", GroupedExperts.lacks(self._npu.chip, count, hidden_size)):
+            experts = self.check.experts(GroupedExperts.name, fused, portable, weights)
+        else:
+            experts = portable(weights)
+        if not isinstance(experts, GroupedExperts):
+            self.uncapturable = "portable experts"
+        return experts
+
+    def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
+        """torch-npu's own `gelu` is the tanh form, whichever is asked for."""
+        return self._exact_gelu(tensor) if activation == "gelu" else super().activate(tensor, activation)
 
     def gate(self, activation: Activation, width: int) -> Function:
         portable = partial(super().gate, activation, width)
@@ -117,29 +173,47 @@ class AscendOps(TorchOps):
             bias is not None,
         )
 
-    def _copies_agree(
-        self,
-        fused: Callable[[AttentionShape], Attention],
-        portable: Callable[[AttentionShape], Attention],
-        shape: AttentionShape,
-    ) -> bool:
-        """Fills a block, copies it, and decodes from the copy and from the original."""
-        size = self.block_size
-        widths = [heads * shape.head_size for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
-        fill, decode = trial_batch([(0, size - 1)], size), trial_batch([(size - 1, 1)] * 2, size)
-        original, copy = np.split(decode.block_tables[0, :, 0], 2)
+    def _choose_attention(self, trial: AttentionTrial) -> Callable[[AttentionShape], Attention]:
+        """The first kind that passes the trial. Even the portable one must."""
+        for kind in self._attention_kinds(trial.shape) if self._fused else ():
+            create = partial(kind, block_size=self.block_size, dtype=self.dtype, npu=self._npu, masks=self._masks)
+            if self.check.agree(kind.name, None, partial(trial.outputs, create), trial.expected, list):
+                return create
+        portable = super().attention
+        if problem := self.check.problem("portable attention", partial(trial.outputs, portable), trial.expected):
+            raise StartupError(f"portable attention failed its check on this NPU, and nothing is left: {problem}")
+        return portable
 
-        def run(attention: Attention, batch: Batch) -> Any:
-            queries, keys, values = self.split(self.check.random(len(batch.tokens), sum(widths)), widths)
-            return attention(queries, keys, values, self.prepare(batch))
+    def _attention_kinds(self, shape: AttentionShape) -> list[_Kind]:
+        if self._is_310p:
+            fused = self._has("fused attention", NzAttention.lacks(shape))
+            return [NzAttention, ScatteredAttention] if fused else [ScatteredAttention]
+        kind = InferAttention if shape.causal else EncoderAttention
+        return [kind] if self._has("fused attention", kind.lacks(shape)) else []
 
-        def trial(attention: Attention) -> list[Tensor]:
-            attention.allocate(int(decode.block_tables.max()) + 1)
-            run(attention, fill)
-            attention.copy_blocks(original, copy)
-            return [run(attention, decode)]
+    def _has(self, what: str, lacking: str | None) -> bool:
+        """Whether nothing is lacking. What is gets one warning."""
+        if lacking and lacking not in self._reported:
+            self._reported.add(lacking)
+            logger.warning("this NPU has no %s for %s, so the portable operator runs instead", what, lacking)
+        return not lacking
 
-        return self.check.agree("copying NZ cache blocks", shape, lambda: fused(shape), lambda: portable(shape), trial)
+    def _fuses_norm(self, size: int) -> bool:
+        return self._fused and not (self._is_310p and size * self.dtype.itemsize < 32)
+
+    @cached_property
+    def _exact_gelu(self) -> Function:
+        """First used by the steps that measure memory, so its check too is at load."""
+        if not self._fused:
+            return _gelu_by_erf
+        return self.check.function(
+            "npu_gelu", lambda: partial(self._api.npu_gelu, approximate="none"), lambda: _gelu_by_erf, 64
+        )
+
+
+def _gelu_by_erf(tensor: Tensor) -> Tensor:
+    wide = tensor.float()
+    return (wide * 0.5 * (1 + (wide * math.sqrt(0.5)).erf())).to(tensor.dtype)
 
 
 @dataclass(frozen=True)

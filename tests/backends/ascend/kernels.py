@@ -4,6 +4,7 @@ Tensors on the CPU have neither a memory format nor a device to tell them apart,
 """
 
 import itertools
+from functools import partial
 
 import torch
 
@@ -55,14 +56,16 @@ def causal_mask(mask, hides):
         mark(mask, "causal")
 
 
-def attend(queries, keys, values, scale, before=None):
+def attend(queries, keys, values, scale, before=None, causal=True):
     """One sequence, whose last query goes with its last key. A query sees `before` earlier keys, or all."""
     need(0 < len(queries) <= len(keys), "a key for every query")
-    grouped = queries.float().unflatten(1, (keys.shape[1], -1))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * scale
-    behind = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
-    scores.masked_fill_((behind < 0) | (behind > (len(keys) if before is None else before)), -torch.inf)
-    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values.float()).flatten(1, 2).to(queries.dtype)
+    heads = [tensor.float().transpose(0, 1)[None] for tensor in (queries, keys, values)]
+    options = {"is_causal": causal}
+    if causal and (before is not None or len(queries) < len(keys)):
+        behind = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
+        options = {"attn_mask": (behind >= 0) & (behind <= (len(keys) if before is None else before))}
+    mixed = torch.nn.functional.scaled_dot_product_attention(*heads, scale=scale, enable_gqa=True, **options)
+    return mixed[0].transpose(0, 1).to(queries.dtype)
 
 
 def attend_paged(query, counts, key_blocks, value_blocks, table, lengths, scale, before=None):
@@ -124,6 +127,30 @@ def npu_fused_infer_attention_score(
     return attend_paged(query, counts, key, value, table, actual_seq_lengths_kv, scale, before), torch.empty(0)
 
 
+def _npu_fused_infer_attention_score_get_max_workspace(query, key, value, **options):
+    return torch.empty(query.numel(), dtype=torch.uint8)
+
+
+def into_buffers(attention, query, key, value, *, workspace, out, **options):
+    """The `.out` form of the fused `attention`."""
+    need(workspace.numel() >= query.numel(), "as large a workspace as was asked for")
+    need(out[0].shape == query.shape and out[0].dtype == query.dtype, "an output like the queries")
+    out[0].copy_(attention(query, key, value, **options)[0])
+    return tuple(out)
+
+
+def npu_fusion_attention(query, key, value, head_num, input_layout, *options):
+    pse, padding_mask, mask, scale, keep_prob, _, _, _, prefix, ends, key_ends = options
+    dense(query, key, value, dims=3)
+    need(input_layout == "TND" and query.shape[1] == head_num and query.shape[2] <= 768, "queries as TND")
+    need(all(option is None for option in (pse, padding_mask, mask, prefix)) and keep_prob == 1, "no mask or dropout")
+    need(ends == key_ends and len(ends) <= 1024 and ends[-1] == len(query), "up to 1024 cumulative lengths")
+    sequences = zip(*(tensor.tensor_split(ends[:-1]) for tensor in (query, key, value)), strict=True)
+    output = torch.cat([attend(*sequence, scale, causal=False) for sequence in sequences])
+    statistics = torch.empty(len(query), head_num, 8)
+    return output, statistics, statistics.clone(), query.new_empty(0), 0, 0, 0
+
+
 def nz_blocks(key_cache, value_cache, kv_heads, head_size):
     """Views of NZ caches as `[blocks, tokens, features / 16, 16]`."""
     dense(key_cache, value_cache, dims=4, dtypes=[torch.float16])
@@ -178,6 +205,8 @@ def _npu_paged_attention_splitfuse_v2(
     blocks = nz_blocks(key_cache, value_cache, num_kv_heads, query.shape[2])
     table, lengths = integers(block_table, dims=2), integers(context_lens, dims=1).tolist()
     counts = integers(seq_len, dims=1, on_device=False).tolist()
+    need(len(counts) <= 2000, "at most 2000 sequences")
+    need(num_heads <= 256 and num_heads * query.shape[2] <= 16384, "at most 256 heads, with 16384 values in all")
     out.copy_(attend_paged(query, counts, *blocks, table, lengths, scale_value))
 
 
@@ -200,6 +229,99 @@ def npu_rms_norm(tensor, gamma, epsilon=1e-6):
     need(gamma.shape == tensor.shape[1:], "a gamma as wide as the last axis")
     reciprocal = (tensor.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
     return (tensor * reciprocal * gamma).to(tensor.dtype), reciprocal
+
+
+def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    need(x1.shape == x2.shape and x1.dtype == x2.dtype, "two tensors alike")
+    total = (x1 + x2).contiguous()
+    return *npu_rms_norm(total, gamma, epsilon), total
+
+
+def npu_gelu(tensor, *, approximate="none"):
+    need(tensor.dtype in HALVES and approximate in ("none", "tanh"), "half precision, and a known form")
+    return torch.ops.aten.gelu(tensor.float(), approximate=approximate).to(tensor.dtype)
+
+
+def npu_scatter_nd_update_(tensor, indices, updates):
+    need(indices.ndim == 2 and indices.shape[1] == 1, "an index of one axis for each update")
+    need(updates.shape == (len(indices), *tensor.shape[1:]) and updates.dtype == tensor.dtype, "updates like the rows")
+    return tensor.index_copy_(0, checked_slots(indices[:, 0], len(updates), len(tensor)), updates)
+
+
+def sorted_by_expert(x, expert_idx, active_num, expert_num, held):
+    """Each token once for each of its experts in `held`, where each pair went, and each such expert's count."""
+    dense(x, dims=2)
+    dense(expert_idx, dims=2, dtypes=[torch.int32])
+    need(len(x) == len(expert_idx) and active_num in (-1, 0, expert_idx.numel()), "experts for every token")
+    need(expert_idx.min() >= 0 and expert_idx.max() < expert_num, "experts below expert_num")
+    experts = expert_idx.flatten().long()
+    active = (experts >= held.start) & (experts < held.stop)
+    order = experts.where(active, expert_num).argsort(stable=True)
+    rows = x[order // expert_idx.shape[1]]
+    rows[int(active.sum()) :] = torch.nan
+    return rows, order.argsort().where(active, -1).int(), experts.bincount(minlength=expert_num)[held.start : held.stop]
+
+
+def npu_moe_init_routing_v2(
+    x,
+    expert_idx,
+    *,
+    active_num,
+    expert_num,
+    active_expert_range,
+    expert_tokens_num_type=0,
+    expert_tokens_num_flag=False,
+):
+    need(expert_tokens_num_flag and 0 <= active_expert_range[0] < active_expert_range[1] <= expert_num, "a range")
+    rows, places, counts = sorted_by_expert(x, expert_idx, active_num, expert_num, range(*active_expert_range))
+    return rows, places, counts if expert_tokens_num_type == 1 else counts.cumsum(0), torch.empty(len(rows))
+
+
+def routing_on_310p(x, expert_idx, *, active_num, expert_num, active_expert_range, **ignored):
+    """The range only sizes the result, whose counts are always cumulative, and int32."""
+    need(x.shape[1] % 16 == 0, "a hidden size that divides by 16")
+    need(active_expert_range[1] - active_expert_range[0] == expert_num, "a count for every expert")
+    rows, places, counts = sorted_by_expert(x, expert_idx, active_num, expert_num, range(expert_num))
+    return rows, places, counts.cumsum(0).int(), torch.empty(expert_num, dtype=torch.int32)
+
+
+def npu_grouped_matmul(x, weight, *, group_list, split_item=0, group_type=None, group_list_type=0):
+    """Rows past the last group are left unwritten."""
+    need(len(x) == len(weight) == 1 and split_item in (2, 3) and group_type == 0, "one tensor each, grouped by rows")
+    (rows,), (matrices,) = x, weight
+    dense(rows, matrices[0], dims=2)
+    dense(group_list, dims=1, dtypes=[torch.int64])
+    need(len(group_list) == len(matrices) <= 1024, "a size for each of up to 1024 groups")
+    need(rows.shape[1] == matrices.shape[1], "weights as [groups, inputs, outputs]")
+    need(group_list_type == 0 or len(group_list) > 1, "more than one count")
+    ends = (group_list.cumsum(0) if group_list_type == 1 else group_list).tolist()
+    need(ends == sorted(ends) and ends[0] >= 0 and ends[-1] <= len(rows), "groups within the rows")
+    result = rows.new_full((len(rows), matrices.shape[2]), torch.nan)
+    for matrix, (start, end) in zip(matrices, itertools.pairwise([0, *ends]), strict=True):
+        result[start:end] = rows[start:end].float() @ matrix.float()
+    return [result]
+
+
+def grouped_matmul_on_310p(x, weight, *, group_list, group_list_type=0, **options):
+    need(marked(weight[0], "nz"), "weights in the NZ format")
+    need((group_list.sum() if group_list_type == 1 else group_list[-1]) == len(x[0]), "groups that cover every row")
+    return npu_grouped_matmul(x, weight, group_list=group_list, group_list_type=group_list_type, **options)
+
+
+def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs, *, skips_zeros=True):
+    dense(permuted_tokens, probs, dims=2)
+    dense(sorted_indices, dims=1, dtypes=[torch.int32])
+    need(len(sorted_indices) == probs.numel() and probs.shape[1] <= 512, "a row for each of up to 512 shares a token")
+    need(sorted_indices.min() >= 0 and sorted_indices.max() < len(permuted_tokens), "indices within the rows")
+    terms = permuted_tokens[sorted_indices].float().unflatten(0, probs.shape) * probs[:, :, None]
+    return (terms.where(probs[:, :, None] != 0, 0) if skips_zeros else terms).sum(1).to(probs.dtype)
+
+
+ON_310P = {
+    "npu_moe_init_routing_v2": routing_on_310p,
+    "npu_grouped_matmul": grouped_matmul_on_310p,
+    "npu_moe_token_unpermute": partial(npu_moe_token_unpermute, skips_zeros=False),  # no source says that it does
+}
 
 
 def npu_rotary_mul(tensor, cos, sin):

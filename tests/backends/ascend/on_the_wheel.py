@@ -13,27 +13,30 @@ from pathlib import Path
 import pytest
 import torch
 import torch_npu
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from slotserve.backends import StartupError
+from slotserve.backends import Capability, StartupError
 from slotserve.backends.ascend import AscendBackend, vendor
 from tests.support.engines import generate, running_engine
 
-from .standin import SCHEMAS, Runtime, install
+from .runtime import Event, ExternalEvent, Graph, Runtime
+from .standin import SCHEMAS, install
 
-WITH_SHAPE_FUNCTIONS = [name for name in SCHEMAS if name.startswith("npu_") and name != "npu_format_cast"]
+_WITHOUT = ("npu_format_cast", "npu_fusion_attention")  # the second has one, but it opens the device
+WITH_SHAPE_FUNCTIONS = [
+    name for name in SCHEMAS if name.startswith("npu_") and "." not in name and name not in _WITHOUT
+]
 
 
 def shapes(result):
-    tensors = result if isinstance(result, tuple) else [] if result is None else [result]
+    tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
     return [(tensor.shape, tensor.dtype) for tensor in tensors if tensor.numel()]
 
 
 def held_to_the_wheel(name, kernel):
-    def on_meta(value):
-        return value.to("meta") if isinstance(value, torch.Tensor) else value
-
     def run(*args, **kwargs):
-        expected = getattr(torch_npu, name)(*map(on_meta, args), **{key: on_meta(kwargs[key]) for key in kwargs})
+        meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+        expected = getattr(torch_npu, name)(*meta_args, **meta_kwargs)
         result = kernel(*args, **kwargs)
         assert shapes(result) == shapes(expected), name
         return result
@@ -43,16 +46,25 @@ def held_to_the_wheel(name, kernel):
 
 async def serve(model):
     async with running_engine(AscendBackend(), model, max_num_batched_tokens=8, max_model_len=64) as engine:
-        await generate(engine, range(12), max_tokens=2)
+        if Capability.POOLING not in engine.limits.capabilities:  # an encoder has run by now, to measure its memory
+            await generate(engine, range(12), max_tokens=2)
 
 
 def main(models):
     for name, schema in SCHEMAS.items():
-        assert str(getattr(getattr(torch.ops, schema.partition("::")[0]), name).default._schema) == schema, name
+        operator, _, overload = name.partition(".")
+        overloads = getattr(getattr(torch.ops, schema.partition("::")[0]), operator)
+        assert str(getattr(overloads, overload or "default")._schema) == schema, name
     for name, method in inspect.getmembers(Runtime(0), inspect.ismethod):
         if not name.startswith("_"):
             real = inspect.signature(getattr(torch_npu.npu, name)).parameters
             assert list(inspect.signature(method).parameters) == list(real), name
+    for ours, real in [(Graph, "NPUGraph"), (Event, "Event"), (ExternalEvent, "ExternalEvent")]:
+        for name, method in inspect.getmembers(ours, inspect.isfunction):
+            if name not in ("__init__", "advance"):
+                assert inspect.signature(method) == inspect.signature(getattr(getattr(torch_npu.npu, real), name)), name
+    for name in ("Stream", "SyncLaunchStream"):
+        assert list(inspect.signature(getattr(torch_npu.npu, name).__new__).parameters)[1] == "device"
     assert hasattr(torch_npu.npu, "config")
     assert torch.device(vendor.DEVICE_TYPE, 0).type == "npu"
     with pytest.raises(StartupError, match="sees no NPU"):
@@ -62,9 +74,11 @@ def main(models):
     for chip in ("A2", "310P"):
         with pytest.MonkeyPatch.context() as monkeypatch:
             standin = install(monkeypatch, chip)
-            for name in SCHEMAS:
+            for name in {name.partition(".")[0] for name in SCHEMAS}:
                 setattr(standin, name, getattr(torch_npu, name))
             for name in WITH_SHAPE_FUNCTIONS:
+                if (chip, name) == ("310P", "npu_moe_init_routing_v2"):  # the shape function is an A2's
+                    continue
                 standin.kernels[name] = held_to_the_wheel(name, standin.kernels[name])
             for model in models:
                 asyncio.run(serve(model))

@@ -4,64 +4,42 @@ import sys
 import threading
 import types
 from collections import Counter
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 import torch
+from torch.nn import functional
 
 from slotserve.backends.ascend import vendor
+from slotserve.backends.torch.attention import PortableAttention
 from slotserve.backends.torch.step import TorchStep
 
 from . import kernels
 from .kernels import need
+from .runtime import Runtime
 
 SOC_VERSIONS = {"A2": 222, "A3": 253, "310P": 202}
 SCHEMAS = {
     line.split("(")[0].split("::")[1]: line for line in Path(__file__).with_name("schemas.txt").read_text().splitlines()
 }
-NOT_ON_310P = {"npu_scatter_pa_kv_cache", "npu_fused_infer_attention_score", "npu_rotary_mul"}
+FUSED_ATTENTION = "npu_fused_infer_attention_score"
+NOT_ON_310P = {"npu_scatter_pa_kv_cache", "npu_fusion_attention", "npu_rotary_mul"}
 NZ_OPERATORS = {"npu_format_cast", "empty_with_format"}
 
 
-class Runtime:
-    """`torch_npu.npu`."""
+class Operator:
+    """Launches one of `torch.ops`. NNAL's check their arguments only in the launch queue."""
 
-    def __init__(self, soc_version):
-        self.soc_version, self.devices = soc_version, 2
-        self.free, self.step_bytes = 2**26, 2**20
-        self.config = types.SimpleNamespace(allow_internal_format=False)
-        self.jit_compile, self.broken = True, False
-        self.current = {}  # by thread
-        self.peak = 0
+    def __init__(self, runtime, operator, checked_in_queue):
+        self._runtime, self._operator, self._checked_in_queue = runtime, operator, checked_in_queue
 
-    def device_count(self):
-        return self.devices
+    def __call__(self, *args, **kwargs):
+        return self._runtime._launch(self._operator, args, kwargs, checked_in_queue=self._checked_in_queue)
 
-    def set_device(self, device):
-        need(device.index < self.devices, "a device that exists")
-        self.current[threading.get_ident()] = device
-
-    def get_soc_version(self):
-        return self.soc_version
-
-    def set_compile_mode(self, jit_compile=False):
-        self.jit_compile = jit_compile
-
-    def synchronize(self, device=None):
-        if self.broken:
-            raise RuntimeError("npuSynchronizeDevice: the stream is in an abnormal state")
-
-    def empty_cache(self):
-        pass
-
-    def mem_get_info(self, device=None):
-        return self.free, 2 * self.free
-
-    def reset_peak_memory_stats(self, device=None):
-        self.peak = 0
-
-    def max_memory_allocated(self, device=None):
-        return self.peak
+    @property
+    def out(self):
+        return Operator(self._runtime, self._operator.out, self._checked_in_queue)
 
 
 class StandIn(types.ModuleType):
@@ -71,18 +49,28 @@ class StandIn(types.ModuleType):
         super().__init__("torch_npu")
         self.__spec__ = ModuleSpec("torch_npu", None)
         self.chip, self.npu = chip, Runtime(SOC_VERSIONS[chip])
-        self.kernels = {name: getattr(kernels, name) for name in SCHEMAS}
+        self.kernels = {name: getattr(kernels, name) for name in SCHEMAS if "." not in name}
+        self.kernels[f"{FUSED_ATTENTION}.out"] = partial(kernels.into_buffers, self._kernel(FUSED_ATTENTION))
+        self.kernels.update(kernels.ON_310P if chip == "310P" else {})
         self.calls = Counter()
         self._libraries = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace in ("npu", "atb")}
+        on_the_wheel = hasattr(torch.ops.npu, "npu_swiglu")  # which has defined them
         for name, schema in SCHEMAS.items():
             namespace, _, signature = schema.partition("::")
             library = self._libraries[namespace]
-            if not hasattr(getattr(torch.ops, namespace), name):  # the real wheel, if loaded, has defined it
+            if not on_the_wheel:
                 library.define(signature)
             library.impl(name, self._kernel(name), "BackendSelect" if name == "empty_with_format" else "CPU")
-            setattr(self, name, getattr(getattr(torch.ops, namespace), name))
+        for name, schema in SCHEMAS.items():
+            if "." not in name:
+                namespace = schema.partition("::")[0]
+                setattr(
+                    self, name, Operator(self.npu, getattr(getattr(torch.ops, namespace), name), namespace == "atb")
+                )
 
     def unregister(self):
+        self.npu.dead = False
+        self.npu._record(None)
         for library in self._libraries.values():
             library._destroy()
 
@@ -91,7 +79,9 @@ class StandIn(types.ModuleType):
             self._admit(name, args)
             result = self.kernels[name](*args, **kwargs)
             self.calls[name] += 1
-            self.npu.peak = self.npu.step_bytes
+            self.npu.peak = self.npu.reserved = self.npu.step_bytes
+            if name.startswith("_npu"):
+                self.npu.workspace = self.npu.workspace_bytes
             return result
 
         return run
@@ -99,19 +89,42 @@ class StandIn(types.ModuleType):
     def _admit(self, name, args):
         need(threading.get_ident() in self.npu.current, "set_device on this thread")
         need(name not in NZ_OPERATORS or self.npu.config.allow_internal_format, "allow_internal_format")
+        need(name != "npu_format_cast" or not self.npu.capturing, "no capture, since it is compiled as it runs")
         if self.chip != "310P":
-            need(not name.startswith("_npu"), "a 310P, for this form of the NNAL operators")
+            need(not SCHEMAS[name].startswith("atb"), "a 310P, for this form of the NNAL operators")
             return
-        need(name not in NOT_ON_310P, "an A2 or an A3")
+        need(name not in NOT_ON_310P and "fused_infer" not in name, "an A2 or an A3")
         need(not self.npu.jit_compile, "jit_compile=False")
         need(not any(getattr(arg, "dtype", None) == torch.bfloat16 for arg in args), "float16 on a 310P")
         need(name != "npu_swiglu" or args[0].shape[-1] % 32 == 0, "a width that divides by 32")
-        need(name != "npu_rms_norm" or args[0].shape[-1] >= 16, "a last axis of 32 bytes")
+        need("rms_norm" not in name or args[0].shape[-1] >= 16, "a last axis of 32 bytes")
 
 
 def install(monkeypatch, chip):
     """Until `monkeypatch` is undone, the backend finds this chip, and keeps its tensors on the CPU."""
     standin, upload = StandIn(chip), TorchStep.upload
+    to_host, gelu, allocate = torch.Tensor.cpu, functional.gelu, PortableAttention.allocate
+
+    def on_the_npu():
+        return threading.get_ident() in standin.npu.current
+
+    def download(tensor):
+        standin.npu._wait()
+        return to_host(tensor)
+
+    def tanh_gelu(tensor, approximate="none"):
+        return gelu(tensor, approximate="tanh" if on_the_npu() else approximate)
+
+    def allocate_zeros(attention, blocks):
+        """As on any device but the CPU."""
+        allocate(attention, blocks)
+        attention.keys.zero_()
+        attention.values.zero_()
+
+    monkeypatch.setattr(PortableAttention, "allocate", allocate_zeros)
+    monkeypatch.setattr(torch.Tensor, "cpu", download)
+    monkeypatch.setattr(functional, "gelu", tanh_gelu)
+    monkeypatch.setattr(vendor, "PCI_DEVICES", Path(__file__).with_name("missing"))
     monkeypatch.setitem(sys.modules, "torch_npu", standin)
     monkeypatch.setattr(vendor, "DEVICE_TYPE", "cpu")
     monkeypatch.setattr(TorchStep, "upload", lambda step, array: kernels.mark(upload(step, array), "uploaded"))

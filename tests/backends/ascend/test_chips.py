@@ -3,14 +3,18 @@
 import asyncio
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
 from slotserve.backends import LoadConfig, Speculation
 from slotserve.backends.ascend import AscendBackend, AscendOptions
+from slotserve.backends.ascend.attention_310p import NzAttention
 from slotserve.backends.ascend.ops import AscendOps
 from slotserve.backends.ascend.vendor import open_npu
+from slotserve.backends.model import AttentionShape
 from slotserve.backends.model.families import read_architecture
+from slotserve.backends.runtime.synthetic import synthetic_batch
 from slotserve.server.contract import verify_backend
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_matches_transformers
@@ -19,18 +23,20 @@ from tests.support.checkpoints import FAMILIES, save_tiny
 from tests.support.contract import assert_contract
 from tests.support.engines import generate, running_engine
 
-from .conftest import FUSABLE
+from .conftest import FUSABLE, save_encoder
 from .kernels import marked
+from .standin import FUSED_ATTENTION
 
-FUSED_ATTENTION = "npu_fused_infer_attention_score"
-ROW_OPERATORS = {"npu_rms_norm", "npu_apply_rotary_pos_emb", "npu_swiglu"}
+ROW_OPERATORS = {"npu_rms_norm", "npu_add_rms_norm", "npu_apply_rotary_pos_emb", "npu_swiglu"}
 NNAL = {
     "_npu_reshape_and_cache",
     "_npu_flash_attention_v3",
     "_npu_paged_attention",
     "_npu_paged_attention_splitfuse_v2",
 }
-OPERATORS = dict.fromkeys(["A2", "A3"], ROW_OPERATORS | {FUSED_ATTENTION, "npu_scatter_pa_kv_cache"})
+OPERATORS = dict.fromkeys(
+    ["A2", "A3"], ROW_OPERATORS | {FUSED_ATTENTION, f"{FUSED_ATTENTION}.out", "npu_scatter_pa_kv_cache"}
+)
 OPERATORS["310P"] = ROW_OPERATORS | NNAL
 
 both_chips = pytest.mark.parametrize("chip", ["A2", "310P"])
@@ -46,7 +52,12 @@ class Watched(AscendBackend):
     async def load(self, config):
         limits = await super().load(config)
         self.standin.calls.clear()
+        self.standin.npu.replays = 0
         return limits
+
+    @property
+    def replays(self):
+        return self.standin.npu.replays
 
     async def step(self, batch, slots):
         self.steps += 1
@@ -109,8 +120,9 @@ def assert_variant_matches(model, variant, *, head_size=64, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_attention_and_block_copies(npu, chip, variant, fusable, fallbacks):
     assert_variant_matches(fusable[0], variant)
-    fused = variant == "plain" or (chip, variant) == ("A2", "window")
-    assert bool(npu.calls) == fused
+    fused = variant == "plain" or (chip == "A2" and variant != "sinks")
+    assert bool(set(npu.calls) - {"npu_scatter_nd_update_"}) == fused
+    assert bool(npu.calls["npu_scatter_nd_update_"]) == (chip == "310P" and not fused)
     assert len(fallbacks()) == (not fused)
 
 
@@ -174,3 +186,43 @@ async def test_the_shared_features_run_on_the_fused_operators(npu, fusable, tmp_
     report = await verify_backend(AscendBackend(), config, only=["adapters", "speculation"])
     pooled = await verify_backend(AscendBackend(), LoadConfig(model=folder, task="embed"))
     assert [check.outcome for check in report.checks + pooled.checks] == ["pass"] * 3
+
+
+def ascend_ops(**options):
+    return AscendOps(open_npu(0), "float16", 200, AscendOptions(**options))
+
+
+@both_chips
+@pytest.mark.parametrize("fused", [True, False])
+def test_exact_gelu_is_not_the_tanh_form(npu, fused):
+    values = torch.linspace(-3.5, -2, 64).half()[None]  # where the two forms differ most, for their size
+    exact = torch.ops.aten.gelu(values.float())
+    torch.testing.assert_close(ascend_ops(fused=fused).activate(values, "gelu").float(), exact, rtol=2e-3, atol=0)
+    assert bool(npu.calls["npu_gelu"]) == fused
+
+
+async def test_an_encoder_runs_on_fused_attention(npu, tmp_path, fallbacks):
+    oracle, prompts = save_encoder(tmp_path), [list(range(5, 45)), [7, 8, 9]]
+    async with running_engine(Watched(npu), tmp_path, max_num_batched_tokens=64) as engine:
+        outputs = await asyncio.gather(*(generate(engine, prompt) for prompt in prompts))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        with torch.no_grad():
+            state = oracle(torch.tensor([prompt])).last_hidden_state[0].mean(0)
+        torch.testing.assert_close(torch.tensor(output.vector), state / state.norm(), atol=3e-3, rtol=0)
+    assert npu.calls["npu_fusion_attention"]
+    assert fallbacks() == []
+
+
+def test_more_encoder_sequences_than_one_call_takes(npu):
+    ops = ascend_ops()
+    shape = AttentionShape(heads=1, kv_heads=1, head_size=16, scale=1, window=None, group=0, causal=False)
+    rows = ops.check.random(1030, 16)
+    step = ops.prepare(synthetic_batch([(0, 1)] * 1030, np.zeros((1030, 1)), 1))
+    assert torch.equal(ops.attention(shape)(rows, rows, rows, step), rows)  # each token sees only itself
+
+
+@pytest.mark.parametrize("chip", ["310P"])
+@pytest.mark.parametrize(("heads", "head_size"), [(272, 16), (72, 256)])
+def test_more_heads_than_a_310p_takes(npu, heads, head_size):
+    shape = AttentionShape(heads=heads, kv_heads=8, head_size=head_size, scale=1, window=None, group=0)
+    assert NzAttention.lacks(shape) == f"{heads} heads of size {head_size}"

@@ -1,22 +1,22 @@
-"""Operators that are wrong at load, and devices that fail later."""
-
-import asyncio
+"""Operators that are wrong at load, and errors that the device survives."""
 
 import pytest
 import torch
 
-from slotserve.backends import BackendError, LoadConfig, StartupError
+from slotserve.backends import StartupError
 from slotserve.backends.ascend import AscendBackend, AscendOptions
 from slotserve.backends.ascend.attention_310p import NzAttention
 from slotserve.backends.torch.arrays import TorchArrays
-from slotserve.sampling import SamplingParams
-from slotserve.server.engine import Engine, Job, JobError
+from slotserve.backends.torch.attention import PortableAttention
+from slotserve.server.engine import JobError
 from tests.support.agreement import assert_matches_transformers
 from tests.support.checkpoints import save_tiny
 from tests.support.contract import assert_contract
 from tests.support.engines import generate, running_engine
 
 from .conftest import FUSABLE
+from .kernels import mark
+from .runtime import LaunchError
 from .test_chips import FUSED_ATTENTION, Watched
 
 
@@ -45,6 +45,9 @@ def first_argument_flipped(kernel):
         ("A2", FUSED_ATTENTION, first_argument_flipped),
         ("A2", "npu_scatter_pa_kv_cache", first_argument_flipped),
         ("A2", "npu_rms_norm", first_argument_flipped),
+        ("A2", "npu_add_rms_norm", first_argument_flipped),
+        ("A2", "npu_swiglu", lambda kernel: raising(LaunchError("no workspace"))),
+        ("310P", "_npu_paged_attention", lambda kernel: raising(RuntimeError("tiling failed"))),
         ("A2", "npu_swiglu", lambda kernel: raising(RuntimeError("call aclnnSwiGlu failed"))),
         ("A2", "npu_apply_rotary_pos_emb", first_argument_flipped),
         ("310P", "npu_format_cast", first_argument_flipped),
@@ -112,7 +115,7 @@ async def test_an_nz_cache_that_cannot_be_copied_falls_back(npu, fusable, fallba
     monkeypatch.setattr(NzAttention, "copy_blocks", lambda *args: None)
     await assert_matches_transformers(Watched(npu), *fusable, tolerance=0.1, lengths=(50, 9))
     (warning,) = fallbacks()
-    assert "copying NZ cache blocks" in warning
+    assert "_npu_paged_attention" in warning
     assert not npu.calls["_npu_reshape_and_cache"]
 
 
@@ -135,6 +138,35 @@ async def test_the_host_can_be_asked_to_sample(npu, fusable, fallbacks):
     assert fallbacks() == []
 
 
+@pytest.mark.parametrize(
+    ("chip", "operator", "lengths"),
+    [("A2", FUSED_ATTENTION, "actual_seq_lengths_kv"), ("310P", "_npu_paged_attention", 7)],
+)
+async def test_attention_that_is_wrong_only_past_the_mask_falls_back(npu, operator, lengths, fusable, fallbacks):
+    kernel = npu.kernels[operator]
+
+    def short_sighted(*args, **options):
+        if isinstance(lengths, int):
+            return kernel(*args[:lengths], mark(args[lengths].clamp(max=2048), "uploaded"), *args[lengths + 1 :])
+        decodes = len(args[0]) == len(options[lengths])
+        return kernel(*args, **{**options, lengths: [min(n, 2048) if decodes else n for n in options[lengths]]})
+
+    npu.kernels[operator] = short_sighted
+    async with running_engine(AscendBackend(), fusable[0], max_num_batched_tokens=16):
+        (warning,) = fallbacks()
+    assert operator in warning
+    assert "is off by" in warning
+
+
+async def test_wrong_portable_attention_rejects_no_fused_one_and_never_serves(npu, fusable, fallbacks, monkeypatch):
+    monkeypatch.setattr(PortableAttention, "attend", lambda self, queries, step: queries)
+    await assert_matches_transformers(AscendBackend(), *fusable, tolerance=0.1, lengths=(9,))
+    assert fallbacks() == []
+    with pytest.raises(StartupError, match=r"portable attention failed its check .* is off by"):
+        async with running_engine(AscendBackend(AscendOptions(fused=False)), fusable[0]):
+            pass
+
+
 async def test_running_out_of_memory_fails_only_that_step(npu, fusable):
     async with running_engine(AscendBackend(), fusable[0], max_num_batched_tokens=16) as engine:
         kernel, npu.kernels["npu_swiglu"] = npu.kernels["npu_swiglu"], raising(RuntimeError("NPU out of memory."))
@@ -142,26 +174,6 @@ async def test_running_out_of_memory_fails_only_that_step(npu, fusable):
             await generate(engine, [1, 2, 3])
         npu.kernels["npu_swiglu"] = kernel
         assert len((await generate(engine, [1, 2, 3])).tokens) == 16
-
-
-@pytest.mark.parametrize(
-    ("message", "broken", "reported"),
-    [
-        ("NPU function error: aclrtSynchronizeStream, error code is 507015\n[Error]: aicore", False, "507015"),
-        ("The Inner error is reported as above.", True, "abnormal state"),
-    ],
-)
-async def test_a_device_fault_stops_the_engine(npu, fusable, message, broken, reported):
-    backend = AscendBackend()
-    try:
-        limits = await backend.load(LoadConfig(model=fusable[0], max_num_batched_tokens=16))
-        engine = Engine(backend, limits, frozenset())
-        npu.kernels["npu_swiglu"], npu.npu.broken = raising(RuntimeError(message)), broken
-        with engine.submit([Job([1, 2, 3], SamplingParams())]):  # noqa: SIM117
-            with pytest.raises(BackendError, match=f"^NPU 0 has failed: .*{reported}.*$"):
-                await asyncio.wait_for(engine.run(), 60)
-    finally:
-        await backend.close()
 
 
 @pytest.mark.parametrize(

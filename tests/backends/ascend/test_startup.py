@@ -1,10 +1,13 @@
 """Finding the device, and what is refused."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from slotserve.backends import LoadConfig, StartupError, registry
 from slotserve.backends.ascend import AscendBackend, AscendOptions, vendor
@@ -113,6 +116,7 @@ async def test_gemma_avoids_float16_even_if_it_is_stored_so(npu, tmp_path, caplo
         ("310P", {"dtype": "bfloat16"}, "310P cannot run the model in bfloat16; use --dtype float16$"),
         ("310P", {"dtype": "float32"}, "310P cannot run the model in float32; use --dtype float16$"),
         ("A2", {"dtype": "float32"}, "use --dtype bfloat16 or float16"),
+        ("310P", {"max_num_seqs": 2001}, "at most 2000 sequences; lower --max-num-seqs"),
         ("A2", {"quantization": "int8"}, "--quantization"),
     ],
 )
@@ -135,6 +139,22 @@ async def test_the_chip_and_the_count_of_npus_are_checked_without_weights(npu, t
         await backend.close()
 
 
+@pytest.mark.parametrize("chip", ["310P"])
+async def test_a_310p_refuses_a_pipeline_without_weights(npu, tmp_path):
+    (save_plain(tmp_path) / "model.safetensors").unlink()
+    backend = AscendBackend()
+    with pytest.raises(StartupError, match="--pipeline-parallel-size does not work on a 310P"):
+        await backend.check_config(LoadConfig(model=tmp_path, threads=1, pipeline_parallel_size=2))
+    await backend.close()
+
+
+def test_the_extra_admits_no_release_that_lacks_our_operators():
+    project = (Path(__file__).parents[3] / "pyproject.toml").read_text()
+    admitted = Requirement(re.search(r'"(torch-npu[^"]*)"', project)[1]).specifier
+    releases = ["2.9.0.post1", "2.9.0.post4", "2.10.0.post2", "2.10.0.post4", "2.12.0"]
+    assert list(admitted.filter(releases)) == ["2.10.0.post4", "2.12.0"]
+
+
 def test_options_are_typed():
     options = parse_options(
         "ascend", AscendOptions, ["block_size=256", "cache-share=0.7"], {"SLOTSERVE_ASCEND_FUSED": "0"}
@@ -148,6 +168,24 @@ def test_options_are_typed():
 @pytest.mark.parametrize(("chip", "asked", "share"), [("A2", None, 0.9), ("310P", None, 0.5), ("310P", 0.25, 0.25)])
 async def test_the_cache_takes_its_share_of_what_a_step_leaves(npu, fusable, asked, share):
     block_bytes, measuring_blocks = 2 * 2 * 128 * 128 * 2, 4
-    npu.npu.free, npu.npu.step_bytes = (130 - measuring_blocks) * block_bytes, 30 * block_bytes
+    npu.npu.free, npu.npu.step_bytes = (131 - measuring_blocks) * block_bytes, 30 * block_bytes  # one is spare
     limits = await limits_of(fusable[0], AscendOptions(cache_share=asked))
     assert limits.cache_groups[0].blocks == 100 * share
+
+
+@pytest.mark.parametrize("chip", ["310P"])
+async def test_the_operators_workspace_is_left_free(npu, fusable):
+    plain = await limits_of(fusable[0], AscendOptions(cache_share=1))
+    npu.npu.workspace_bytes = 40 * 2 * 2 * 128 * 128 * 2
+    limits = await limits_of(fusable[0], AscendOptions(cache_share=1))
+    assert limits.cache_groups[0].blocks == plain.cache_groups[0].blocks - 40
+
+
+@pytest.mark.parametrize("chip", ["310P"])
+@pytest.mark.parametrize(("pci_class", "free"), [("0x120000", 2**26), ("0x060400", 2**20)], ids=["card", "board"])
+def test_a_board_that_shares_the_hosts_memory_has_no_more_than_the_host(npu, pci_class, free, tmp_path, monkeypatch):
+    (tmp_path / "0000:01:00.0").mkdir()
+    (tmp_path / "0000:01:00.0" / "class").write_text(f"{pci_class}\n")
+    monkeypatch.setattr(vendor, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(vendor.host, "free_memory", lambda: 2**20)
+    assert vendor.open_npu(0).free_memory() == free

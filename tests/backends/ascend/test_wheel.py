@@ -14,7 +14,7 @@ import torch
 
 from tests.support.checkpoints import save_tiny
 
-from .conftest import FUSABLE
+from .conftest import FUSABLE, FUSABLE_EXPERTS, save_encoder
 from .standin import SCHEMAS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torch-npu is built for Linux only")
@@ -60,14 +60,18 @@ def placeholders(wheel, tmp_path):
 
 def test_schemas_and_calls_are_the_wheels(wheel, placeholders, fusable, tmp_path):
     save_tiny(half_turned := tmp_path / "model", "phi3", dtype="float16", partial_rotary_factor=0.5, **FUSABLE)
+    save_tiny(sparse := tmp_path / "sparse", "qwen3_moe", dtype="float16", **FUSABLE_EXPERTS)
+    save_encoder(encoder := tmp_path / "encoder")
     result = run(
-        *(sys.executable, "-m", "tests.backends.ascend.on_the_wheel", fusable[0], half_turned),
+        *(sys.executable, "-m", "tests.backends.ascend.on_the_wheel", fusable[0], half_turned, sparse, encoder),
         PYTHONPATH=str(wheel),
         LD_LIBRARY_PATH=str(placeholders),
         TORCH_DEVICE_BACKEND_AUTOLOAD="0",
         OMP_NUM_THREADS="1",
     )
-    assert "instead" not in result.stderr
+    assert re.findall(r".*(?:instead|without them).*", result.stderr) == [
+        "this NPU has no fused attention for bidirectional attention, so the portable operator runs instead"  # the 310P
+    ]
     assert set(json.loads(result.stdout.splitlines()[-1])) == set(SCHEMAS)
 
 

@@ -1,7 +1,11 @@
 """Backends with something planted in rank 1. A follower imports its class from here, so this imports little."""
 
+import os
+from pathlib import Path
+
 import pytest
 
+from slotserve.backends import BackendError
 from slotserve.backends.ascend import AscendBackend
 from slotserve.backends.torch import TorchBackend
 
@@ -25,6 +29,16 @@ class TightRank(TorchBackend):
             runner.free_memory = lambda: 2 * 2 * TIGHT_BLOCKS * sum(decoder.block_bytes)
             runner.forward = unlucky
         return runner
+
+
+class DyingRank(TorchBackend):
+    """Rank 1's device dies once the file that DEATH_NOTICE names exists."""
+
+    check_seconds = 0.05
+
+    def check_device(self):
+        if self._rank.rank and Path(os.environ["DEATH_NOTICE"]).exists():
+            raise BackendError("its device is gone")
 
 
 class MixedRanks(TorchBackend):

@@ -1,0 +1,64 @@
+"""A mixture of experts through the grouped operators, which read each expert's number of rows on the device."""
+
+import torch
+from torch import Tensor
+
+from ..model import Choices, Function
+from .chips import Chip
+from .vendor import FRACTAL_NZ, Npu
+
+_MOST_GROUPS = 1024
+_CUMULATIVE, _COUNTS = 0, 1  # the two forms of a list of group sizes
+
+
+class GroupedExperts:
+    name = "npu_moe_init_routing_v2, npu_grouped_matmul and npu_moe_token_unpermute"
+
+    def __init__(self, npu: Npu, gate_up: Tensor, down: Tensor, gate: Function, held: range, holds_all: bool) -> None:
+        """The matrices are `[experts, outputs, inputs]`."""
+        self._api = npu.api
+        self._is_310p = npu.chip is Chip.P310
+        self._gate_up, self._down = self._laid_out(gate_up), self._laid_out(down)
+        self._gate = gate
+        self._held = held
+        self._holds_all = holds_all
+        # Rows for experts that are not held form a further group, which no product reaches. A 310P must be given
+        # every row, so there they join the last group. Either way their share is zero.
+        self._groups = len(held) if holds_all or self._is_310p else len(held) + 1
+        self._list_form = _CUMULATIVE if self._is_310p or len(held) == 1 else _COUNTS  # one count alone is refused
+
+    @staticmethod
+    def lacks(chip: Chip, experts: int, hidden_size: int) -> str | None:
+        if experts > _MOST_GROUPS:
+            return f"more than {_MOST_GROUPS} experts"
+        return f"a hidden size of {hidden_size}" if chip is Chip.P310 and hidden_size % 16 else None
+
+    def __call__(self, hidden: Tensor, choices: Choices) -> Tensor:
+        experts, shares = choices.experts.int(), choices.shares.to(hidden.dtype)
+        if not self._holds_all:  # not by `active_expert_range`, which a 310P ignores
+            experts = experts - self._held.start
+            is_held = experts == experts.clamp(0, len(self._held) - 1)
+            experts, shares = torch.where(is_held, experts, self._groups - 1), shares * is_held
+        rows, places, sizes, _ = self._api.npu_moe_init_routing_v2(
+            hidden.contiguous(),
+            experts,
+            active_num=experts.numel(),
+            expert_num=self._groups,
+            active_expert_range=[0, self._groups],
+            expert_tokens_num_type=_COUNTS,  # a 310P gives cumulative sizes all the same, as int32
+            expert_tokens_num_flag=True,
+        )
+        sizes = sizes[: len(self._held)].long()
+        outputs = self._product(self._gate(self._product(rows, self._gate_up, sizes)), self._down, sizes)
+        mixed: Tensor = self._api.npu_moe_token_unpermute(outputs, places, shares)
+        return mixed
+
+    def _laid_out(self, matrices: Tensor) -> Tensor:
+        matrices = matrices.transpose(1, 2).contiguous()
+        return self._api.npu_format_cast(matrices, FRACTAL_NZ) if self._is_310p else matrices
+
+    def _product(self, rows: Tensor, matrices: Tensor, sizes: Tensor) -> Tensor:
+        results: list[Tensor] = self._api.npu_grouped_matmul(
+            [rows], [matrices], group_list=sizes, group_list_type=self._list_form, group_type=0, split_item=2
+        )
+        return results[0]
