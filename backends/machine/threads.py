@@ -45,6 +45,7 @@ class Worker:
         self._threads = threads
         self._stack_bytes = stack_bytes
         self._started = 0  # threads start with the first call, since each takes address space
+        self._is_stopped = False
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
 
     def run(self, function: Callable[[], R], *, seconds: float = math.inf) -> "asyncio.Future[R]":
@@ -52,14 +53,19 @@ class Worker:
 
         That is also where it fails with `OvertimeError`, once it has used `seconds` of processor time.
         """
+        future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+        if self._is_stopped:
+            future.set_exception(RuntimeError(f"the thread {self._name} has been stopped"))
+            future.exception()  # so that asyncio logs nothing for a call that nobody awaits
+            return future
         while self._started < self._threads:
             self._start_thread()
-        future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
         self._calls.put(_Call(function, future, seconds))
         return future
 
     def stop(self) -> None:
-        """End the threads once the queued calls have run."""
+        """End the threads once the queued calls have run. Later calls fail."""
+        self._is_stopped = True
         for _ in range(self._started):
             self._calls.put(None)
 

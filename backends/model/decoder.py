@@ -10,6 +10,9 @@ from .loader import Loader
 from .ops import Function, Step, Tensor, Window
 from .site import Axis
 
+# Multimodal models that are built on a decoder keep these beside its layers.
+_VISION = ("model.vision_", "model.visual.", "model.multi_modal_projector.", "model.mm_projector.", "model.image_")
+
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec(Architecture):
@@ -19,7 +22,6 @@ class DecoderSpec(Architecture):
     has_head: bool = True  # False where only hidden states are wanted
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
-    skipped: tuple[str, ...] = ()  # prefixes of tensors under `model.` that text does not need
 
     @property
     def windows(self) -> tuple[Window, ...]:
@@ -78,4 +80,4 @@ class Decoder(Transformer):
                 self._project = loader.output_head("lm_head", spec.vocab_size, spec.hidden_size)
             loader.refuse_undeclared("lm_head.")
         # Each layer checks its own tensors. Any numbered past the last predict further tokens, and are not run.
-        loader.refuse_undeclared("model.", skipping=("model.layers.", *spec.skipped))
+        loader.refuse_undeclared("model.", skipping=("model.layers.", *_VISION))

@@ -54,5 +54,4 @@ def gemma3_text(config: Fields) -> DecoderSpec:
         norm=replace(model.norm, offset=1.0),
         embedding_scale=model.hidden_size**0.5,
         overflows_float16=True,
-        skipped=("model.vision_tower.", "model.multi_modal_projector."),
     )

@@ -62,3 +62,11 @@ async def test_a_finished_call_is_freed_without_the_collector(worker):
         assert alive() is None
     finally:
         gc.enable()
+
+
+async def test_a_call_after_the_stop_fails_and_does_not_wait(worker):
+    queued = worker.run(lambda: 1)
+    worker.stop()
+    with pytest.raises(RuntimeError, match="has been stopped"):
+        await asyncio.wait_for(worker.run(lambda: 2), 20)
+    assert await queued == 1

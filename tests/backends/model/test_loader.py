@@ -50,6 +50,9 @@ async def test_buffers_copies_and_other_models_tensors_change_nothing(tmp_path):
         "model.layers.2.eh_proj.weight",
         "model.layers.10.eh_proj.weight",
         "mtp.norm.weight",
+        "model.mm_projector.0.weight",
+        "model.vision_tower.norm.weight",
+        "model.image_newline",
     ]
     plain = await reply_with(tmp_path / "plain", tie_word_embeddings=True)
     assert await reply_with(tmp_path / "more", *extra, tie_word_embeddings=True) == plain
