@@ -6,8 +6,12 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard backends/cpu/kernels/*)
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup
 # These are typed against torch, so `check` leaves them to `lint`, even where torch is installed.
 NEED_TORCH := backends/(ascend|torch|trtllm)/
+REPORT ?= build/gpu-report
+# What the GPU machine lacks, and its Python.
+GPU_WHEELS ?= llguidance msgspec pytest-asyncio
+GPU_PYTHON ?= 3.12
 
-.PHONY: serve check test test-deploy lint style
+.PHONY: serve check test test-deploy gpu-wheels gpu-report lint style
 
 serve: $(VENV)/.installed
 	$(BIN)/slotserve serve $(MODEL) $(ARGS)
@@ -24,6 +28,16 @@ test: lint
 test-deploy: $(VENV)/.installed $(VENV)/.test-tools
 	tests/deploy/install-tools.sh build/deploy
 	PATH="$(CURDIR)/build/deploy/tools/bin:$$PATH" $(BIN)/python -m pytest tests/deploy/slow_*.py $(ARGS)
+
+# Run this where there is a network, and take build/gpu-wheels along with the checkout.
+gpu-wheels:
+	rm -rf build/gpu-wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) --dest build/gpu-wheels \
+		$(foreach glibc,2014 _2_28 _2_31,--platform manylinux$(glibc)_x86_64) $(GPU_WHEELS)
+
+# It uses the machine's own Python, which has torch, and no virtual environment.
+gpu-report:
+	@$(PYTHON) -m benchmarks.gpu_report $(REPORT) $(ARGS)
 
 lint: style $(VENV)/.test-tools
 	$(BIN)/mypy

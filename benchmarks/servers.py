@@ -23,12 +23,14 @@ class Running:
 
 
 @contextmanager
-def slotserve(*arguments: str, command: Sequence[str] = ("-m", "slotserve.server", "serve")) -> Iterator[Running]:
-    with tempfile.NamedTemporaryFile() as log:
+def slotserve(
+    *arguments: str, command: Sequence[str] = ("-m", "slotserve.server", "serve"), log: Path | None = None
+) -> Iterator[Running]:
+    with log.open("wb") if log else tempfile.NamedTemporaryFile() as file:
         start = time.perf_counter()
-        with subprocess.Popen([sys.executable, *command, "--port", "0", *arguments], stderr=log) as process:
+        with subprocess.Popen([sys.executable, *command, "--port", "0", *arguments], stderr=file) as process:
             try:
-                while not (ready := re.search(r"ready: .* at (\S+)/v1", text := Path(log.name).read_text())):
+                while not (ready := re.search(r"ready: .* at (\S+)/v1", text := Path(file.name).read_text())):
                     if process.poll() is not None:
                         sys.exit(text)
                     time.sleep(0.01)
