@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..batch import Batch, Ints
-from ..errors import one_line
+from ..errors import BackendError, one_line
 from ..model import Tensor, Transformer
 from .runner import Pass
 from .synthetic import synthetic_batch
@@ -125,6 +125,8 @@ def checked_graphs(
     try:
         graphs = capture()
         problem = mismatch(graphs)
+    except BackendError:
+        raise
     except Exception as error:  # whatever an op does that a capture forbids
         problem = f"capture raised {type(error).__name__}: {one_line(error)}"
     if on_all_ranks(problem is None):

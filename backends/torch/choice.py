@@ -1,7 +1,6 @@
 """From the `device` option to a device that is really there."""
 
 import torch
-from msgspec.structs import replace
 
 from ..errors import StartupError
 from ..machine import nvidia
@@ -17,12 +16,8 @@ _ALONE = RankInfo()
 def choose_device(options: TorchOptions, rank: RankInfo = _ALONE) -> Device:
     """The device for this rank. The ranks of a host take consecutive GPUs, from the one that the option names."""
     kind, _, index = (_best_kind() if options.device == "auto" else options.device).partition(":")
-    if rank.ranks > 1:
-        if kind == "mps":
-            raise StartupError("a model cannot be split across MPS devices; leave out the parallel sizes")
-        if options.cuda_graphs:
-            raise StartupError("option cuda_graphs does not work on a model that is split across devices")
-        options = replace(options, cuda_graphs=False)
+    if rank.ranks > 1 and kind == "mps":
+        raise StartupError("a model cannot be split across MPS devices; leave out the parallel sizes")
     if kind == "cuda":
         if options.cuda_graphs and options.triton is False:
             raise StartupError("option cuda_graphs needs the Triton kernels, and option triton is off")

@@ -55,6 +55,7 @@ class TritonAttention(PortableAttention):
             rows = max(rows, 64 if head_bytes <= 512 else 32)
             # In float32 a second loop takes long to compile, and the products cost far more than the masks.
             self._long = _Tiling(rows, least_chunks=8, unmasked_loop=dtype.itemsize == 2, warps=warps, stages=2)
+        self.tile_sizes = (self._short.rows // self._group, self._long.rows // self._group)  # in tokens
 
     @cached_property
     def _sink_tokens(self) -> int:
@@ -71,7 +72,7 @@ class TritonAttention(PortableAttention):
     def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
         assert isinstance(step, KernelStep)
         output = self._new_output(queries)
-        short, long = step.tiles(self._short.rows // self._group, self._long.rows // self._group)
+        short, long = step.tiles(*self.tile_sizes)
         # Few tiles would leave most of the GPU idle, so their contexts are split. The most splits do not depend on
         # their lengths, which a graph could not follow.
         if len(short):

@@ -8,7 +8,9 @@ from ...model import Transformer
 from ...runtime.runner import Runner
 from ..device import Device
 from ..ops import TorchOps
+from ..parallel.stage import Stage
 from ..runner import AcceleratorRunner
+from .graphs import GraphRunner
 
 logger = logging.getLogger(__name__)
 
@@ -46,17 +48,27 @@ class Cuda(Device):
         return checked_arrays(self.place, vocab_size)
 
     def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
-        if self._has_kernels and self.options.cuda_graphs is not False:
-            from .graphs import GraphRunner
-            from .ops import TritonOps
+        obstacle = self._graph_obstacle(model)
+        if obstacle and self.options.cuda_graphs:
+            raise StartupError(f"option cuda_graphs cannot be honoured, because {obstacle}; leave it unset")
+        if obstacle:
+            logger.info("steps run without CUDA graphs, because %s", obstacle)
+        if isinstance(model, Stage) and model.layout.pp_size == 1:
+            # Each host has its own options, and each rank its own checks, so the ranks have yet to agree.
+            return GraphRunner(model, max_tokens, max_logit_rows, model.collectives, capturable=not obstacle)
+        return (AcceleratorRunner if obstacle else GraphRunner)(model, max_tokens, max_logit_rows)
 
-            assert isinstance(model.ops, TritonOps)
-            if (reason := model.ops.graph_obstacle) is None:
-                return GraphRunner(model, max_tokens, max_logit_rows)
-            if self.options.cuda_graphs:
-                raise StartupError(f"option cuda_graphs cannot be honoured, because {reason}; leave it unset")
-            logger.info("decoding runs without CUDA graphs, because %s", reason)
-        return AcceleratorRunner(model, max_tokens, max_logit_rows)
+    def _graph_obstacle(self, model: Transformer) -> str | None:
+        if self.options.cuda_graphs is False:
+            return "option cuda_graphs is off"
+        if not self._has_kernels:
+            return "they need the Triton kernels"
+        if isinstance(model, Stage) and model.layout.pp_size > 1:
+            return "pipeline stages send and receive in the middle of a pass"
+        from .ops import TritonOps
+
+        assert isinstance(model.ops, TritonOps)
+        return model.ops.graph_obstacle
 
     def fault(self) -> str | None:
         # After an illegal access or a lost device, every later call in the process fails. Other errors pass.

@@ -1,117 +1,175 @@
-"""Replays steps that only decode as CUDA graphs, which saves launching each kernel from Python."""
+"""Replays steps as CUDA graphs, which saves launching each kernel from Python."""
 
 import logging
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...batch import Batch
-from ...errors import one_line
-from ...model import Transformer
-from ...runtime.synthetic import synthetic_batch
-from ..ops import TorchOps
+from ...errors import BackendError, one_line
+from ...model import Transformer, Updates
+from ...runtime.graphs import checked_graphs, replay_mismatch
+from ...runtime.runner import Pass
 from ..runner import AcceleratorRunner
-from .step import DecodeBuffers, StaticStep
+from .buckets import Bucket, Buckets
+from .recorder import Recorder
+
+if TYPE_CHECKING:
+    from ..parallel.collectives import Collectives
 
 logger = logging.getLogger(__name__)
 
-_MOST_ROWS = 512  # beyond this, launching costs little beside the arithmetic
-_TOLERANCE = 0.02  # of a row's largest value. Both sides run the same kernels, so they should hardly differ at all
+Graphs = dict[Bucket, torch.cuda.CUDAGraph]
 
-
-def bucket_sizes(most: int) -> list[int]:
-    return [*(size for size in (1, 2, 4, 8, *range(16, most, 16)) if size < most), most]
-
-
-class DecodeGraphs:
-    """A graph for each of a few batch sizes. They hold the cache's addresses, and so last only as long as it does."""
-
-    def __init__(self, model: Transformer, device: torch.device, sizes: list[int]) -> None:
-        self.sizes = sizes
-        self._buffers = DecodeBuffers(sizes[-1], len(model.windows), model.length, model.ops.block_size, device)
-        assert isinstance(model.ops, TorchOps)
-        self._hidden = torch.empty((sizes[-1], model.architecture.hidden_size), dtype=model.ops.dtype, device=device)
-        recorder = _Recorder(device)
-        # Largest first, so that the smaller graphs fit in memory that the pool already has.
-        self._graphs = {size: recorder.capture(self._pass(model, size)) for size in reversed(sizes)}
-
-    def covers(self, batch: Batch) -> bool:
-        return len(batch.slots) <= self.sizes[-1] and bool((np.diff(batch.starts) == 1).all())
-
-    def replay(self, batch: Batch) -> Tensor:
-        """The result lasts until the next replay."""
-        count = len(batch.tokens)
-        self._buffers.fill(batch)
-        self._graphs[self.sizes[bisect_left(self.sizes, count)]].replay()
-        return self._hidden[:count]
-
-    def _pass(self, model: Transformer, size: int) -> Callable[[], object]:
-        # A new step each time: one kept from the warm-up would hold values derived outside the graph.
-        return lambda: self._hidden[:size].copy_(model.forward(StaticStep(self._buffers, size), {}))
-
-
-class _Recorder:
-    """Its graphs never run at the same time, so they share one pool of memory."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)
-
-    def capture(self, run: Callable[[], object]) -> torch.cuda.CUDAGraph:
-        """Not through `torch.cuda.graph`, which leaves the thread on the side stream if a capture fails."""
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize(self._device)
-        with torch.cuda.stream(self._stream):
-            run()  # compiling, and cuBLAS's set-up for this stream, cannot happen during a capture
-            torch.cuda.synchronize(self._device)
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-            try:
-                run()
-            finally:
-                graph.capture_end()
-        return graph
+CAPTURE_SECONDS = 30.0  # for each kind of graph. Buckets that have none by then run eagerly
 
 
 class GraphRunner(AcceleratorRunner):
-    graphs: DecodeGraphs | None = None
-    _failed = False
+    """Under tensor parallelism, the graphs hold the collectives. Every rank then has the same graphs, or none."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        max_tokens: int,
+        max_logit_rows: int,
+        collectives: "Collectives | None" = None,
+        capturable: bool = True,
+    ) -> None:
+        """A rank whose model is not `capturable` has this runner only to tell the others so."""
+        super().__init__(model, max_tokens, max_logit_rows)
+        self.buckets = Buckets(max_tokens, max_logit_rows)
+        self.graphs: Graphs = {}
+        self._collectives = collectives
+        self._capturable = capturable
+        self._recorder: Recorder | None = None
+        self._measuring = False
+        self._has_failed = False  # a failed capture may leave the pool unfit for any more
+        # Those that fail, or miss the deadline, leave this plan. So the last graphs never outgrow the measured ones.
+        self._plan = {
+            "CUDA graphs for decoding": _in_capture_order(self.buckets.decoding),
+            "CUDA graphs for prompts and drafts": _in_capture_order(self.buckets.mixed),
+        }
+        if collectives:
+            collectives.before_leaving.append(self._drop_graphs)  # NCCL waits for them to be destroyed
+
+    def free_memory(self) -> int:
+        """The graphs captured meanwhile are there only to take up room, so they are not checked."""
+        self._measuring = True
+        try:
+            return super().free_memory()
+        finally:
+            self._measuring = False
 
     def allocate(self, blocks: Sequence[int]) -> None:
-        self.graphs = None
+        self._drop_graphs()
         torch.cuda.empty_cache()  # the old graphs' pool is of no use to anything else until it goes back to the driver
         super().allocate(blocks)
-        if self._failed:
+        if not self._on_all_ranks(self._capturable):
+            if self._capturable and not self._measuring:
+                logger.info("steps run without CUDA graphs, because another rank cannot have them")
             return
-        try:
-            graphs = DecodeGraphs(self.model, self.device, bucket_sizes(min(self.max_logit_rows, _MOST_ROWS)))
-            problem = next(filter(None, (self._mismatch(graphs, size, min(blocks)) for size in graphs.sizes)), None)
-        except Exception as error:  # whatever an op does that a capture forbids
-            problem = f"capture raised {type(error).__name__}: {one_line(error)}"
-        if problem:
-            logger.warning("CUDA graphs failed their check at load, so decoding runs without them: %s", problem)
-            self._failed = True
-        else:
-            self.graphs = graphs
+        start = time.monotonic()
+        recorder = Recorder(self.model, self.buckets, blocks)
+        planned, self._plan = self._plan, {}
+        for name, buckets in planned.items():
+            if not (graphs := self._make(name, recorder, buckets, {})):
+                break
+            self._plan[name] = list(graphs)
+            self.graphs |= graphs
+        self._recorder = recorder if self.graphs else None
+        if self.graphs and not self._measuring:
+            logger.info("%d CUDA graphs captured and checked in %.1f s", len(self.graphs), time.monotonic() - start)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.graphs.replay(batch) if self.graphs and self.graphs.covers(batch) else super().forward(batch)
+        bucket = self.buckets.holding(batch)
+        if self._recorder and bucket and bucket in self.graphs:
+            return self._recorder.replay(self.graphs[bucket], bucket, batch)
+        hidden: Tensor = super().forward(batch)
+        return hidden
 
-    def _mismatch(self, graphs: DecodeGraphs, size: int, blocks: int) -> str | None:
-        batch = self._trial(size, blocks)
-        replayed = graphs.replay(batch).float()  # first, so that it cannot lean on what the eager step caches
-        eager = super().forward(batch).float()
-        error = float(((replayed - eager).abs().amax(dim=1) / (eager.abs().amax(dim=1) + 1e-6)).max())
-        return None if error <= _TOLERANCE else f"a replay of {size} rows is off by {error:.1%}"
+    def pass_of(self, updates: Updates) -> Pass:
+        """Its graphs go when it does. Each is made when first needed, so a new adapter stalls no stream for long."""
+        eager = super().pass_of(updates)
+        recorder = self._recorder
+        graphs: Graphs = {}
 
-    def _trial(self, size: int, blocks: int) -> Batch:
-        """Each row takes one position of the same text, which gives it a context and fits a cache of any size."""
-        block_size = self.ops.block_size
-        positions = np.arange(size, dtype=np.int32) % min(self.model.length, blocks * block_size)
-        table = np.arange(positions.max() // block_size + 1, dtype=np.int32)[::-1]
-        text = np.random.default_rng(size).integers(self.model.architecture.vocab_size, size=size, dtype=np.int32)
-        chunks = [(position, 1) for position in positions.tolist()]
-        return synthetic_batch(chunks, np.tile(table, (size, 1)), len(self.model.windows), text[positions])
+        def run(batch: Batch) -> Tensor:
+            bucket = self.buckets.holding(batch)
+            if recorder and recorder is self._recorder and bucket and bucket in self.graphs:
+                if bucket not in graphs and not self._has_failed:
+                    with recorder.cache_kept():
+                        graphs.update(self._make("CUDA graphs for adapters", recorder, [bucket], updates))
+                if bucket in graphs:
+                    return recorder.replay(graphs[bucket], bucket, batch)
+            hidden: Tensor = eager(batch)
+            return hidden
+
+        return run
+
+    def _make(self, name: str, recorder: Recorder, buckets: list[Bucket], updates: Updates) -> Graphs:
+        """Graphs for those buckets, or none at all if one of them fails."""
+        capture = partial(self._capture, name, recorder, buckets, updates)
+        mismatch = partial(self._mismatch, recorder, updates)
+        graphs = checked_graphs(name, capture, mismatch, self._on_all_ranks)
+        self._has_failed |= graphs is None
+        return graphs or {}
+
+    def _capture(self, name: str, recorder: Recorder, buckets: list[Bucket], updates: Updates) -> Graphs:
+        graphs: Graphs = {}
+        deadline = time.monotonic() + CAPTURE_SECONDS
+        for bucket in buckets:
+            if graphs and not self._on_all_ranks(time.monotonic() < deadline):
+                logger.warning("there was time for only %d of the %d %s", len(graphs), len(buckets), name)
+                break
+            with self._in_step():
+                recorder.warm_up(bucket, updates)
+            try:
+                graphs[bucket] = recorder.capture(bucket, updates)
+            finally:
+                captured_by_all = self._on_all_ranks(bucket in graphs)
+            if not captured_by_all:
+                raise RuntimeError("another rank's capture failed")
+        return graphs
+
+    def _mismatch(self, recorder: Recorder, updates: Updates, graphs: Graphs) -> str | None:
+        if self._measuring:
+            return None
+        problems = []
+        for bucket, graph in graphs.items():
+            trial = recorder.trial(bucket)
+            if updates:  # every other sequence takes the first adapter
+                trial = replace(trial, adapters=(1 - trial.slots % 2).astype(np.int32))
+            replay = partial(recorder.replay, graph, bucket)
+            eager = partial(recorder.run_eagerly, bucket=bucket, updates=updates)
+            with self._in_step():
+                problems.append(replay_mismatch([trial], replay, eager, lambda hidden: hidden.float().cpu().numpy()))
+        return next(filter(None, problems), None)
+
+    def _on_all_ranks(self, holds: bool) -> bool:
+        return self._collectives.on_all_ranks(holds, self.device) if self._collectives else holds
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """A rank that fails in here cannot fall back, since the others are waiting for it in a collective."""
+        try:
+            yield
+        except Exception as error:
+            if self._collectives:
+                raise BackendError(f"a trial step for the CUDA graphs failed: {one_line(error)}") from error
+            raise
+
+    def _drop_graphs(self) -> None:
+        self.graphs = {}
+        self._recorder = None
+
+
+def _in_capture_order(buckets: list[Bucket]) -> list[Bucket]:
+    """The largest, so that the rest fit in memory that the pool already has. Then the small, which gain the most."""
+    return [buckets[-1], *buckets[:-1]]

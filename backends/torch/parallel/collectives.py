@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -40,6 +41,7 @@ def torchrun_store() -> Store:
 class Collectives:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+        self.before_leaving: list[Callable[[], None]] = []
         self._tp_group: distributed.ProcessGroup | None = None
         self._dcp_group: distributed.ProcessGroup | None = None
 
@@ -57,9 +59,15 @@ class Collectives:
             self._dcp_group, _ = distributed.new_subgroups(layout.dcp_size, timeout=_TIMEOUT)
 
     def leave(self) -> None:
+        while self.before_leaving:
+            self.before_leaving.pop()()
         self._tp_group = self._dcp_group = None
         if distributed.is_initialized():
             distributed.destroy_process_group()
+
+    def on_all_ranks(self, holds: bool, device: torch.device) -> bool:
+        """Whether every rank of this stage says that it holds. It waits for the device."""
+        return not self.all_reduce(torch.full((1,), int(not holds), device=device)).item()
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks of this stage. It may overwrite `tensor`."""

@@ -14,8 +14,10 @@ from slotserve.backends.model import AttentionShape
 from slotserve.backends.runtime.synthetic import trial_batch
 from slotserve.backends.torch.cuda import ops
 from slotserve.backends.torch.cuda.attention import TritonAttention
+from slotserve.backends.torch.cuda.buckets import Buckets
+from slotserve.backends.torch.cuda.buffers import StaticStep, StepBuffers
 from slotserve.backends.torch.cuda.sampling import TritonArrays
-from slotserve.backends.torch.cuda.step import DecodeBuffers, KernelStep, StaticStep
+from slotserve.backends.torch.cuda.step import KernelStep
 from slotserve.sampling import Sampler, SamplingParams, SlotBuffer
 
 CPU = torch.device("cpu")
@@ -23,9 +25,13 @@ CPU = torch.device("cpu")
 CASES = [(torch.bfloat16, 32, 8, 128), (torch.float16, 14, 2, 96), (torch.float32, 4, 1, 256)]
 
 
-def launch_all(dtype, heads, kv_heads, head_size, window, step):
+def make_attention(dtype, heads, kv_heads, head_size, window):
     shape = AttentionShape(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=1.0, window=window, group=0)
-    attention = TritonAttention(shape, 16, CPU, dtype, processors=8)
+    return TritonAttention(shape, 16, CPU, dtype, processors=8)
+
+
+def launch_all(dtype, heads, kv_heads, head_size, window, step):
+    attention = make_attention(dtype, heads, kv_heads, head_size, window)
     attention.allocate(1)
     fused = torch.zeros(len(step.positions), (heads + 2 * kv_heads) * head_size, dtype=dtype)
     queries, keys, values = fused.split([count * head_size for count in (heads, kv_heads, kv_heads)], dim=1)
@@ -69,8 +75,10 @@ def main(capability):
     for case in CASES:
         for chunks in ([(0, 1)], [(255, 1), (0, 33), (9, 1)]):
             launch_all(*case, None, KernelStep(trial_batch(chunks, 16), CPU, 16))
-        for rows in (1, 3, 16):
-            launch_all(*case, 4096, StaticStep(DecodeBuffers(17, 1, 512, 16, CPU), rows))
+        buckets = Buckets(33, 17)
+        buffers = StepBuffers(buckets, [make_attention(*case, None).tile_sizes], 1, 512, 16, CPU)
+        for bucket in buckets.decoding + buckets.mixed:
+            launch_all(*case, 4096, StaticStep(buffers, bucket))
     json.dump({"kernels": list(built.values()), "recompiled": len(built) - first}, sys.stdout)
 
 

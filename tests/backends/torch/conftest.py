@@ -1,14 +1,13 @@
 """The CUDA tests run on a GPU where there is one, and otherwise in Triton's interpreter, on a stand-in for CUDA."""
 
 import logging
-import os
 
 import pytest
 import torch
 
 from tests.support.threads import one_thread  # noqa: F401
 
-from .stand_in import HAS_GPU, StandInCuda
+from .stand_in import HAS_GPU, StandInCuda, interpret_triton
 
 
 @pytest.fixture(scope="session")
@@ -17,15 +16,8 @@ def kernel_device():
     if HAS_GPU:
         yield torch.device("cuda", 0)
         return
-    from triton.runtime.interpreter import InterpretedFunction
-    from triton.runtime.jit import JITFunction
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(os.environ, "TRITON_INTERPRET", "1")
-        # Triton's own library, such as tl.sum, is imported already and so is not set up to be interpreted.
-        patch.setattr(
-            JITFunction, "__call__", lambda self, *args, **named: InterpretedFunction(self.fn)(*args, **named)
-        )
+        interpret_triton(patch)
         yield torch.device("cpu")
 
 

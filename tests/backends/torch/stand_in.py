@@ -5,14 +5,16 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
+from torch import distributed
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from slotserve.backends.torch import choice
 
 HAS_GPU = torch.cuda.is_available()
 TO_HOST = {"cpu", "item", "tolist", "numpy", "nonzero", "bincount", "__bool__", "__int__", "__float__", "__index__"}
+NOT_PERMITTED = "CUDA error: operation not permitted when stream is capturing"
 
 
 def tensors(tree):
@@ -63,21 +65,57 @@ class Memory(TorchDispatchMode):
 class NoTransfers(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if getattr(function, "__name__", "") in TO_HOST:
-            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+            raise RuntimeError(NOT_PERMITTED)
         return function(*args, **(kwargs or {}))
 
 
 class Recording(TorchDispatchMode):
-    def __init__(self, calls):
+    """A capture computes nothing. So no operator writes to its arguments, and no kernel or collective runs."""
+
+    def __init__(self, graph):
         super().__init__()
-        self.calls = calls
+        self.graph = graph
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if "lift_fresh" in operator.__name__:
+        kwargs, name = kwargs or {}, operator.__name__
+        if "lift_fresh" in name:
             raise RuntimeError("a graph would read host memory that is gone by the time it is replayed")
-        result = operator(*args, **(kwargs or {}))
-        self.calls.append((lambda: operator(*args, **(kwargs or {})), tensors(result)))
+        if waits_for_the_device(operator, args, kwargs):
+            raise RuntimeError(NOT_PERMITTED)
+        if operator._schema.is_mutable:
+            self.graph.record(operator, args, kwargs)
+            return kwargs.get("out", args[0])
+        try:
+            result = operator(*args, **kwargs)
+        except IndexError:  # it is run only for its result's shape, and its indices may be stale or not yet computed
+            result = operator(*tree_map_only(torch.Tensor, torch.zeros_like, args), **kwargs)
+        given = {address(each) for each in tensors((args, kwargs))}
+        if made := [each for each in tensors(result) if address(each) not in given]:
+            self.graph.temporaries += (each.untyped_storage() for each in made)
+            if "empty" not in name:
+                self.graph.record(operator, args, kwargs, result)
         return result
+
+
+def waits_for_the_device(operator, args, kwargs):
+    """Whether the host needs values to go on, if only to learn the result's shape."""
+    if operator.__name__.startswith(("index.", "index_put")):
+        return any(index.dtype == torch.bool for index in tensors(args[1]))
+    needs_values = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(operator.tags)
+    return bool(needs_values) and "output_size" not in kwargs
+
+
+class Pointer:
+    """All that a graph knows of a tensor. It does not keep the memory alive."""
+
+    def __init__(self, tensor):
+        self._storage = weakref.ref(tensor.untyped_storage())
+        self._dtype = tensor.dtype
+        self._layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def follow(self):
+        assert self._storage() is not None, "a graph uses memory that has been freed"
+        return torch.empty(0, dtype=self._dtype).set_(self._storage(), *self._layout)
 
 
 class Graph:
@@ -85,25 +123,51 @@ class Graph:
 
     def __init__(self):
         self._calls = []
+        self.temporaries = []
+        self._cuda.graphs.add(self)
 
     def capture_begin(self, pool, capture_error_mode):
         assert self._cuda.current_stream is not None, "the default stream cannot be captured"
         assert self._cuda.capturing is None
-        self._cuda.capturing = self._calls
-        self._modes = [NoTransfers().__enter__(), Recording(self._calls).__enter__()]
+        self._cuda.capturing = self
+        self._modes = [NoTransfers().__enter__(), Recording(self).__enter__()]
+
+    def record(self, function, args, kwargs, result=()):
+        self._calls.append((function, *tree_map_only(torch.Tensor, Pointer, (args, kwargs, result))))
 
     def capture_end(self):
-        for mode in reversed(self._modes):
-            mode.__exit__(None, None, None)
+        while self._modes:
+            self._modes.pop().__exit__(None, None, None)
         self._cuda.capturing = None
         self._cuda.captures += 1
 
     def replay(self):
+        assert self._cuda.capturing is None
         self._cuda.replays += 1
-        for call, outputs in self._calls:
-            for output, result in zip(outputs, tensors(call()), strict=True):
-                if address(output) != address(result):
-                    output.copy_(result)
+        self._scramble()
+        for function, *pointers in self._calls:
+            args, kwargs, outputs = tree_map_only(Pointer, Pointer.follow, pointers)
+            results = tensors(function(*args, **kwargs))
+            for output, result in zip(tensors(outputs), results, strict=False):
+                output.copy_(result)
+        self._scramble()
+
+    def _scramble(self):
+        """Other graphs use the same pool. These bits are NaN, and -1."""
+        for storage in self.temporaries:
+            storage.fill_(255)
+
+
+def interpret_triton(monkeypatch):
+    """Call it before importing the kernels, since Triton decides at import whether to interpret them."""
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    # Triton's own library, such as tl.sum, is imported already and so is not set up to be interpreted.
+    monkeypatch.setattr(
+        JITFunction, "__call__", lambda self, *args, **named: InterpretedFunction(self.fn)(*args, **named)
+    )
 
 
 class StandInCuda:
@@ -114,21 +178,19 @@ class StandInCuda:
         self.memory = Memory(total=2**28)
         self.current_stream = self.capturing = self.sticky_error = None
         self.captures = self.replays = 0
-        launch = InterpretedFunction.run
-
-        def launch_or_record(*args, **kwargs):
-            if self.capturing is None:
-                launch(*args, **kwargs)
-            else:
-                self.capturing.append((lambda: launch(*args, **kwargs), []))
-
-        monkeypatch.setattr(InterpretedFunction, "run", launch_or_record)
+        self.graphs = weakref.WeakSet()
+        self._has_communicated = False
+        monkeypatch.setattr(InterpretedFunction, "run", self._capturable(InterpretedFunction.run))
+        for name in ("all_reduce", "all_gather", "all_to_all_single"):
+            monkeypatch.setattr(distributed, name, self._collective(getattr(distributed, name)))
+        monkeypatch.setattr(distributed, "destroy_process_group", self._leaving(distributed.destroy_process_group))
         monkeypatch.setattr(choice, "_gpu", lambda index: torch.device("cpu"))
         monkeypatch.setattr(torch, "get_device_module", lambda device: self.memory)
         for name, value in {
             "set_device": lambda device: None,
             "get_device_properties": lambda device: self.properties,
             "synchronize": self._synchronize,
+            "empty_cache": self._refuse_in_a_capture,
             "graph_pool_handle": object,
             "Stream": type("Stream", (), {"__init__": lambda stream, device: None}),
             "stream": self._stream,
@@ -136,8 +198,37 @@ class StandInCuda:
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
 
+    def _capturable(self, function):
+        def run_or_record(*args, **kwargs):
+            if self.capturing is None:
+                function(*args, **kwargs)
+            else:
+                self.capturing.record(function, args, kwargs)
+
+        return run_or_record
+
+    def _collective(self, function):
+        def communicate(*args, **kwargs):
+            if not self._has_communicated:  # the first collective sets NCCL up
+                self._refuse_in_a_capture()
+            self._has_communicated = True
+            self._capturable(function)(*args, **kwargs)
+
+        return communicate
+
+    def _leaving(self, function):
+        def leave():
+            self.graphs_at_leaving = len(self.graphs)  # NCCL would wait for ever for these to be destroyed
+            function()
+
+        return leave
+
+    def _refuse_in_a_capture(self):
+        if self.capturing is not None:
+            raise RuntimeError(NOT_PERMITTED)
+
     def _synchronize(self, device):
-        assert self.capturing is None
+        self._refuse_in_a_capture()
         if self.sticky_error:
             raise RuntimeError(self.sticky_error)
 

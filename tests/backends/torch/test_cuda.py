@@ -3,24 +3,21 @@
 import sys
 from dataclasses import replace
 
-import numpy as np
 import pytest
-import torch
 
 from slotserve.backends import BackendError, LoadConfig, StartupError
 from slotserve.backends.runtime.synthetic import trial_batch
 from slotserve.backends.torch.choice import choose_device
-from slotserve.backends.torch.ops import TorchOps
+from slotserve.backends.torch.cuda.buckets import Bucket
+from slotserve.backends.torch.cuda.recorder import Recorder
 from slotserve.backends.torch.runner import AcceleratorRunner
 from slotserve.sampling import SamplingParams, SlotBuffer
 from tests.support.agreement import assert_matches_transformers
 from tests.support.checkpoints import FAMILIES, save_tiny
 
-from .helpers import backend, download, load_decoder, triton_ops
-from .stand_in import HAS_GPU
+from .helpers import backend, load_decoder
 
 SMALL = {"dtype": "float32", "max_num_batched_tokens": 4, "max_model_len": 48, "kv_cache_tokens": 160}
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
 
 
 @pytest.fixture(scope="module")
@@ -29,80 +26,17 @@ def model(tmp_path_factory):
     return folder, save_tiny(folder, "llama", num_hidden_layers=1, num_key_value_heads=1)
 
 
-def graph_runner(folder, device, rows=4):
-    from slotserve.backends.torch.cuda.graphs import GraphRunner
-
-    return GraphRunner(load_decoder(folder, triton_ops(device, processors=1), 48), rows, rows)
-
-
 async def test_model_with_kernels_and_graphs(tmp_path, cuda, monkeypatch, warnings):
-    """Two cache groups, a window, and three sequences decoding in the graph for four."""
-    from slotserve.backends.torch.cuda.graphs import DecodeGraphs
-
-    sizes, replay = [], DecodeGraphs.replay
-    monkeypatch.setattr(
-        DecodeGraphs, "replay", lambda self, batch: sizes.append(len(batch.slots)) or replay(self, batch)
-    )
+    """Two cache groups, a window, and three sequences decoding in the graph for four. No step is eager."""
+    replayed = []
+    replay = Recorder.replay
+    monkeypatch.setattr(Recorder, "replay", lambda *args: replayed.append(args[2:]) or replay(*args))
+    monkeypatch.setattr(AcceleratorRunner, "forward", None)
     layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "num_key_value_heads": 1}
     oracle = save_tiny(tmp_path, "gemma3_text", **{**FAMILIES["gemma3_text"], **layers})
     await assert_matches_transformers(backend("cuda"), tmp_path, oracle, lengths=(12, 3, 5), **SMALL)
     assert warnings() == []
-    assert 3 in sizes
-
-
-def test_padding_writes_nothing_and_graphs_follow_a_new_cache(model, kernel_device, cuda, warnings):
-    runner = graph_runner(model[0], kernel_device)
-    eager = load_decoder(model[0], TorchOps(kernel_device, "float32"), 48)
-    for blocks in (9, 5):
-        runner.allocate([blocks])  # its check leaves the fourth row of the buffers naming a live block
-        eager.allocate([blocks])
-        ours, theirs = (decoder.attentions[0][1] for decoder in (runner.model, eager))
-        theirs.keys.copy_(ours.keys.normal_())
-        theirs.values.copy_(ours.values.normal_())
-        batch = trial_batch([(7, 1), (15, 1), (2, 1)], 16)
-        batch.tokens[:] = [5, 6, blocks]
-        result, expected = runner.graphs.replay(batch), eager.forward(eager.ops.prepare(batch), {})
-        for pair in ((result, expected), (ours.keys, theirs.keys), (ours.values, theirs.values)):
-            np.testing.assert_allclose(*map(download, pair), atol=1e-4, rtol=0)
-    assert not runner.graphs.covers(trial_batch([(0, 2), (0, 1)], 16))
-    assert warnings() == []
-
-
-def test_buckets_waste_little_and_reach_the_limit(kernel_device):
-    from slotserve.backends.torch.cuda.graphs import bucket_sizes
-
-    assert [bucket_sizes(most) for most in (1, 5, 16, 50)] == [
-        [1],
-        [1, 2, 4, 5],
-        [1, 2, 4, 8, 16],
-        [1, 2, 4, 8, 16, 32, 48, 50],
-    ]
-
-
-def add_layer(decoder, function):
-    decoder.layers.append(lambda residual, context: residual._replace(pending=function(residual.pending)))
-
-
-def frozen_at_capture():
-    calls = iter(range(1, 100))
-    return lambda hidden: hidden * next(calls)
-
-
-@pytest.mark.parametrize(
-    ("fault", "said"),
-    [(frozen_at_capture, "is off by"), (lambda: lambda hidden: hidden + hidden.sum().item(), "capture raised")],
-)
-def test_a_bad_graph_falls_back(model, kernel_device, stand_in, fault, said, warnings):
-    runner = graph_runner(model[0], kernel_device, rows=1)
-    add_layer(runner.model, fault())
-    runner.allocate([4])
-    runner.allocate([4])
-    [warning] = warnings()
-    assert "CUDA graphs" in warning
-    assert said in warning
-    replays = stand_in.replays
-    assert runner.forward(trial_batch([(0, 1)], 16)).isfinite().all()
-    assert (stand_in.replays, stand_in.current_stream) == (replays, None)
+    assert (Bucket(4, 4, only_decodes=True), 3) in [(bucket, len(batch.slots)) for bucket, batch in replayed]
 
 
 async def test_bad_kernels_fall_back(model, cuda, monkeypatch, warnings):
@@ -147,14 +81,6 @@ def test_when_graphs_are_left_out(tmp_path, model, kernel_device, cuda):
         runner(tmp_path, cuda_graphs=True)
 
 
-def test_graph_memory_is_not_counted_as_free(model, kernel_device, stand_in):
-    graphed = graph_runner(model[0], kernel_device, rows=2)
-    add_layer(graphed.model, lambda hidden: hidden + hidden.new_zeros(2**18).sum())
-    with stand_in.memory:
-        without = AcceleratorRunner(graphed.model, 2, 2).free_memory()
-        assert without - graphed.free_memory() == pytest.approx(2 * 2**20, rel=0.05)  # the stand-in's two share no pool
-
-
 @pytest.mark.parametrize(("sticky", "raised"), [(None, RuntimeError), ("CUDA error: illegal address", BackendError)])
 async def test_only_a_sticky_error_stops_the_server(model, stand_in, sticky, raised):
     def failing(logits, draws):
@@ -179,15 +105,3 @@ async def test_cache_share(model, stand_in):
         await served.close()
         blocks.append(limits.cache_groups[0].blocks)
     assert blocks == pytest.approx([share * 2**20 / (2 * 16 * 12 * 4) for share in (0.9, 0.3)], abs=2)
-
-
-@needs_gpu
-def test_a_forward_pass_never_waits_for_the_gpu(model, kernel_device):
-    runner = graph_runner(model[0], kernel_device)
-    runner.allocate([8])
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        rows = [len(runner.forward(trial_batch(chunks, 16))) for chunks in ([(0, 3), (0, 1)], [(3, 1), (1, 1)])]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert rows == [4, 2]

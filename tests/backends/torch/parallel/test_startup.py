@@ -98,16 +98,14 @@ async def test_ranks_that_differ(checkpoint):
     assert said.index("rank 1") < said.index("float16") < said.index("rank 0") < said.index("float32")
 
 
-def test_each_rank_takes_its_local_gpu_without_graphs(monkeypatch):
+def test_each_rank_takes_its_local_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     rank = RankInfo(rank=3, ranks=4, local_rank=1, local_ranks=2)
     assert choose_device(TorchOptions(), rank).place == torch.device("cuda", 1)
-    device = choose_device(TorchOptions(device="cuda:2"), rank)
-    assert (device.place, device.options.cuda_graphs) == (torch.device("cuda", 3), False)
+    assert choose_device(TorchOptions(device="cuda:2"), rank).place == torch.device("cuda", 3)
     for options, said in [
         (TorchOptions(device="cuda:3"), "torch sees 4 GPU"),
-        (TorchOptions(cuda_graphs=True), "cuda_graphs does not work"),
         (TorchOptions(device="mps"), "cannot be split"),
     ]:
         with pytest.raises(StartupError, match=said):
