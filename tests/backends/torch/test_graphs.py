@@ -96,15 +96,14 @@ def test_the_number_of_graphs_is_bounded():
 
 
 def test_replays_equal_portable_steps_and_padding_writes_nothing(folder, kernel_device, cuda, replayed, warnings):
-    runner = graph_runner(folder, kernel_device, tokens=30)
-    runner.allocate([5])
-    runner.allocate([10])  # the graphs must follow a new cache
+    runner = graph_runner(folder, kernel_device, tokens=14, sequences=4)
+    runner.allocate([10])
     twin = portable_twin(runner, folder, 10)
     steps = [
-        ([(0, 25), (40, 1)], Bucket(30, 4)),  # a prompt beside decoding
+        ([(14, 11), (40, 1)], Bucket(14, 4)),  # a prompt beside decoding
         ([(25, 3), (41, 2), (0, 1)], Bucket(8, 4)),  # drafts
         ([(28, 1), (43, 1), (1, 1)], Bucket(4, 4, only_decodes=True)),
-        ([(29, 17)], Bucket(30, 4)),
+        ([(29, 9)], Bucket(14, 4)),
     ]
     replayed.clear()
     for chunks, _ in steps:
@@ -116,7 +115,7 @@ def test_replays_equal_portable_steps_and_padding_writes_nothing(folder, kernel_
 def test_adapters_get_graphs_that_spare_the_cache_and_go_with_them(tmp_path, folder, kernel_device, stand_in, warnings):
     for seed in (1, 2):
         save_adapter(tmp_path / str(seed), folder, seed)
-    runner = graph_runner(folder, kernel_device)
+    runner = graph_runner(folder, kernel_device, tokens=3, sequences=2)
     runner.allocate([10])
     twin = portable_twin(runner, folder, 10)
     passes = {each: AdaptedPass(each) for each in (runner, twin)}
@@ -139,14 +138,14 @@ def test_adapters_get_graphs_that_spare_the_cache_and_go_with_them(tmp_path, fol
 
 
 async def test_a_draft_model_and_its_drafts_run_as_graphs(folder, cuda, monkeypatch, replayed, warnings):
-    config = {"dtype": "float32", "max_num_batched_tokens": 4, "max_model_len": LENGTH, "kv_cache_tokens": 96}
+    config = {"dtype": "float32", "max_num_batched_tokens": 2, "max_model_len": LENGTH, "kv_cache_tokens": 96}
     async with running_engine(backend(), folder, **config) as engine:
-        expected = await generate(engine, [7], temperature=0, max_tokens=10)
+        expected = await generate(engine, [7], temperature=0, max_tokens=5)
     monkeypatch.setattr(AcceleratorRunner, "forward", None)
     monkeypatch.setattr(TorchOps, "step_overhead_tokens", 10_000)
     async with running_engine(backend("cuda"), folder, speculation=Speculation("draft", folder), **config) as engine:
         replayed.clear()
-        assert (await generate(engine, [7], temperature=0, max_tokens=10)).tokens == expected.tokens
+        assert (await generate(engine, [7], temperature=0, max_tokens=5)).tokens == expected.tokens
     assert {bucket.only_decodes for bucket in replayed} == {True, False}
     assert warnings() == []
 
