@@ -1,4 +1,4 @@
-"""Finding Paddle without importing it, and importing it without letting it change the process."""
+"""Finding Paddle without importing it, and importing it without letting it take over the process."""
 
 import ctypes
 import logging
@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module, metadata
+from pathlib import Path
 
 from ..errors import StartupError, one_line
 from ..interface import Probe
@@ -38,6 +39,9 @@ def probe() -> Probe:
 
 def import_paddle() -> None:
     """Call this before importing any module that imports Paddle."""
+    if _is_amd_with_avx2():
+        # Paddle's old copy of MKL takes slow kernels on any processor but Intel's, unless it is told otherwise.
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
     with _root_logger_kept(), _thread_variable_kept(), _sigterm_kept(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No ccache found")  # nothing is compiled
         try:
@@ -56,6 +60,10 @@ def _version(distribution: str) -> str | None:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _is_amd_with_avx2(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
+    return cpuinfo.exists() and {"AuthenticAMD", "avx2", "fma"} <= set(cpuinfo.read_text().split())
 
 
 @contextmanager

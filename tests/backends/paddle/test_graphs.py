@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 
-from slotserve.backends import LoadConfig, StartupError
+from slotserve.backends import LoadConfig, Speculation, StartupError
 from slotserve.backends.paddle import PaddleBackend, PaddleOptions
 from slotserve.backends.paddle.gpu import graphs, paged
 from slotserve.backends.paddle.gpu.step import DecodeBuffers
@@ -82,6 +82,19 @@ async def test_a_replay_takes_ids_from_the_device_and_does_not_wait(gpu, runner,
         patch.setattr(gpu.graphs, "wait", lambda: pytest.fail("the host waited"))
         hidden = runner.forward(pending)
     np.testing.assert_array_equal(download(hidden), expected)
+
+
+async def test_a_draft_model_replays_with_its_own_cache_group(gpu, tmp_path, tiny_llama):
+    save_tiny(tmp_path, "gemma3_text", **FAMILIES["gemma3_text"])  # whose first group has a window
+    backend = PaddleBackend()
+    await backend.load(LoadConfig(model=tmp_path, speculation=Speculation("draft", tiny_llama), **CONFIG))
+    _, draft = backend.loaded.runners
+    tables = np.array([[[0]], [[1]]], np.int32)
+    draft.forward(replace(trial_batch([(0, 8)], 32), block_tables=tables))
+    batch, before = replace(trial_batch([(8, 1)], 32), block_tables=tables), gpu.graphs.replays
+    np.testing.assert_array_equal(download(draft.forward(batch)), download(Runner.forward(draft, batch)))
+    assert gpu.graphs.replays - before == 1
+    await backend.close()
 
 
 async def test_a_capture_that_cuda_refuses_does_not_harm_the_device_thread(gpu, caplog, monkeypatch, tmp_path):

@@ -51,6 +51,17 @@ def test_probe(monkeypatch, installed, gpus, usable, rank, said):
     assert said in probe.detail
 
 
+@pytest.mark.parametrize(
+    ("vendor", "flags", "expected"),
+    [("AuthenticAMD", "fma avx avx2", True), ("AuthenticAMD", "fma avx", False), ("GenuineIntel", "fma avx2", False)],
+)
+def test_mkl_is_steered_only_where_that_is_safe_and_needed(tmp_path, vendor, flags, expected):
+    cpuinfo = tmp_path / "cpuinfo"
+    assert not install._is_amd_with_avx2(cpuinfo)
+    cpuinfo.write_text(f"vendor_id\t: {vendor}\nflags\t\t: sse2 {flags}\n")
+    assert install._is_amd_with_avx2(cpuinfo) == expected
+
+
 def test_importing_leaves_the_process_as_it_was():
     result = run_command(command=(sys.executable, "-c", IMPORT))
     assert (result.returncode, result.stderr) == (0, "")
