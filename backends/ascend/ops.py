@@ -25,8 +25,10 @@ from ..model import (
     RotaryShape,
     Weight,
 )
+from ..runtime.context_share import ContextShare
 from ..runtime.selfcheck import SelfCheck
 from ..torch.ops import TorchEmbedding, TorchOps
+from ..torch.partial_attention import AllRanks, PartialAttention, PortablePartial
 from .attention_310p import NzAttention, ScatteredAttention
 from .attention_a2 import EncoderAttention, InferAttention
 from .chips import Chip
@@ -64,6 +66,7 @@ class AscendOps(TorchOps):
             with npu.trying("the sampler", "sampler=host"):
                 self.arrays = checked_arrays(self.device, vocab_size)
         self._attentions: dict[AttentionShape, Callable[[AttentionShape], Attention]] = {}
+        self._checked_partials: set[AttentionShape] = set()
         self._masks = Masks(npu)
         self._reported: set[str] = set()
 
@@ -126,6 +129,18 @@ class AscendOps(TorchOps):
             self.uncapturable = "portable attention"
         return attention
 
+    def partial_attention(self, shape: AttentionShape) -> PartialAttention:
+        """The portable one, once all the ranks' parts have merged into the right result on this NPU."""
+        trial = AttentionTrial(self, shape)
+
+        def portable(shape: AttentionShape, share: ContextShare) -> PartialAttention:
+            return PortablePartial(shape, share, self.block_size // share.ranks, self.device, self.dtype)
+
+        if trial.shape not in self._checked_partials:
+            self._require("context-parallel attention", trial, partial(AllRanks, portable, self.context_share))
+            self._checked_partials.add(trial.shape)
+        return portable(shape, self.context_share)
+
     def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
         portable = partial(super().experts, activation=activation)
         count, hidden_size, inner = weights.down.shape
@@ -180,9 +195,12 @@ class AscendOps(TorchOps):
             if self.check.agree(kind.name, None, partial(trial.outputs, create), trial.expected, list):
                 return create
         portable = super().attention
-        if problem := self.check.problem("portable attention", partial(trial.outputs, portable), trial.expected):
-            raise StartupError(f"portable attention failed its check on this NPU, and nothing is left: {problem}")
+        self._require("portable attention", trial, portable)
         return portable
+
+    def _require(self, name: str, trial: AttentionTrial, create: Callable[[AttentionShape], Attention]) -> None:
+        if problem := self.check.problem(name, partial(trial.outputs, create), trial.expected):
+            raise StartupError(f"{name} failed its check on this NPU, and has no fallback: {problem}")
 
     def _attention_kinds(self, shape: AttentionShape) -> list[_Kind]:
         if self._is_310p:

@@ -6,8 +6,11 @@ import torch
 from slotserve.backends import StartupError
 from slotserve.backends.ascend import AscendBackend, AscendOptions
 from slotserve.backends.ascend.attention_310p import NzAttention
+from slotserve.backends.model import AttentionShape
+from slotserve.backends.runtime.context_share import WHOLE
 from slotserve.backends.torch.arrays import TorchArrays
 from slotserve.backends.torch.attention import PortableAttention
+from slotserve.backends.torch.partial_attention import PortablePartial
 from slotserve.server.engine import JobError
 from tests.support.agreement import assert_matches_transformers
 from tests.support.checkpoints import save_tiny
@@ -17,7 +20,7 @@ from tests.support.engines import generate, running_engine
 from .conftest import FUSABLE
 from .kernels import mark
 from .runtime import LaunchError
-from .test_chips import FUSED_ATTENTION, Watched
+from .test_chips import FUSED_ATTENTION, Watched, ascend_ops
 
 
 def raising(error):
@@ -165,6 +168,20 @@ async def test_wrong_portable_attention_rejects_no_fused_one_and_never_serves(np
     with pytest.raises(StartupError, match=r"portable attention failed its check .* is off by"):
         async with running_engine(AscendBackend(AscendOptions(fused=False)), fusable[0]):
             pass
+
+
+def test_wrong_context_parallel_attention_never_serves(npu, monkeypatch):
+    def create():
+        ops = ascend_ops(sampler="host")
+        ops.share_context(WHOLE._replace(ranks=2))
+        return ops.partial_attention(
+            AttentionShape(heads=2, kv_heads=1, head_size=16, scale=0.25, window=None, group=0)
+        )
+
+    assert isinstance(create(), PortablePartial)
+    monkeypatch.setattr(torch.Tensor, "logsumexp", torch.Tensor.amax)
+    with pytest.raises(StartupError, match=r"context-parallel attention failed its check .* is off by"):
+        create()
 
 
 async def test_running_out_of_memory_fails_only_that_step(npu, fusable):
