@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...backends import LoadConfig, Runner
 from ...backends.checkpoint import open_weights
-from ...backends.model import Loader
+from ...backends.model import DecoderSpec, Loader
 from ...backends.model.reference import NumpyOps
 from ...backends.runtime.lora import AdaptedPass
 from ...backends.runtime.plan import plan_model
@@ -19,6 +19,8 @@ from ...sampling import Draws, NumpyArrays, SamplingParams, SlotBuffer, rules
 from ...sampling.noise import draw_keys
 
 Floats = NDArray[np.float32]
+
+_CHUNK = 256  # a long prompt's scores would not fit in memory at once
 
 
 class Reference:
@@ -30,7 +32,13 @@ class Reference:
         with open_weights(config.model) as weights:
             # One block holds a whole sequence.
             self._model = architecture.build(Loader(weights, NumpyOps(block_size=length), length, architecture.windows))
-        self._model.allocate([1] * len(architecture.windows))
+        self.windows = architecture.windows
+        self._model.allocate([1] * len(self.windows))
+
+    @property
+    def has_experts(self) -> bool:
+        spec = self._model.architecture
+        return isinstance(spec, DecoderSpec) and any(site.routing for layer in spec.layers for site in layer.sites)
 
     @cached_property
     def _adapted(self) -> AdaptedPass:
@@ -40,14 +48,16 @@ class Reference:
 
     def logits(self, tokens: Sequence[int], first: int, adapter: int = 0) -> Floats:
         """The rows that predict `tokens[first:]`."""
-        return np.array(self._model.head(self._hidden(tokens[:-1], adapter)[first - 1 :]), np.float32)
+        inputs = tokens[:-1]
+        chunks = [self._hidden(inputs[at : at + _CHUNK], adapter, at) for at in range(0, len(inputs), _CHUNK)]
+        return np.array(self._model.head(np.concatenate(chunks)[first - 1 :]), np.float32)
 
     def vector(self, tokens: Sequence[int]) -> Floats:
         assert self._pooling is not None
         return self._pooling.pool(self._model.head(self._hidden(tokens, 0)))
 
-    def _hidden(self, tokens: Sequence[int], adapter: int) -> Any:
-        batch = synthetic_batch([(0, len(tokens))], [[0]], len(self._model.windows), tokens)
+    def _hidden(self, tokens: Sequence[int], adapter: int, position: int = 0) -> Any:
+        batch = synthetic_batch([(position, len(tokens))], [[0]], len(self.windows), tokens)
         if adapter:
             return self._adapted(replace(batch, adapters=np.array([adapter], np.int32)))
         return self._model.forward(batch, {})

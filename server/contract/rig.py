@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from ...backends import Backend, Capability, LoadConfig, StepBackend
 from ...sampling import Draws, NumpyArrays, SamplingParams, logprobs, truncation
 from ..engine import Engine, Job, Output
+from ..engine.stream import Stream
 from .reference import Floats, Reference, draws_for, noise, processed
 
 # How far one logprob may stray. The mean over a reply must stay within half of it.
@@ -47,11 +49,14 @@ class Trial:
 
 
 class Rig:
-    def __init__(self, engine: Engine, backend: Backend, config: LoadConfig, reference: Reference) -> None:
+    def __init__(
+        self, engine: Engine, backend: Backend, config: LoadConfig, reference: Reference, seconds_per_check: float
+    ) -> None:
         self.engine = engine
         self.limits = engine.limits
         self.config = config
         self.reference = reference
+        self.seconds_per_check = seconds_per_check
         self.shared_sampler = isinstance(backend, StepBackend)
         self.tolerance = TOLERANCES[engine.limits.precision]
         self.largest_error = 0.0
@@ -59,12 +64,19 @@ class Rig:
 
     def prompt(self, length: int = 12) -> list[int]:
         """A new random prompt. It repeats itself, so that a real model has something to continue."""
+        return (self._random_ids(max(length // 3, 3)) * 4)[: self._fitting(length)]
+
+    def random_prompt(self, length: int) -> list[int]:
+        return self._random_ids(self._fitting(length))
+
+    def _random_ids(self, count: int) -> list[int]:
+        return self._random.choices(range(self.limits.vocab_size // 100, min(self.limits.vocab_size, 5000)), k=count)
+
+    def _fitting(self, length: int) -> int:
         room = min(self.limits.max_prompt_len or self.limits.max_model_len, self.limits.max_model_len - 32)
         if room < 4:
             raise NotApplicableError(f"a context of {self.limits.max_model_len} tokens is too short")
-        ids = range(self.limits.vocab_size // 100, min(self.limits.vocab_size, 5000))
-        phrase = self._random.choices(ids, k=max(length // 3, 3))
-        return (phrase * 4)[: min(length, room)]
+        return min(length, room)
 
     def need(self, *capabilities: Capability) -> None:
         if lacking := set(capabilities) - self.limits.capabilities:
@@ -90,21 +102,21 @@ class Rig:
 
     async def run(self, *jobs: Job) -> list[Trial]:
         """Runs the jobs together, and holds every token and logprob to the reference."""
-        trials = []
-        for job, output in zip(jobs, await asyncio.gather(*map(self.complete, jobs)), strict=True):
-            params = job.params
-            count = len(output.tokens)
-            stopped = count > 0 and output.tokens[-1] in params.stop_token_ids
-            require(stopped or count == params.max_tokens, f"got {count} tokens for max_tokens {params.max_tokens}")
-            require(output.finish_reason == ("stop" if stopped else "length"), f"finished with {output.finish_reason}")
-            logits = await asyncio.to_thread(
-                self.reference.logits, [*job.prompt, *output.tokens], len(job.prompt), job.adapter.number
-            )
-            trials.append(trial := Trial(job, output, logits, draws_for(job.prompt, output.tokens, params)))
-            with np.errstate(all="ignore"):
-                self._judge_tokens(trial)
-                self._judge_logprobs(trial)
+        trials = await self.observe(*jobs)
+        for trial in trials:
+            self._judge(trial)
         return trials
+
+    async def run_beside(self, job: Job, other: Callable[[], Awaitable[None]]) -> None:
+        """As `run`, for a job that is ahead of any that the `other` work submits."""
+        with self.engine.submit([job]) as stream:
+            output, _ = await asyncio.gather(_collect(stream), other())
+        self._judge(await self._trial(job, output))
+
+    async def observe(self, *jobs: Job) -> list[Trial]:
+        """As `run`, but it checks only how each job ended."""
+        outputs = await asyncio.gather(*map(self.complete, jobs))
+        return [await self._trial(job, output) for job, output in zip(jobs, outputs, strict=True)]
 
     def compare(self, reported: list[float], expected: Floats, scale: float = 1.0) -> None:
         require(len(reported) == len(expected), f"got {len(reported)} logprobs for {len(expected)} tokens")
@@ -114,6 +126,22 @@ class Rig:
             errors.max() <= self.tolerance and errors.mean() <= self.tolerance / 2,
             f"logprobs differ from the reference by up to {errors.max():.3g}, and {errors.mean():.3g} on average",
         )
+
+    async def _trial(self, job: Job, output: Output) -> Trial:
+        params = job.params
+        count = len(output.tokens)
+        stopped = count > 0 and output.tokens[-1] in params.stop_token_ids
+        require(stopped or count == params.max_tokens, f"got {count} tokens for max_tokens {params.max_tokens}")
+        require(output.finish_reason == ("stop" if stopped else "length"), f"finished with {output.finish_reason}")
+        logits = await asyncio.to_thread(
+            self.reference.logits, [*job.prompt, *output.tokens], len(job.prompt), job.adapter.number
+        )
+        return Trial(job, output, logits, draws_for(job.prompt, output.tokens, params))
+
+    def _judge(self, trial: Trial) -> None:
+        with np.errstate(all="ignore"):
+            self._judge_tokens(trial)
+            self._judge_logprobs(trial)
 
     def _judge_tokens(self, trial: Trial) -> None:
         """Require each token to be one that the reference could have chosen, within the tolerance.
@@ -155,14 +183,18 @@ class Rig:
 
 
 async def complete(engine: Engine, job: Job) -> Output:
-    whole = Output(0)
     with engine.submit([job]) as stream:
-        async for outputs in stream:
-            for output in outputs:
-                whole = replace(
-                    output,
-                    tokens=whole.tokens + output.tokens,
-                    logprobs=[*whole.logprobs, *output.logprobs],
-                    prompt_logprobs=whole.prompt_logprobs or output.prompt_logprobs,
-                )
+        return await _collect(stream)
+
+
+async def _collect(stream: Stream) -> Output:
+    whole = Output(0)
+    async for outputs in stream:
+        for output in outputs:
+            whole = replace(
+                output,
+                tokens=whole.tokens + output.tokens,
+                logprobs=[*whole.logprobs, *output.logprobs],
+                prompt_logprobs=whole.prompt_logprobs or output.prompt_logprobs,
+            )
     return whole

@@ -9,8 +9,9 @@ from typing import Literal
 
 from ...backends import Backend, Capability, LoadConfig, StepBackend
 from ..engine import Engine, JobError
-from ..engine.watchdog import WatchedBackend
 from .checks import CHECKS, Check
+from .divergence import divergence, long_context
+from .failures import FailingOnCue, abort_beside_others, failed_row, failed_step
 from .features import embeddings, feature_checks
 from .reference import Reference
 from .rig import BreachError, NotApplicableError, Rig
@@ -46,7 +47,7 @@ async def verify_backend(
     on_result: Callable[[CheckResult], None] = lambda result: None,
 ) -> Report:
     """Load `backend`, run the contract's checks (or `only` those named) and close it."""
-    watched = WatchedBackend(backend, 2 * seconds_per_check)
+    watched = FailingOnCue(backend, 2 * seconds_per_check)
     try:
         config.refuse_all_but(type(backend).__name__, backend.honours)
         if isinstance(backend, StepBackend) and config.max_num_batched_tokens is None:
@@ -55,10 +56,8 @@ async def verify_backend(
         reference = await asyncio.to_thread(
             Reference, replace(config, model=reference_model or config.model), limits.max_model_len
         )
-        rig = Rig(Engine(watched, limits, frozenset()), backend, config, reference)
-        checks = (
-            {"embeddings": embeddings} if Capability.POOLING in limits.capabilities else CHECKS | feature_checks(rig)
-        )
+        rig = Rig(Engine(watched, limits, frozenset()), backend, config, reference, seconds_per_check)
+        checks = _checks_for(rig)
         loop = asyncio.create_task(rig.engine.run())
         try:
             results = []
@@ -73,6 +72,21 @@ async def verify_backend(
             await asyncio.gather(loop, return_exceptions=True)
     finally:
         await backend.close()
+
+
+def _checks_for(rig: Rig) -> dict[str, Check]:
+    """They draw their prompts from one seeded stream, so a new check goes last, where it changes no other."""
+    if Capability.POOLING in rig.limits.capabilities:
+        return {"embeddings": embeddings}
+    return {
+        **CHECKS,
+        **feature_checks(rig),
+        "KL divergence": divergence,
+        "long context": long_context,
+        "abort beside others": abort_beside_others,
+        "failed row": failed_row,
+        "failed step": failed_step,
+    }
 
 
 async def _run_check(name: str, check: Check, rig: Rig, seconds: float) -> CheckResult:

@@ -31,10 +31,10 @@ async def test_cpu_passes_with_two_cache_groups(tmp_path, isa):
 
 
 def test_the_command_prints_a_table_and_writes_json(real_model, tmp_path):
-    result = run_command("verify", "--backend", "cpu", "--report", tmp_path / "report.json")
+    result = run_command("verify", "--backend", "cpu", "--max-model-len=512", "--report", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
     assert (result.returncode, report["passed"]) == (0, True), result.stdout
-    assert {check["outcome"] for check in report["checks"]} == {"pass"}
+    assert {check["outcome"] for check in report["checks"] if check["name"] != "long context"} == {"pass"}
     assert all(check["name"] in result.stdout for check in report["checks"])
 
 
@@ -110,7 +110,7 @@ async def test_a_backend_that_hangs_fails_without_hanging_the_contract(model):
             await asyncio.Event().wait()
 
     report = await verify_backend(Hangs(), LoadConfig(model=model), seconds_per_check=0.5)
-    assert report.failures == report.checks
+    assert report.failures == [check for check in report.checks if check.name != "long context"]
     assert report.checks[0].detail == "no answer in 0.5 s"
 
 

@@ -3,7 +3,8 @@ from slotserve.server.contract import verify_backend
 
 
 async def assert_contract(backend, model, *, skipped=(), reference_model=None, **config):
-    """No check fails, and none is skipped but those named."""
+    """No check fails, and none is skipped but those named, and the long context where the limits rule it out."""
     report = await verify_backend(backend, LoadConfig(model=model, **config), reference_model=reference_model)
     assert {check.name: check.detail for check in report.failures} == {}
-    assert {check.name for check in report.checks if check.outcome == "skip"} == set(skipped), report.checks
+    skips = {check.name: check.detail for check in report.checks if check.outcome == "skip"}
+    assert {name for name, why in skips.items() if not why.startswith("the limits allow no")} == set(skipped), skips

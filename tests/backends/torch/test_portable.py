@@ -46,7 +46,7 @@ def test_attention(variant):
 
 
 async def test_contract_on_the_real_model(real_model):
-    await assert_contract(backend(), real_model, kv_cache_tokens=4096, threads=1)
+    await assert_contract(backend(), real_model, kv_cache_tokens=4096, max_model_len=512, threads=1)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

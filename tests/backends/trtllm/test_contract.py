@@ -26,7 +26,7 @@ async def test_the_default_sampler_of_1_2_offers_less(install, small):
 async def test_an_engine_without_logits(install, small, tmp_path):
     install("1.2")
     engine = save_engine(tmp_path / "engine", small)
-    await assert_contract(trtllm(), engine, reference_model=small, skipped=NEVER | {"top_logprobs"})
+    await assert_contract(trtllm(), engine, reference_model=small, skipped=NEVER | {"top_logprobs", "KL divergence"})
 
 
 async def test_the_real_model(install, real_model):
@@ -35,7 +35,7 @@ async def test_the_real_model(install, real_model):
     report = await verify_backend(trtllm(), LoadConfig(model=real_model, max_num_seqs=2, max_model_len=512))
     forget_models()
     assert {check.name: check.detail for check in report.failures} == {}
-    assert {check.name for check in report.checks if check.outcome == "skip"} == NEVER
+    assert {check.name for check in report.checks if check.outcome == "skip"} == NEVER | {"long context"}
     assert 0 < report.largest_logprob_error < 2e-3  # the checkpoint is bfloat16, but the stand-in computes in float32
 
 
