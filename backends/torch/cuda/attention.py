@@ -13,9 +13,8 @@ from ...runtime.context_share import ContextShare
 from ..attention import PortableAttention
 from ..step import TorchStep
 from .kernels import attention, rowwise
+from .rowwise import TILE_WIDTH, TritonRotary
 from .step import KernelStep
-
-TILE_WIDTH = 1024  # features that one program of a row-wise kernel takes
 
 _SMALLEST_DOT = 16
 _MAX_SPLITS = 32
@@ -68,6 +67,13 @@ class TritonAttention(PortableAttention):
         rowwise.store_kv[len(keys), math.ceil(width / TILE_WIDTH)](
             self.keys, self.values, keys, values, entries, keys.stride(0), values.stride(0), width, TILE_WIDTH
         )
+
+    def rotate_and_store(
+        self, rotary: TritonRotary, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep
+    ) -> Tensor:
+        """`rotary` and `store_kv` in one launch, on tensors of `[tokens, features]`. Gives the turned queries."""
+        assert isinstance(step, KernelStep)
+        return rotary.store(queries, keys, values, step, (self.keys, self.values), self._entries(step))
 
     def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
         assert isinstance(step, KernelStep)

@@ -10,9 +10,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from slotserve.backends.model import AttentionShape
+from slotserve.backends.model import AttentionShape, Routing
 from slotserve.backends.runtime.synthetic import trial_batch
-from slotserve.backends.torch.cuda import ops
+from slotserve.backends.torch.cuda import experts, rowwise
 from slotserve.backends.torch.cuda.attention import TritonAttention
 from slotserve.backends.torch.cuda.buckets import Buckets
 from slotserve.backends.torch.cuda.buffers import StaticStep, StepBuffers
@@ -23,6 +23,9 @@ from slotserve.sampling import Sampler, SamplingParams, SlotBuffer
 CPU = torch.device("cpu")
 # Llama 3 8B, a head size and a group that are not powers of two, and the widest tiles.
 CASES = [(torch.bfloat16, 32, 8, 128), (torch.float16, 14, 2, 96), (torch.float32, 4, 1, 256)]
+# Qwen3-30B-A3B's, and sizes that no tile divides.
+EXPERTS = [(torch.bfloat16, 2048, 768, "silu"), (torch.float32, 100, 50, "gelu")]
+ROUTING = Routing(experts=128, per_token=8, normalise=True)
 
 
 def make_attention(dtype, heads, kv_heads, head_size, window):
@@ -35,8 +38,19 @@ def launch_all(dtype, heads, kv_heads, head_size, window, step):
     attention.allocate(1)
     fused = torch.zeros(len(step.positions), (heads + 2 * kv_heads) * head_size, dtype=dtype)
     queries, keys, values = fused.split([count * head_size for count in (heads, kv_heads, kv_heads)], dim=1)
-    attention(*ops._rotate(torch.zeros(9, head_size, dtype=dtype), head_size, queries, keys, step), values, step)
-    ops._gate(fused, "silu" if dtype == torch.bfloat16 else "gelu_tanh")
+    rotary = rowwise.TritonRotary(torch.zeros(9, head_size, dtype=dtype), head_size)
+    attention(*rotary(queries, keys, step), values, step)
+    attention.rotate_and_store(rotary, queries, keys, values, step)
+    rowwise.gate(fused, "silu" if dtype == torch.bfloat16 else "gelu_tanh")
+    rowwise.add_norm(queries[0], 1e-5, queries, queries)
+
+
+def launch_experts(dtype, hidden_size, inner_size, activation, held, routing, tokens):
+    sizes = [(len(held), 2 * inner_size, hidden_size), (len(held), hidden_size, inner_size)]
+    layer = experts.TritonExperts(*(torch.empty(size, dtype=dtype) for size in sizes), held, activation)
+    for count in tokens:
+        choices = experts.route(routing, torch.empty(count, routing.experts, dtype=dtype))
+        layer(torch.empty(count, hidden_size, dtype=dtype), choices)
 
 
 def launch_sampler(rows, context, vocab_size=151_936):
@@ -68,10 +82,15 @@ def main(capability):
     JITFunction.run = compile_only
     for case in CASES:
         launch_all(*case, 19, KernelStep(trial_batch([(0, 40), (5, 1)], 16), CPU, 16))
+    for case in EXPERTS:
+        launch_experts(*case, range(1, 7), ROUTING, experts.trial_tokens(case[0]))
     launch_sampler(12, 8)
     first = len(built)
     launch_sampler(1, 1)
     launch_sampler(16, 4096)
+    for case in EXPERTS:
+        for held in (range(1), range(16, 32)):
+            launch_experts(*case, held, ROUTING, [1, 2, 16, 100, 2048])
     for case in CASES:
         for chunks in ([(0, 1)], [(255, 1), (0, 33), (9, 1)]):
             launch_all(*case, None, KernelStep(trial_batch(chunks, 16), CPU, 16))

@@ -40,15 +40,15 @@ async def test_model_with_kernels_and_graphs(tmp_path, cuda, monkeypatch, warnin
 
 
 async def test_bad_kernels_fall_back(model, cuda, monkeypatch, warnings):
-    from slotserve.backends.torch.cuda import attention, ops
+    from slotserve.backends.torch.cuda import attention, rowwise
 
     def no_compiler(*args):
         raise RuntimeError("Failed to find C compiler")
 
-    gate = ops._gate
+    gate = rowwise.gate
     monkeypatch.setattr(attention, "_NO_WINDOW", 40)
-    monkeypatch.setattr(ops, "_gate", lambda gate_up, activation: gate(gate_up, activation) * 1.1)
-    monkeypatch.setattr(ops, "_rotate", no_compiler)
+    monkeypatch.setattr(rowwise, "gate", lambda gate_up, activation: gate(gate_up, activation) * 1.1)
+    monkeypatch.setattr(rowwise.TritonRotary, "__call__", no_compiler)
     await assert_matches_transformers(backend("cuda"), *model, dtype="float32")
     assert [text.split(" failed")[0] for text in warnings()] == [
         "Triton rotary",
@@ -68,7 +68,9 @@ async def test_without_triton(model, cuda, monkeypatch, warnings):
         await assert_matches_transformers(backend("cuda", triton=True), *model)
 
 
-def test_when_graphs_are_left_out(tmp_path, model, kernel_device, cuda):
+def test_when_graphs_are_left_out(tmp_path, model, kernel_device, cuda, monkeypatch):
+    monkeypatch.setattr("slotserve.backends.torch.cuda.experts.TritonExperts.__call__", lambda self, hidden, _: hidden)
+
     def runner(folder, **options):
         device = choose_device(backend("cuda", **options).options)
         ops = device.create_ops("float32")
@@ -77,7 +79,7 @@ def test_when_graphs_are_left_out(tmp_path, model, kernel_device, cuda):
     save_tiny(tmp_path, "qwen3_moe", **{**FAMILIES["qwen3_moe"], "num_key_value_heads": 1})
     assert type(runner(model[0], cuda_graphs=False)) is AcceleratorRunner
     assert type(runner(tmp_path)) is AcceleratorRunner
-    with pytest.raises(StartupError, match="mixture of experts"):
+    with pytest.raises(StartupError, match="portable experts"):
         runner(tmp_path, cuda_graphs=True)
 
 

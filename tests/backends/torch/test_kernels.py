@@ -4,29 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from slotserve.backends.machine.host import untouched
 from slotserve.backends.model import AttentionShape, RotaryShape
 from slotserve.backends.model.reference import NumpyOps
 from slotserve.backends.runtime.synthetic import trial_batch
 from tests.support.attention import VARIANTS, assert_attention_matches
-from tests.support.checkpoints import save_tiny
 
 from .helpers import download, triton_ops
-from .kernel_cases import TOLERANCES, assert_attention_after_context
-from .stand_in import HAS_GPU
-
-PRECISIONS = list(TOLERANCES)[: 3 if HAS_GPU else 2]  # the interpreter has no bfloat16 arithmetic
+from .kernel_cases import ACTIVATIONS, PRECISIONS, TOLERANCES, assert_attention_after_context, beyond_int32
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    save_tiny(folder, "llama")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def ops(folder, kernel_device):
+def ops(kernel_device):
     return triton_ops(kernel_device, processors=7)
 
 
@@ -96,14 +84,6 @@ def test_a_cache_of_more_than_2_31_elements(kernel_device):
     np.testing.assert_allclose(download(ours.keys[(far + 3) * 16 * 64 :][: 9 * 64]), inputs[1].ravel(), atol=1e-2)
 
 
-def beyond_int32(device, count):
-    if HAS_GPU:
-        if torch.cuda.mem_get_info()[0] < 3 * count:
-            pytest.skip("needs 11 GiB of GPU memory")
-        return torch.zeros(count, dtype=torch.float16, device=device)
-    return torch.from_numpy(untouched([count], np.float16))
-
-
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_rows_wider_than_one_program(kernel_device, precision, warnings):
     ops, reference, rng = triton_ops(kernel_device, precision), NumpyOps(), np.random.default_rng(0)
@@ -119,3 +99,51 @@ def test_rows_wider_than_one_program(kernel_device, precision, warnings):
     for result, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(download(result), wanted, **close)
     assert warnings() == []
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_gate(ops, activation, warnings):
+    gate = torch.linspace(-4, 4, 24, device=ops.device)[None]
+    up = gate.cos()
+    result = ops.gate(activation, 24)(torch.cat([gate, up], dim=1))
+    torch.testing.assert_close(result, ACTIVATIONS[activation](gate) * up)
+    assert warnings() == []
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_add_norm(kernel_device, precision, warnings):
+    """One row's squares overflow float16, and another is so small that the epsilon counts."""
+    ops, rng = triton_ops(kernel_device, precision), np.random.default_rng(0)
+    weight = rng.uniform(0.5, 1.5, 2100).astype(np.float32)
+    left, right = ops.weight(rng.standard_normal((2, 3, 2100), np.float32) * np.float32([[1], [1000], [0.01]]))
+    normed, total = ops.add_norm(weight, 1e-3)(left, right)
+    assert torch.equal(total, left + right)
+    expected = NumpyOps().norm(weight, 1e-3)(download(total))
+    np.testing.assert_allclose(download(normed), expected, atol=TOLERANCES[precision], rtol=0)
+    assert warnings() == []
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_rotary_with_the_cache_write(kernel_device, precision):
+    """Only a part of each head turns, rows are wider than one program, and a padding row writes nothing."""
+    from slotserve.backends.torch.cuda.attention import TritonAttention
+    from slotserve.backends.torch.cuda.rowwise import TritonRotary
+
+    ops, reference, rng = triton_ops(kernel_device, precision), NumpyOps(), np.random.default_rng(0)
+    shape = AttentionShape(heads=12, kv_heads=6, head_size=184, scale=1, group=1, window=None)
+    table, widths = rng.uniform(-1, 1, (30, 2 * 46)).astype(np.float32), [12 * 184, 6 * 184, 6 * 184]
+    fused, batch = rng.standard_normal((4, sum(widths)), np.float32), trial_batch([(15, 3), (4, 1)], 16, groups=2)
+    batch.block_tables[0] = 0
+    attention, step = TritonAttention(shape, 16, kernel_device, ops.dtype, 1), ops.prepare(batch)
+    step.entries[1, 3] = -1
+    caches = torch.zeros(2, 1 + 7 * 16, widths[1], dtype=ops.dtype, device=kernel_device)
+    attention.keys, attention.values = caches[:, 1:]  # so that a write to entry -1 would show
+
+    rotary = TritonRotary(ops.weight(table), 184)
+    turned = attention.rotate_and_store(rotary, *ops.split(ops.weight(fused), widths), step)
+    queries, keys, values = reference.split(fused, widths)
+    queries, keys = reference.rotary(table, RotaryShape(12, 6, 184))(queries, keys, batch)
+    expected = np.zeros(caches.shape, np.float32)
+    expected[:, 1 + batch.cache_entries(1, 16)[:3]] = keys[:3], values[:3]
+    np.testing.assert_allclose(download(turned), queries, atol=TOLERANCES[precision], rtol=0)
+    np.testing.assert_allclose(download(caches), expected, atol=TOLERANCES[precision], rtol=0)

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from slotserve.backends import LoadConfig, Speculation, registry
+from slotserve.backends.model import AttentionShape
 from slotserve.server.contract import verify_backend
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_matches_transformers
@@ -16,6 +17,7 @@ from tests.support.engines import generate, running_engine
 from tests.support.http import COMPLETIONS, serving
 
 from .helpers import backend
+from .kernel_cases import assert_attention_after_context, assert_experts_match, random_choices, random_experts
 from .stand_in import HAS_GPU
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
@@ -86,3 +88,32 @@ async def test_grammars_beside_free_text(tiny_model):
     text = held["choices"][0]["text"]
     assert (text[:24], len(text), text[24:].isdigit()) == ("ab" * 12, 27, True)
     assert free["usage"]["completion_tokens"] == 40
+
+
+@pytest.mark.parametrize(
+    ("experts", "per_token", "held", "hidden_size", "inner_size"),
+    [
+        pytest.param(128, 8, range(128), 2048, 768, id="Qwen3-30B-A3B"),
+        pytest.param(128, 8, range(32, 64), 2048, 768, id="a quarter of Qwen3-30B-A3B"),
+        pytest.param(8, 2, range(8), 4096, 14336, id="Mixtral"),
+        pytest.param(20, 2, range(20), 4096, 14336, id="more than 2**31 weights"),
+    ],
+)
+def test_experts_of_a_real_size(kernel_device, experts, per_token, held, hidden_size, inner_size):
+    weights = random_experts(kernel_device, "bfloat16", held, hidden_size, inner_size)
+    for tokens in (1, 16, 200, 8192):
+        chosen = random_choices(tokens, experts, per_token)
+        first, second = (assert_experts_match(*weights, held, "silu", chosen) for _ in range(2))
+        assert torch.equal(first, second)
+    assert_experts_match(*weights, held, "silu", [list(held[-per_token:])] * 2048)
+
+
+@pytest.mark.parametrize("chunks", [[(30_000, 2048), (0, 300), (31_000, 1)], [(32_000, 70)], [(32_000, 1)]])
+@pytest.mark.parametrize(("window", "sink_tokens"), [(None, 0), (4096, 4)])
+def test_attention_after_a_long_context(kernel_device, chunks, window, sink_tokens):
+    """The scale makes the softmax sharp. A flat one would average the values to nearly 0, right or wrong."""
+    shape = AttentionShape(
+        heads=32, kv_heads=8, head_size=128, scale=0.4, group=0, window=window, sink_tokens=sink_tokens
+    )
+    processors = torch.cuda.get_device_properties(kernel_device).multi_processor_count
+    assert_attention_after_context(kernel_device, shape, chunks, "bfloat16", processors)

@@ -27,8 +27,7 @@ def store_kv(
 
 
 @triton.jit
-def _turn(output, source, angles, columns, width: tl.constexpr, head_size: tl.constexpr, pairs: tl.constexpr):
-    real = columns < width
+def _turn(output, source, angles, columns, real, head_size: tl.constexpr, pairs: tl.constexpr):
     features = columns % head_size
     turns, leads = real & (features < 2 * pairs), features < pairs
     own = tl.load(source + columns, mask=real, other=0.0).to(tl.float32)
@@ -59,18 +58,76 @@ def rotate(
     columns = tl.program_id(1) * tile_width + tl.arange(0, tile_width)
     angles = table + tl.load(positions + token).to(tl.int64) * (2 * pairs)
     query, key = queries + token * query_stride, keys + token * key_stride
-    _turn(new_queries + token * query_width, query, angles, columns, query_width, head_size, pairs)
-    _turn(new_keys + token * key_width, key, angles, columns, key_width, head_size, pairs)
+    _turn(new_queries + token * query_width, query, angles, columns, columns < query_width, head_size, pairs)
+    _turn(new_keys + token * key_width, key, angles, columns, columns < key_width, head_size, pairs)
+
+
+@triton.jit(do_not_specialize=["positions", "entries"])
+def rotate_and_store(
+    new_queries,
+    key_cache,
+    value_cache,
+    queries,
+    keys,
+    values,
+    table,
+    positions,
+    entries,
+    query_stride,
+    key_stride,
+    value_stride,
+    query_width: tl.constexpr,
+    key_width: tl.constexpr,
+    head_size: tl.constexpr,
+    pairs: tl.constexpr,
+    tile_width: tl.constexpr,
+):
+    """`rotate` and `store_kv` in one launch."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * tile_width + tl.arange(0, tile_width)
+    angles = table + tl.load(positions + token).to(tl.int64) * (2 * pairs)
+    query, key = queries + token * query_stride, keys + token * key_stride
+    _turn(new_queries + token * query_width, query, angles, columns, columns < query_width, head_size, pairs)
+
+    entry = tl.load(entries + token).to(tl.int64)
+    stored = columns < tl.where(entry >= 0, key_width, 0)
+    _turn(key_cache + entry * key_width, key, angles, columns, stored, head_size, pairs)
+    value = tl.load(values + token * value_stride + columns, mask=stored)
+    tl.store(value_cache + entry * key_width + columns, value, mask=stored)
 
 
 @triton.jit
-def gate(output, gate_up, stride, width, gelu: tl.constexpr, tile_width: tl.constexpr):
+def add_norm(normed, total, left, right, weight, eps, width: tl.constexpr, padded_width: tl.constexpr):
+    """The norm is of the sum as it is stored, so that it is the same as that of a separate `add`."""
+    columns = tl.arange(0, padded_width)
+    places, real = tl.program_id(0).to(tl.int64) * width + columns, columns < width
+    summed = tl.load(left + places, mask=real, other=0.0).to(tl.float32)
+    summed += tl.load(right + places, mask=real, other=0.0).to(tl.float32)
+    rounded = summed.to(total.dtype.element_ty)
+    tl.store(total + places, rounded, mask=real)
+    row = rounded.to(tl.float32)
+    scale = tl.load(weight + columns, mask=real, other=0.0).to(tl.float32)
+    result = row / tl.sqrt(tl.sum(row * row, axis=0) / width + eps) * scale
+    tl.store(normed + places, result.to(normed.dtype.element_ty), mask=real)
+
+
+@triton.jit
+def activate(x, activation: tl.constexpr):
+    if activation == "gelu":
+        result = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    else:
+        # Both of the others are x * sigmoid(f(x)). The factor is 2 * sqrt(2 / pi).
+        logit = x if activation == "silu" else 1.5957691216057308 * (x + 0.044715 * x * x * x)
+        result = x / (1.0 + tl.exp(-logit))
+    return result
+
+
+@triton.jit
+def gate(output, gate_up, stride, width, activation: tl.constexpr, tile_width: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * tile_width + tl.arange(0, tile_width)
     real = columns < width
     opening = tl.load(gate_up + token * stride + columns, mask=real, other=0.0).to(tl.float32)
     up = tl.load(gate_up + token * stride + width + columns, mask=real, other=0.0).to(tl.float32)
-    # Both activations are x * sigmoid(f(x)). The factor is 2 * sqrt(2 / pi).
-    logit = 1.5957691216057308 * (opening + 0.044715 * opening * opening * opening) if gelu else opening
-    gated = opening / (1.0 + tl.exp(-logit)) * up
+    gated = activate(opening, activation) * up
     tl.store(output + token * width + columns, gated.to(output.dtype.element_ty), mask=real)

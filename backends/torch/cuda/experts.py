@@ -1,0 +1,139 @@
+"""A mixture of experts through the Triton kernels: chooses tile sizes, and launches. Nothing waits for the GPU."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from ...model import Activation, Choices, Routing
+from .kernels import experts
+
+
+class _Tiling(NamedTuple):
+    """How `multiply` is compiled. Each fits the 99 KiB of shared memory that the smaller GPUs give a program."""
+
+    rows: int  # pairs
+    columns: int  # outputs, of which the gate and the up projection each have half
+    chunk: int  # inputs
+    warps: int
+    stages: int
+    trial_tokens: int  # a number for which the check at load comes to this tiling
+
+
+# Few pairs only stream the weights, which takes many narrow programs. Many pairs need large tiles to fill tensor cores.
+_TILINGS_BY_ITEM_SIZE = {
+    2: (
+        _Tiling(rows=16, columns=64, chunk=128, warps=4, stages=4, trial_tokens=5),
+        _Tiling(rows=64, columns=128, chunk=64, warps=4, stages=3, trial_tokens=30),
+        _Tiling(rows=128, columns=128, chunk=64, warps=8, stages=3, trial_tokens=170),
+    ),
+    4: (_Tiling(rows=16, columns=64, chunk=32, warps=4, stages=2, trial_tokens=23),),
+}
+_BAND = 8  # tiles that go through the columns together
+_ROUTER_ROWS = 4
+_GROUP_CHUNK = 2048
+_COMBINE_WIDTH = 512
+_COMBINE_CHUNK = 8
+
+
+def trial_tokens(dtype: torch.dtype) -> list[int]:
+    return [tiling.trial_tokens for tiling in _TILINGS_BY_ITEM_SIZE[dtype.itemsize]]
+
+
+def route(routing: Routing, logits: Tensor) -> Choices:
+    size = (len(logits), routing.per_token)
+    choices = Choices(logits.new_empty(size, dtype=torch.int64), logits.new_empty(size, dtype=torch.float32))
+    experts.route[(math.ceil(len(logits) / _ROUTER_ROWS),)](
+        *choices,
+        logits.contiguous(),
+        len(logits),
+        experts=routing.experts,
+        padded_experts=next_power_of_2(routing.experts),
+        per_token=routing.per_token,
+        padded_per_token=next_power_of_2(routing.per_token),
+        normalise=routing.normalise,
+        tile_rows=_ROUTER_ROWS,
+    )
+    return choices
+
+
+class _Groups(NamedTuple):
+    """What `group_pairs` writes."""
+
+    order: Tensor
+    tiles: Tensor
+    tiling: _Tiling
+
+
+class TritonExperts:
+    """The arguments are those of `ExpertWeights`, on the device."""
+
+    def __init__(self, gate_up: Tensor, down: Tensor, held: range, activation: Activation) -> None:
+        self._gate_up = gate_up
+        self._down = down
+        self._held = held
+        self._activation = activation
+        self._tilings = _TILINGS_BY_ITEM_SIZE[down.dtype.itemsize]
+
+    def __call__(self, hidden: Tensor, choices: Choices) -> Tensor:
+        chosen, shares = (tensor.contiguous() for tensor in choices)
+        tokens, per_token = chosen.shape
+        groups = self._group(chosen)
+        gated = _multiply(hidden.contiguous(), self._gate_up, groups, self._activation)
+        terms = _multiply(gated, self._down, groups, None)
+        output = hidden.new_empty(hidden.shape)
+        width = hidden.shape[1]
+        experts.combine[tokens, math.ceil(width / _COMBINE_WIDTH)](
+            output,
+            terms,
+            chosen,
+            shares,
+            per_token,
+            first_held=self._held.start,
+            end_held=self._held.stop,
+            width=width,
+            tile_width=_COMBINE_WIDTH,
+            chunk=_COMBINE_CHUNK,
+        )
+        return output
+
+    def _group(self, chosen: Tensor) -> _Groups:
+        pairs, held = chosen.numel(), self._held
+        tiling = next((each for each in self._tilings if pairs <= each.rows * len(held)), self._tilings[-1])
+        count = min(pairs, pairs // tiling.rows + len(held))  # the most that any choices can need
+        if count > _BAND:
+            count += -count % _BAND
+        order = chosen.new_empty(pairs, dtype=torch.int32)
+        tiles = chosen.new_empty((count, 3), dtype=torch.int32)
+        experts.group_pairs[(len(held),)](
+            order, tiles, chosen, pairs, held.start, count, tiling.rows, chunk=_GROUP_CHUNK, num_warps=8
+        )
+        return _Groups(order, tiles, tiling)
+
+
+def _multiply(inputs: Tensor, matrices: Tensor, groups: _Groups, activation: Activation | None) -> Tensor:
+    """Gives a row for each pair. `inputs` has one for each pair too, or for each token."""
+    order, tiles, tiling = groups
+    projections = 1 if activation is None else 2
+    width, columns = matrices.shape[1] // projections, tiling.columns // projections
+    output = inputs.new_empty(len(order), width)
+    band = min(len(tiles), _BAND)
+    experts.multiply[band, math.ceil(width / columns), len(tiles) // band](
+        output,
+        inputs,
+        matrices,
+        order,
+        tiles,
+        pairs_per_input=len(order) // len(inputs),
+        input_width=inputs.shape[1],
+        output_width=width,
+        activation=activation,
+        tile_rows=tiling.rows,
+        tile_columns=columns,
+        chunk=tiling.chunk,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    return output
