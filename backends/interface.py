@@ -159,6 +159,8 @@ class Limits:
     lookahead: int = 0  # the most draft tokens that the backend may add to a sequence in one step
     whole_prompts: bool = False  # prompts must come unchunked, and none of them from the prefix cache
     precision: str = "float32"  # or float16, bfloat16 or int8: how far `slotserve verify` lets logprobs stray
+    steps_in_flight: int = 1  # how many calls of `step` may be open at once
+    pipelined: bool = False  # those steps run side by side, so none can take a token that another is drawing
 
 
 class Backend(ABC):
@@ -194,9 +196,9 @@ class Backend(ABC):
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         """Advance the batch, off the event loop, giving zero or more tokens per slot.
 
-        `slots` is the same buffer at every step, and only the engine writes to it, but for drafts past a
-        row's length. An exception fails the
-        sequences of this batch; `BackendError` stops the server.
+        `slots` is the same buffer at every step, and only the engine writes to it, but for tokens past a row's
+        length. An exception fails the sequences of this batch; `BackendError` stops the server.
+        With `Limits.steps_in_flight` above 1, calls overlap, and must take effect in the order in which they began.
         """
 
     async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
@@ -212,7 +214,7 @@ class Backend(ABC):
         raise StartupError("this backend does not run under torchrun; torch and ascend do")
 
     def release(self, slot: int) -> None:  # noqa: B027
-        """The sequence in `slot` has ended or was aborted. Called between steps; must not block."""
+        """The sequence in `slot` has ended or was aborted. No step in flight holds it. Must not block."""
 
     async def close(self) -> None:  # noqa: B027
         """Free the device. Also called after a `load` that failed."""

@@ -5,10 +5,12 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ...backends import Batch, Limits
+from ...backends import PENDING, Batch, Limits
 from ...backends.batch import Ints
 from .scheduler import Plan
 from .sequence import Sequence
+
+_PENDING = array("i", [PENDING])
 
 
 def build_batch(
@@ -21,15 +23,15 @@ def build_batch(
     draw_at: list[int] = []
     score_at: list[int] = []
     for sequence, count in plan.items():
-        start = sequence.computed
-        end = sequence.computed + count
+        start = sequence.computed + sequence.in_flight
+        end = start + count
         if sequence.job.params.prompt_logprobs and (unscored := sequence.unscored):
             offset = len(tokens) - start  # from a position in the sequence to an index in the batch
             score_at += range(max(start, unscored.start) + offset, min(end, unscored.stop) + offset)
-        tokens += sequence.tokens(start, end)
+        tokens += sequence.tokens(start, end) if end <= sequence.length else _PENDING
         positions.extend(range(start, end))
         starts.append(len(tokens))
-        if count and end == sequence.length:
+        if count and end >= sequence.length:
             draw_at.append(len(tokens) - 1)
     assigned = [sequence for sequence in plan if sequence.slot in changed_slots] if changed_slots else []
     return Batch(

@@ -130,10 +130,11 @@ class Cache:
         return copies
 
     def grow(self, sequence: Sequence, count: int) -> bool:
-        """Make room for `count` more tokens, in every group or in none."""
-        if not self._groups or sequence.computed + count <= len(sequence.tables[0]) * self._block_size:
+        """Make room for `count` tokens after those in flight, in every group or in none."""
+        end = sequence.computed + sequence.in_flight + count
+        if not self._groups or end <= len(sequence.tables[0]) * self._block_size:
             return True
-        missing = self._blocks_for(sequence.computed + count) - len(sequence.tables[0])
+        missing = self._blocks_for(end) - len(sequence.tables[0])
         if any(group.pool.free < missing for group in self._groups):
             return False
         for group, table in zip(self._groups, sequence.tables, strict=True):

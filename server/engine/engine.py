@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from ...backends import Backend, BackendError, Limits, SlotResult
 from ...backends.batch import FinishReason
@@ -20,8 +22,13 @@ from .stream import Stream
 logger = logging.getLogger(__name__)
 
 
+class _Step(NamedTuple):
+    plan: Plan
+    results: "asyncio.Task[Iterable[SlotResult]]"
+
+
 class Engine:
-    """Runs jobs on a backend, one batch at a time. Only it writes to the slot buffer."""
+    """Runs jobs on a backend, with as many steps in flight as that allows. Only it writes to the slot buffer."""
 
     def __init__(self, backend: Backend, limits: Limits, end_ids: frozenset[int]) -> None:
         self.limits = limits
@@ -31,7 +38,8 @@ class Engine:
         self._backend = backend
         self._slots = SlotBuffer.allocate(limits.max_num_seqs, limits.max_model_len)
         self._changed_slots: set[int] = set()
-        self._ended: list[Sequence] = []  # they keep their slots and blocks until no step is in flight
+        self._ended: list[Sequence] = []  # they keep their slots and blocks until no step in flight holds them
+        self._in_flight: deque[_Step] = deque()  # oldest first, which is the order in which they are committed
         self._unfinished: dict[Stream, dict[int, Sequence]] = {}  # of each open stream, by index
         self._delivery = Delivery()
         self._work = asyncio.Event()
@@ -68,30 +76,55 @@ class Engine:
         reason = "the server is shutting down"
         try:
             while True:
-                while self._ended:
-                    self.scheduler.remove(self._ended.pop())
-                if plan := self.scheduler.schedule():
-                    await self._step(plan)
+                self._remove_ended()
+                if plan := self.scheduler.schedule(steps_in_flight=bool(self._in_flight)):
+                    self._launch(plan)
                 else:
-                    self._delivery.wake_readers()
-                    self._work.clear()
-                    await self._work.wait()
+                    await self._wait_for_work()
+                while self._in_flight and self._must_commit():
+                    await self._commit_step(self._in_flight.popleft())
         except Exception as error:
             reason = f"the backend has failed: {error}"
             raise
         finally:
             self._stopped = reason
+            for step in self._in_flight:
+                step.results.cancel()
             for stream in self._unfinished:
                 stream.fail(StoppedError(reason))
                 stream.wake()
 
-    async def _step(self, plan: Plan) -> None:
+    def _remove_ended(self) -> None:
+        for sequence in reversed(self._ended):
+            if not sequence.in_flight:
+                self.scheduler.remove(sequence)
+        self._ended = [sequence for sequence in self._ended if sequence.in_flight]
+
+    def _launch(self, plan: Plan) -> None:
         batch = build_batch(plan, self._changed_slots, self.scheduler.cache.take_copies(), self.limits)
-        step = asyncio.create_task(self.stats.timed_step(self._backend, batch, self._slots))
+        results = asyncio.create_task(self.stats.timed_step(self._backend, batch, self._slots))
+        self._in_flight.append(_Step(plan, results))
+        for sequence, count in plan.items():
+            sequence.in_flight += count
         self._changed_slots.clear()
         self._delivery.step_launched()  # wakes the readers, so that they work while the device does
+
+    async def _wait_for_work(self) -> None:
+        """Wait until a job comes or goes, or the oldest step returns."""
+        self._delivery.wake_readers()
+        self._work.clear()
+        if self._in_flight:
+            self._in_flight[0].results.add_done_callback(lambda _: self._work.set())
+        await self._work.wait()
+
+    def _must_commit(self) -> bool:
+        """Whether the oldest step comes before another launch: it has returned, or no more may be in flight."""
+        return len(self._in_flight) == self.limits.steps_in_flight or self._in_flight[0].results.done()
+
+    async def _commit_step(self, step: _Step) -> None:
+        plan = step.plan
         try:
-            results = {result.slot: result for result in await step}
+            results = {result.slot: result for result in await step.results}
         except BackendError:
             raise
         except Exception as error:
@@ -103,8 +136,10 @@ class Engine:
 
     def _commit(self, sequence: Sequence, count: int, result: SlotResult) -> None:
         """Apply one sequence's result of a step in which `count` of its tokens were computed."""
+        sequence.in_flight -= count
         if sequence.ended:
             return
+        sequence.deferred = result.deferred
         if result.error is not None:
             error = InvalidParameterError(None, result.error) if result.caller_at_fault else JobError(result.error)
             sequence.stream.fail(error)
@@ -156,7 +191,7 @@ class Engine:
         return "length" if len(sequence.output) == sequence.job.params.max_tokens else None
 
     def _end(self, sequence: Sequence) -> None:
-        """Mark a sequence as ended. Its slot and blocks are freed before the next step."""
+        """Mark a sequence as ended. Its slot and blocks are freed once no step in flight holds it."""
         if not sequence.ended:
             sequence.ended = True
             del self._unfinished[sequence.stream][sequence.index]

@@ -1,5 +1,6 @@
 """Decides which tokens each step computes."""
 
+import math
 from collections.abc import Callable
 
 from ...backends import Limits
@@ -17,8 +18,8 @@ _ADMITTED_TOKENS = 2**16
 class Scheduler:
     """Shares each step's budget of tokens: first among the running sequences, then among those that wait.
 
-    A sequence is admitted only while a step has tokens to spare. So every running sequence advances at every step, and
-    at most one, the newest, is partway through its prompt.
+    A sequence is admitted only while a step has tokens to spare. So every running sequence advances at every step,
+    unless it must wait for a step in flight, and at most one, the newest, is partway through its prompt.
     """
 
     def __init__(
@@ -33,15 +34,23 @@ class Scheduler:
         self._on_assign = on_assign  # called with each sequence that gets a slot
         self._on_release = on_release  # and with each slot that is given up
 
-    def schedule(self) -> Plan:
-        """Plan the next step, and give its sequences the blocks that it needs."""
+    def schedule(self, *, steps_in_flight: bool = False) -> Plan:
+        """Plan the next step, and give its sequences the blocks that it needs. It is empty if there is none yet."""
         plan: Plan = {}
         budget = self._limits.max_num_batched_tokens
         preempted = False
-        for sequence in list(self.running.values()):
-            count = min(sequence.length - sequence.computed, budget)
+        # A pipeline's stages are all busy only if each step in flight has its share of the decoding sequences.
+        share = math.ceil(len(self.running) / (self._limits.steps_in_flight if self._limits.pipelined else 1))
+        for sequence, wanted in self._ready():
+            if wanted == 1 and len(plan) >= share:
+                continue
+            count = min(wanted, budget)
+            if wanted and not count:
+                break
             # Preempt until it fits. It may be the victim itself, now or on an earlier sequence's turn.
             while sequence.slot != NO_SLOT and not self.cache.grow(sequence, count):
+                if steps_in_flight:
+                    return {}  # they hold the victim's blocks, and may free enough when they return
                 budget += plan.pop(self._preempt(), 0)
                 preempted = True
             if sequence.slot != NO_SLOT:
@@ -61,6 +70,20 @@ class Scheduler:
         else:
             self._free(sequence)
 
+    def _ready(self) -> list[tuple[Sequence, int]]:
+        """The running sequences that can be in the next step, each with the number of tokens that it could bring."""
+        takes_pending = not (self._limits.pipelined or self._limits.lookahead)
+        ready: list[tuple[Sequence, int]] = []
+        for sequence in self.running.values():
+            wanted = sequence.length - sequence.computed - sequence.in_flight
+            if sequence.ended:  # a step in flight still holds it
+                continue
+            if wanted > 0 or not sequence.in_flight:
+                ready.append((sequence, wanted))
+            elif takes_pending and sequence.can_run_ahead:
+                ready.append((sequence, 1))
+        return ready
+
     def _can_admit(self, budget: int) -> bool:
         if not (budget and self.waiting and self._free_slots):
             return False
@@ -68,8 +91,8 @@ class Scheduler:
 
     def _admit(self, plan: Plan, budget: int) -> None:
         """Add waiting sequences to the plan, in order, until one has to wait."""
-        # The blocks that this step will publish. A sequence that needs one waits, and does not compute it again.
-        filling = {digest for sequence, count in plan.items() for digest in self._filled_by(sequence, count)}
+        # The blocks that this step and those in flight will publish. A sequence that needs one waits for it.
+        filling = {digest for other in self.running.values() for digest in self._filled_by(other, plan.get(other, 0))}
         admitted_tokens = 0
         while admitted_tokens < _ADMITTED_TOKENS and self._can_admit(budget):
             sequence = self.waiting.peek()
@@ -92,7 +115,8 @@ class Scheduler:
             filling.update(self._filled_by(sequence, count))
 
     def _filled_by(self, sequence: Sequence, count: int) -> list[bytes]:
-        return self.cache.completed_by(sequence, sequence.computed, sequence.computed + count)
+        end = min(sequence.computed + sequence.in_flight + count, sequence.length)  # a pending token has no digest
+        return self.cache.completed_by(sequence, sequence.computed, end)
 
     def _preempt(self) -> Sequence:
         """Send the newest of the least urgent sequences back to wait. It recomputes whatever the cache then lacks."""

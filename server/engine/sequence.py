@@ -59,6 +59,8 @@ class Sequence:
         self.prompt_length = len(job.prompt)
         self.length = self.prompt_length  # of the prompt and the output
         self.computed = 0  # leading tokens whose keys and values are cached
+        self.in_flight = 0  # tokens after those, which steps in flight are computing
+        self.deferred = False  # its last draw gave no token
         self.cached_tokens: int | None = None  # what the prefix cache gave at the first admission
         self.scored = 0  # prompt tokens that have their logprob
         self.prompt_logprobs: Packed[TokenLogprobs] = Packed()  # until the first output takes them
@@ -80,6 +82,12 @@ class Sequence:
     def draft_room(self, limits: Limits) -> int:
         """How many draft tokens could follow the next one."""
         return max(min(limits.lookahead, self.job.params.max_tokens - len(self.output) - 1), 0)
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """While a step in flight draws its next token: whether a later step is likely to be needed for that token."""
+        drawn = self.computed + self.in_flight + 1 - self.prompt_length
+        return drawn < self.job.params.max_tokens and not self.deferred
 
     @property
     def unscored(self) -> range:

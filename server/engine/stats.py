@@ -10,19 +10,24 @@ from ...sampling import HostSlots
 class StepStats:
     def __init__(self) -> None:
         self.steps = 0
-        self.step_seconds = 0.0
+        self.step_seconds = 0.0  # with at least one step in flight
         self.gap_seconds = 0.0  # between steps, while a sequence was running
         self.accepted_drafts = 0
+        self._in_flight = 0
         self._last_end = 0.0
 
     async def timed_step(self, backend: Backend, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         """Run a step, and add it to the totals if it succeeds."""
         start = time.monotonic()
-        if len(batch.changed_slots) < len(batch.slots):  # some sequence was in the last step too
+        continues = len(batch.changed_slots) < len(batch.slots)  # some sequence was in an earlier step too
+        if continues and not self._in_flight:
             self.gap_seconds += start - self._last_end
+        self._in_flight += 1
         try:
             results = await backend.step(batch, slots)
         finally:
+            self._in_flight -= 1
+            start = max(start, self._last_end)  # the time before that was an earlier step's
             self._last_end = time.monotonic()
         self.steps += 1
         self.step_seconds += self._last_end - start

@@ -36,6 +36,11 @@ class _Timeout:
         self._timer.cancel()
         return self._elapsed + min(time.monotonic() - self._tick_started, self._tick)
 
+    def restart(self) -> None:
+        self._timer.cancel()
+        self._elapsed = 0.0
+        self._start_tick()
+
     def _start_tick(self) -> None:
         self._tick_started = time.monotonic()
         self._timer = self._task.get_loop().call_later(self._tick, self._end_tick)
@@ -57,6 +62,7 @@ class WatchedBackend(Backend):
         self._stall_seconds = stall_seconds
         self._seconds_without_progress = 0.0
         self._failures = 0
+        self._timeouts: list[_Timeout] = []  # of the steps in flight
 
     @classmethod
     def probe(cls) -> Probe:
@@ -69,6 +75,7 @@ class WatchedBackend(Backend):
         task = asyncio.current_task()
         assert task is not None
         timeout = _Timeout(self._stall_seconds - self._seconds_without_progress, self._stall_seconds / _TICKS, task)
+        self._timeouts.append(timeout)
         try:
             results = await self.inner.step(batch, slots)
         except asyncio.CancelledError:
@@ -82,6 +89,9 @@ class WatchedBackend(Backend):
             raise
         finally:
             waited = timeout.stop()
+            self._timeouts.remove(timeout)
+            for other in self._timeouts:  # a step is not charged for the time that it waited behind this one
+                other.restart()
         self._failures = 0
         # A runtime that batches for itself has no cache groups. Its steps return even when it has hung, so only a
         # result shows progress. For any other backend, so does a step that only read part of a prompt.

@@ -5,7 +5,9 @@ import math
 import zlib
 from array import array
 
-from slotserve.backends import Backend, CacheGroup, Limits, Probe, SlotResult
+import numpy as np
+
+from slotserve.backends import PENDING, Backend, CacheGroup, Limits, Probe, SlotResult
 from slotserve.sampling import TokenLogprobs
 
 VOCABULARY = 5
@@ -42,6 +44,8 @@ class LedgerBackend(Backend):
         budget=16,
         lookahead=0,
         window_spare=None,
+        steps_in_flight=1,
+        pipelined=False,
     ):
         """With `window_spare`, a group with a window has only that many blocks more than one sequence needs."""
         super().__init__()
@@ -60,11 +64,16 @@ class LedgerBackend(Backend):
             block_size=block_size,
             cache_groups=tuple(map(group, windows)),
             lookahead=lookahead,
+            steps_in_flight=steps_in_flight,
+            pipelined=pipelined,
         )
         self.cache = {}
         self.occupied = set()
         self.batches = []
         self.defers = lambda slot: False  # whether to defer this slot's draw
+        self.in_flight = []
+        self.overlapped = 0  # steps that began while another was in flight
+        self._drawn = {}  # by slot and position, as a device keeps them; None for a deferred draw
 
     @classmethod
     def probe(cls):
@@ -74,17 +83,60 @@ class LedgerBackend(Backend):
         return self.limits
 
     async def step(self, batch, slots):
+        self._check_launch(batch)
         self.batches.append(batch)
-        assert 0 < len(batch.tokens) <= self.limits.max_num_batched_tokens
+        self.overlapped += bool(self.in_flight)
+        self.in_flight.append(batch)
+        try:
+            rows = slots.token_ids.copy()
+            known = np.arange(rows.shape[1]) < slots.length[batch.slots, None]
+            await self.wait(batch)
+            unchanged = rows == slots.token_ids
+            assert unchanged[batch.slots][known].all(), "a row changed while its step was in flight"
+            assert unchanged.all() or self.limits.steps_in_flight > 1
+            return self._compute(batch, slots, rows)
+        finally:
+            self.in_flight = [other for other in self.in_flight if other is not batch]
+
+    async def wait(self, batch):
+        """Returns when the step is to take effect."""
+        await asyncio.sleep(0)
+        if self.limits.steps_in_flight > 1:
+            while self.in_flight[0] is not batch:  # noqa: ASYNC110
+                await asyncio.sleep(0)
+            for _ in range(4):  # time for the engine to commit the step before, and to launch another
+                await asyncio.sleep(0)
+
+    def _check_launch(self, batch):
+        limits = self.limits
+        assert len(self.in_flight) < limits.steps_in_flight
+        assert 0 < len(batch.tokens) <= limits.max_num_batched_tokens
         assert self.occupied.isdisjoint(batch.changed_slots), "a slot was reused before its release"
         self.occupied.update(batch.changed_slots.tolist())
-        assert self.occupied == set(batch.slots.tolist()), "a running sequence was left out"
+        assert self.occupied >= set(batch.slots.tolist()), "a slot runs after its release"
         assert (batch.starts[1:] > batch.starts[:-1]).all(), "a running sequence did not advance"
         assert set(batch.starts[1:-1] - 1) <= set(batch.draw_at), "a half-read prompt is not the newest sequence"
-        rows = slots.token_ids.copy()
-        await asyncio.sleep(0)
-        assert (rows == slots.token_ids).all(), "a row changed while its step was in flight"
+        if limits.steps_in_flight == 1:
+            assert self.occupied == set(batch.slots.tolist()), "a running sequence was left out"
+        if limits.steps_in_flight == 1 or limits.pipelined or limits.lookahead:
+            assert PENDING not in batch.tokens
 
+    def _fill_in(self, batch, rows):
+        """Writes the ids that were still being drawn at the launch. Gives the slots where such a draw gave none."""
+        void = set()
+        for slot in batch.changed_slots.tolist():
+            self._drawn[slot] = {}
+        for index in np.flatnonzero(batch.tokens == PENDING):
+            slot = batch.token_slots.item(index)
+            for position, token in self._drawn[slot].items():
+                if position <= batch.positions[index]:
+                    rows[slot, position] = token or 0
+            if self._drawn[slot].get(batch.positions.item(index)) is None:
+                void.add(slot)
+        return void
+
+    def _compute(self, batch, slots, rows):
+        void = self._fill_in(batch, rows)
         for number, group in enumerate(self.limits.cache_groups):
             named = [*batch.block_tables[number].flat, *batch.block_copies[batch.block_copies[:, 0] == number, 1:].flat]
             assert all(0 <= block < group.blocks for block in named), "a block lies outside its group"
@@ -105,14 +157,17 @@ class LedgerBackend(Backend):
         for index, (sequence, position) in enumerate(places):
             slot = batch.slots[sequence].item()
             history = rows[slot, : position + 1].tolist()
-            assert batch.tokens[index] == history[-1]
-            self._check_visible(batch.block_tables[:, sequence], history)
+            assert batch.tokens[index] in (history[-1], PENDING)
+            if slot not in void:
+                self._check_visible(batch.block_tables[:, sequence], history)
             if index in batch.score_at:
                 results[slot].prompt_logprobs.append(TokenLogprobs(-position))
-            if index in batch.draw_at and self.defers(slot):
+            if index in batch.draw_at and (slot in void or self.defers(slot)):
                 results[slot].deferred = True
+                self._drawn[slot][position + 1] = None
             elif index in batch.draw_at:
                 results[slot].tokens = [_next_token(history, slots.seed[slot], slots.top_k[slot])]
+                self._drawn[slot][position + 1] = results[slot].tokens[0]
                 for _ in range(batch.lookahead[sequence] if len(batch.lookahead) else 0):  # drafts that are all right
                     history.append(results[slot].tokens[-1])
                     for group, table in enumerate(batch.block_tables[:, sequence].tolist()):
@@ -123,6 +178,7 @@ class LedgerBackend(Backend):
         return list(results.values())
 
     def release(self, slot):
+        assert not any(slot in batch.slots for batch in self.in_flight), "a slot was released under a step in flight"
         self.occupied.remove(slot)
 
     def _check_visible(self, tables, history):

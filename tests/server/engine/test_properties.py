@@ -2,9 +2,11 @@
 
 import asyncio
 import random
+from functools import partial
 
 import pytest
 
+from slotserve.backends import PENDING
 from slotserve.sampling import SamplingParams
 from slotserve.server.engine import Job
 from tests.support.engines import complete, running_engine
@@ -34,7 +36,7 @@ async def pause(turns):
         await asyncio.sleep(0)
 
 
-def equal_groups(rng):
+def equal_groups(rng, **flight):
     return LedgerBackend(
         blocks=rng.randint(3, 12),
         block_size=rng.choice([1, 3, 4]),
@@ -43,10 +45,11 @@ def equal_groups(rng):
         lookahead=rng.choice([0, 0, 3]),
         sequences=rng.choice([1, 3, 6, 6]),
         budget=rng.choice([1, 2, 5, 16, 64]),
+        **flight,
     )
 
 
-def unequal_groups(rng):
+def unequal_groups(rng, **flight):
     """The groups with a window have little more than one sequence needs, and down to a sixth of the other's blocks."""
     return LedgerBackend(
         blocks=rng.randint(12, 24),
@@ -57,6 +60,7 @@ def unequal_groups(rng):
         lookahead=rng.choice([0, 0, 3]),
         sequences=rng.choice([1, 3, 6, 6]),
         budget=rng.choice([1, 2, 5, 8]),
+        **flight,
     )
 
 
@@ -90,7 +94,7 @@ async def run_scenario(seed, make_backend):
             for _ in range(rng.randint(2, 14))
         ]
         cached = await asyncio.wait_for(asyncio.gather(*requests), 30)  # nothing starves
-        await pause(10)
+        await pause(10 * backend.limits.steps_in_flight**2)
         scheduler = engine.scheduler
         assert (len(scheduler.waiting), scheduler.running, backend.occupied) == (0, {}, set())
         assert scheduler.cache.usage == 0
@@ -98,16 +102,28 @@ async def run_scenario(seed, make_backend):
         fillers = [Job([1] * (context - 1), SamplingParams(max_tokens=1, seed=0))] * backend.limits.max_num_seqs
         await asyncio.wait_for(asyncio.gather(*(complete(engine, job) for job in fillers)), 30)
         assert sorted(scheduler._free_slots) == list(range(backend.limits.max_num_seqs))
-    return scheduler.preemptions, sum(cached), sum(len(batch.block_copies) for batch in backend.batches)
+    copies = sum(len(batch.block_copies) for batch in backend.batches)
+    pending = sum(PENDING in batch.tokens for batch in backend.batches)
+    return scheduler.preemptions, sum(cached), copies, backend.overlapped, pending
 
 
 @pytest.mark.parametrize(
-    ("make_backend", "seeds"),
-    [*((equal_groups, range(first, first + 50)) for first in range(0, 300, 50)), (unequal_groups, range(300, 400))],
+    ("make_backend", "seeds", "flight"),
+    [
+        *((equal_groups, range(first, first + 50), {}) for first in range(0, 200, 50)),
+        (unequal_groups, range(300, 400), {}),
+        (equal_groups, range(200, 300), {"steps_in_flight": 2}),
+        (unequal_groups, range(300, 350), {"steps_in_flight": 2}),
+        (equal_groups, range(150, 200), {"steps_in_flight": 3}),
+        (equal_groups, range(50), {"steps_in_flight": 2, "pipelined": True}),
+        (unequal_groups, range(350, 400), {"steps_in_flight": 4, "pipelined": True}),
+    ],
 )
-async def test_every_job_gets_its_own_answer_and_nothing_leaks(make_backend, seeds):
-    totals = [await run_scenario(seed, make_backend) for seed in seeds]
-    preemptions, cached_tokens, copies = map(sum, zip(*totals, strict=True))
+async def test_every_job_gets_its_own_answer_and_nothing_leaks(make_backend, seeds, flight):
+    totals = [await run_scenario(seed, partial(make_backend, **flight)) for seed in seeds]
+    preemptions, cached_tokens, copies, overlapped, pending = map(sum, zip(*totals, strict=True))
     assert preemptions > 10, "the scenarios put no pressure on the cache"
     assert cached_tokens > 100, "the scenarios share no prefixes"
     assert copies > 3, "the scenarios share no partial blocks"
+    assert (overlapped > 500) == bool(flight)
+    assert (pending > 200) == (bool(flight) and "pipelined" not in flight)

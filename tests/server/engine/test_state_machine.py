@@ -1,6 +1,7 @@
 """Hypothesis searches for an order of arrivals, aborts and steps that the ledger's audit rejects."""
 
 import asyncio
+from collections import deque
 from contextlib import ExitStack
 
 from hypothesis import settings
@@ -27,12 +28,14 @@ class SteppedLedger(LedgerBackend):
 
     def __init__(self, **limits):
         super().__init__(**limits)
-        self.permit = None
+        self.permits = deque()  # of the steps in flight, oldest first
         self.problem = None
 
+    async def wait(self, batch):
+        self.permits.append(asyncio.get_running_loop().create_future())
+        await self.permits[-1]
+
     async def step(self, batch, slots):
-        self.permit = asyncio.get_running_loop().create_future()
-        await self.permit
         try:
             return await super().step(batch, slots)
         except Exception as error:
@@ -75,6 +78,8 @@ class EngineMachine(RuleBasedStateMachine):
         sinks=st.sampled_from([0, 1]),
         lookahead=st.sampled_from([0, 2]),
         budget=st.sampled_from([3, 4, 5, 1, 16]),
+        steps_in_flight=st.sampled_from([2, 1, 2, 3]),
+        pipelined=st.booleans(),
     )
     def start(self, **limits):
         self.backend = SteppedLedger(sequences=5, **limits)
@@ -141,19 +146,19 @@ class EngineMachine(RuleBasedStateMachine):
         for _ in range(count):
             if not await self._step_in_flight():
                 break
-            self.backend.permit.set_result(None)
+            self.backend.permits.popleft().set_result(None)
         await self._step_in_flight()
         if self.backend.problem:
             raise self.backend.problem
 
     async def _step_in_flight(self):
         for _ in range(8):  # more turns of the loop than lie between two steps
-            if self.backend.permit and not self.backend.permit.done():
-                return True
+            if len(self.backend.permits) == self.backend.limits.steps_in_flight:
+                break
             await asyncio.sleep(0)
         if self.task.done():
             self.task.result()
-        return False
+        return bool(self.backend.permits)
 
     async def _finish(self):
         await self._run_steps(10_000)
@@ -166,4 +171,4 @@ class EngineMachine(RuleBasedStateMachine):
 
 
 TestEngineMachine = EngineMachine.TestCase
-TestEngineMachine.settings = settings(max_examples=200, stateful_step_count=10)
+TestEngineMachine.settings = settings(max_examples=300, stateful_step_count=10)
