@@ -94,6 +94,7 @@ class LoadConfig:
     speculation: Speculation | None = None
     adapters: Mapping[str, Path] = field(default_factory=dict)  # PEFT folders, numbered from 1 in this order
     dynamic_adapters: bool = False  # whether more may be loaded while serving
+    async_scheduling: bool | None = None  # False must hold `Limits.steps_in_flight` to 1; True insists on more
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     expert_parallel: bool = False

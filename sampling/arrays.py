@@ -43,6 +43,9 @@ class Arrays(ABC):
     def to_int32(self, array: Array) -> Array: ...
 
     @abstractmethod
+    def to_int64(self, array: Array) -> Array: ...
+
+    @abstractmethod
     def concat(self, arrays: Sequence[Array]) -> Array: ...
 
     @abstractmethod
@@ -173,6 +176,9 @@ class NumpyArrays(Arrays):
 
     def to_int32(self, array: Array) -> Array:
         return array.astype(np.int32)
+
+    def to_int64(self, array: Array) -> Array:
+        return array.astype(np.int64)
 
     def concat(self, arrays: Sequence[Array]) -> Array:
         return np.concatenate(arrays, axis=1)

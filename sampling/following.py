@@ -84,6 +84,7 @@ class Follower:
         self._consumed = np.zeros(0, np.int32)
         self._requested: Future[Mask | None] | None = None
         self._requested_length = 0
+        self._drawn_length = 0
 
     @property
     def can_join_a_batch(self) -> bool:
@@ -93,13 +94,18 @@ class Follower:
         """The matcher, moved to after the row's first `length` tokens. The caller holds the grammar's lock."""
         return self._matcher_after(self._output(length))
 
+    def note_drawn(self, position: int, token: int) -> None:
+        """Take a token that an earlier step has drawn, and that the engine may not have committed yet."""
+        self._slots.token_ids[self._slot, position] = token
+        self._drawn_length = position + 1
+
     def mask_at(self, length: int) -> Mask | None:
         """The mask after the row's first `length` tokens, or None if it is not ready.
 
-        A costly grammar has a mask only after the committed tokens. A draft's mask would replace that request.
+        A costly grammar has a mask only after the drawn tokens. A draft's mask would replace that request.
         """
         if self.grammar.is_costly:
-            if length != self._slots.length.item(self._slot):
+            if length != self._length:
                 return None
             requested = self.request()
             return requested.result() if requested.done() else None
@@ -111,8 +117,8 @@ class Follower:
         return self._compute(self._output(length))
 
     def request(self) -> "Future[Mask | None]":
-        """Start computing the mask after the committed tokens in the background, unless that has begun."""
-        length = self._slots.length.item(self._slot)
+        """Start computing the mask after the drawn tokens in the background, unless that has begun."""
+        length = self._length
         if self._requested is None or length != self._requested_length:
             call = partial(self._compute_if_wanted, self._output(length).copy())
             self._requested = self._background.submit(self.grammar, call)
@@ -123,6 +129,11 @@ class Follower:
         """Drop the background request, if it has not started."""
         if self._requested is not None:
             self._requested.cancel()
+
+    @property
+    def _length(self) -> int:
+        """The row's tokens, drafts aside."""
+        return max(int(self._slots.length.item(self._slot)), self._drawn_length)
 
     def _output(self, length: int) -> NDArray[np.int32]:
         return self._slots.token_ids[self._slot, self._slots.prompt_length.item(self._slot) : length]

@@ -58,6 +58,15 @@ class GrammarMasks:
                 shared = self._grammars.setdefault(id(compiled), SharedGrammar(compiled))
                 self._followers[slot] = Follower(shared, self._slots, slot, self._background)
 
+    def followed(self, slots: NDArray[Any]) -> list[int]:
+        """Those of `slots` that follow a grammar."""
+        return [slot for slot in slots.tolist() if slot in self._followers] if self._followers else []
+
+    def note_drawn(self, slot: int, position: int, token: int) -> bool:
+        """Take a followed slot's token before the engine commits it. Gives whether its output may go on."""
+        self._followers[slot].note_drawn(position, token)
+        return token not in self._slots.stop_ids[slot, : self._slots.stop_count.item(slot)]
+
     def costly_slots(self) -> set[int]:
         return {slot for slot, follower in self._followers.items() if follower.grammar.is_costly}
 

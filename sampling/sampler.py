@@ -40,12 +40,14 @@ class Sampler:
         """`processors` run after the built-in penalties and before temperature."""
         self._arrays = arrays
         self._host = slots
-        self._device: SlotBuffer[Array] = slots.map(arrays.upload)
-        # What the device holds of each column but the wide `token_ids`, if it has its own copy.
+        # What the device holds of each column but the wide `token_ids`, if it has its own copy. These very arrays
+        # are uploaded, since the engine may be filling another row meanwhile.
         self._uploaded = [
             None if arrays.shares_host_memory or column is slots.token_ids else column.copy()
             for column in slots.columns()
         ]
+        sources = zip(slots.columns(), self._uploaded, strict=True)
+        self._device = SlotBuffer(*(column if copy is None else copy for column, copy in sources)).map(arrays.upload)
         self._stages = arrays if isinstance(arrays, Stages) else Stages()
         self._processors = tuple(processors)
         self.grammars = GrammarMasks(slots)
@@ -57,8 +59,9 @@ class Sampler:
             return
         if len(changed):
             self._upload_rows(changed)
-        places = arrays.upload(np.stack([slots, positions]).astype(np.int64))
-        arrays.assign(self._device.token_ids, (places[0], places[1]), arrays.upload(tokens))
+        if len(tokens):
+            places = arrays.upload(np.stack([slots, positions]).astype(np.int64))
+            arrays.assign(self._device.token_ids, (places[0], places[1]), arrays.upload(tokens))
         if self._processors:  # the engine writes these between steps, and no built-in rule reads them
             host = self._host
             self._device = replace(
@@ -67,6 +70,13 @@ class Sampler:
                 cumulative_logprob=arrays.upload(host.cumulative_logprob),
                 finished=arrays.upload(host.finished),
             )
+
+    def read_tokens(self, slots: NDArray[Any], positions: NDArray[Any]) -> Array:
+        """The device's ids at `(slots[i], positions[i])`, as int64. They include those that `launch` has queued."""
+        arrays = self._arrays
+        places = arrays.upload(np.stack([slots, positions]).astype(np.int64))
+        ids = arrays.take_from_rows(self._device.token_ids, places[0], places[1][:, None])
+        return arrays.to_int64(ids.reshape((-1,)))
 
     def _upload_rows(self, changed: NDArray[Any]) -> None:
         """Copy rows to the device. A slot's next request mostly has the same settings, and those are not sent again."""

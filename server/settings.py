@@ -111,6 +111,9 @@ class LoadSettings:
     max_draft_tokens: int = _setting(11, _number(int, 1, 64), "the longest draft that speculation tries")
     lora_modules: Sequence[str] = _setting((), _like(r"[\w.:/-]{1,128}=.+", "NAME=PATH"), "NAME=PATH of a PEFT adapter")
     lora_dir: Path | None = _setting(None, Path, "allow adapters from inside this folder to be loaded while serving")
+    async_scheduling: bool | None = _setting(
+        None, _switch, "launch a step before the last has returned (default: on accelerators, and in a pipeline)"
+    )
     tensor_parallel_size: int = _setting(1, _count, "devices that share each layer")
     pipeline_parallel_size: int = _setting(1, _count, "runs of layers, each on devices of its own")
     enable_expert_parallel: bool = _setting(False, _switch, "give each tensor-parallel device whole experts")
@@ -172,7 +175,7 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[LoadSettings]) -> None
         description = setting.metadata["help"] + (f" (default: {default})" if default else "")
         if setting.name == "model":
             parser.add_argument("model", nargs="?", metavar="MODEL", help=setting.metadata["help"])
-        elif isinstance(default, bool):
+        elif setting.metadata["parse"] is _switch:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=description)
         elif isinstance(default, tuple):
             # vLLM's flag takes several at once. The others take one, so that they can come before MODEL.

@@ -97,6 +97,9 @@ class AscendBackend(ParallelBackend):
         if fault := self._npu.fault():
             raise BackendError(f"{self.device_name} has failed: {fault}")
 
+    def runs_ahead(self) -> bool:
+        return True
+
     def driver_failure(self, error: Exception) -> str | None:
         return one_line(error) if isinstance(error, RuntimeError) else None  # torch-npu's one kind of error
 

@@ -49,6 +49,9 @@ class PaddleArrays(Arrays):
     def to_int32(self, array: Tensor) -> Tensor:
         return array.astype("int32")
 
+    def to_int64(self, array: Tensor) -> Tensor:
+        return array.astype("int64")
+
     def concat(self, arrays: Sequence[Tensor]) -> Tensor:
         return paddle.concat(list(arrays), axis=1)
 

@@ -5,6 +5,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -15,8 +16,8 @@ from ..errors import BackendError, StartupError
 from ..interface import GENERATION, Backend, BackendOptions, CacheGroup, Capability, Limits, LoadConfig
 from ..machine.threads import Worker
 from ..model import Architecture, Loader, Ops, Transformer, Window
-from . import embed, speculation, streaming
-from .generate import SCORED_AT_ONCE, Generator
+from . import embed, overlap, speculation, streaming
+from .generate import SCORED_AT_ONCE, Finish, Generator
 from .lora import AdaptedPass
 from .plan import ModelPlan, plan_model
 from .runner import Runner
@@ -41,7 +42,7 @@ class StepSizes(NamedTuple):
 class _Loaded(NamedTuple):
     runners: Sequence[Runner]  # the model's, and then any draft model's
     forward: AdaptedPass
-    advance: Callable[[Batch, HostSlots], Sequence[SlotResult]]
+    launch: Callable[[Batch, HostSlots], Finish]
 
 
 class StepBackend(Backend):
@@ -58,6 +59,8 @@ class StepBackend(Backend):
     def __init__(self, options: BackendOptions | None = None) -> None:
         super().__init__(options)
         self._worker = self.create_worker()
+        self._waiter = Worker("slotserve-results")  # waits for one step, while the device thread launches the next
+        self._steps_in_flight = 1
         self._loaded: _Loaded | None = None
 
     @abstractmethod
@@ -72,6 +75,10 @@ class StepBackend(Backend):
 
     def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
         return Runner(model, max_tokens, max_logit_rows)
+
+    def runs_ahead(self) -> bool:
+        """Whether the open device works by itself while the host goes on, so that two steps in flight are a gain."""
+        return False
 
     def find_fault(self, error: Exception) -> str | None:
         """After a step has raised `error`: why the device can do no more work, or None if it still can."""
@@ -100,13 +107,23 @@ class StepBackend(Backend):
         return await self._start_up(lambda: self._load(config))
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
-        return await self._worker.run(lambda: self._step(batch, slots))
+        try:
+            if self._steps_in_flight == 1:
+                return await self._worker.run(lambda: self._launch(batch, slots)())
+            return await self._waiter.run(await self._worker.run(lambda: self._launch(batch, slots)))
+        except BackendError:
+            raise
+        except Exception as error:
+            if fault := await self._worker.run(partial(self.find_fault, error)):
+                raise BackendError(f"{self.device_name} has failed: {fault}") from error
+            raise
 
     async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
         await self._worker.run(lambda: self.loaded.forward.load(adapters))
 
     async def close(self) -> None:
         self._worker.stop()
+        self._waiter.stop()
         self._loaded = None
 
     @property
@@ -148,6 +165,7 @@ class StepBackend(Backend):
         self.check_settings(config)
         plan = plan_model(config)
         speculation.check(config, plan.architecture)
+        overlap.check(config, plan)
         return plan
 
     def _rehearse(self, config: LoadConfig) -> None:
@@ -187,35 +205,40 @@ class StepBackend(Backend):
         proposer = None if plan.pooling else speculation.create_proposer(config, runner, load_runner)
         runners = [runner, *(proposer.runners if proposer else ())]
         limits = _allocate(config, plan, runners, max_sequences)
+        self._steps_in_flight = overlap.steps_in_flight(config, plan, arrays, by_default=self.runs_ahead())
+        limits = replace(limits, steps_in_flight=self._steps_in_flight, pipelined=config.pipeline_parallel_size > 1)
         forward = AdaptedPass(runner)
         forward.load(dict(enumerate(config.adapters.values(), 1)))
 
         shared = {Capability.CACHE_SALT, Capability.ADAPTERS}
         if plan.pooling:
             embed.warn_of_own_code(config)
-            self._loaded = _Loaded(runners, forward, embed.Pooler(plan.pooling, runner, forward, arrays))
+            self._loaded = _Loaded(runners, forward, _at_once(embed.Pooler(plan.pooling, runner, forward, arrays)))
             return replace(limits, capabilities=frozenset({Capability.POOLING, *shared}))
         generator = Generator(runner, forward, arrays, config.logits_processors)
-        self._loaded = _Loaded(runners, forward, generator)
+        self._loaded = _Loaded(runners, forward, generator.launch)
         if proposer and config.speculation:
             overhead = ops.step_overhead_tokens
             speculator = speculation.Speculator(generator, proposer, overhead, limits.max_num_batched_tokens)
-            self._loaded = _Loaded(runners, forward, speculator)
+            self._loaded = _Loaded(runners, forward, _at_once(speculator))
             limits = replace(limits, lookahead=config.speculation.max_draft)
         return replace(limits, capabilities=GENERATION | shared)
 
-    def _step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
-        try:
-            if len(batch.block_copies):
-                for runner in self.loaded.runners:
-                    runner.copy_blocks(batch.block_copies)
-            return self.loaded.advance(batch, slots)
-        except BackendError:
-            raise
-        except Exception as error:
-            if fault := self.find_fault(error):
-                raise BackendError(f"{self.device_name} has failed: {fault}") from error
-            raise
+    def _launch(self, batch: Batch, slots: HostSlots) -> Finish:
+        if len(batch.block_copies):
+            for runner in self.loaded.runners:
+                runner.copy_blocks(batch.block_copies)
+        return self.loaded.launch(batch, slots)
+
+
+def _at_once(step: Callable[[Batch, HostSlots], Sequence[SlotResult]]) -> Callable[[Batch, HostSlots], Finish]:
+    """The launch of a step that does its own waiting."""
+
+    def launch(batch: Batch, slots: HostSlots) -> Finish:
+        results = step(batch, slots)
+        return lambda: results
+
+    return launch
 
 
 def _allocate(config: LoadConfig, plan: ModelPlan, runners: Sequence[Runner], max_sequences: int) -> Limits:

@@ -56,6 +56,9 @@ class TorchArrays(Arrays):
     def to_int32(self, array: Tensor) -> Tensor:
         return array.int()
 
+    def to_int64(self, array: Tensor) -> Tensor:
+        return array.long()
+
     def concat(self, arrays: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(arrays), dim=1)
 

@@ -33,6 +33,9 @@ class TorchBackend(ParallelBackend):
             raise StartupError("option cache_share and --kv-cache-tokens both size the KV cache; set only one")
         super().check_settings(config)
 
+    def runs_ahead(self) -> bool:
+        return self._device.runs_ahead
+
     def find_fault(self, error: Exception) -> str | None:
         return self._device.fault()
 

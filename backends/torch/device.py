@@ -16,6 +16,7 @@ class Device:
     """By default, the portable ops in 16 bits."""
 
     cache_share = 0.5  # the memory is the whole machine's
+    runs_ahead = False  # see `StepBackend.runs_ahead`
 
     def __init__(self, place: torch.device, options: TorchOptions) -> None:
         self.place = place

@@ -133,6 +133,7 @@ def _unresolved_config(settings: LoadSettings, backend: Backend, processors: Seq
         speculation=_speculation(settings, backend.default_speculation),
         adapters={name: Path(path) for name, path in _adapter_names(settings).items()},
         dynamic_adapters=settings.lora_dir is not None,
+        async_scheduling=settings.async_scheduling,
         tensor_parallel_size=settings.tensor_parallel_size,
         pipeline_parallel_size=settings.pipeline_parallel_size,
         expert_parallel=settings.enable_expert_parallel,

@@ -6,17 +6,19 @@ import random
 import threading
 from concurrent import futures
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from slotserve.backends import Speculation
 from slotserve.backends.cpu import CpuBackend
-from slotserve.sampling import Grammar, NumpyArrays, SamplingParams, following
+from slotserve.sampling import Grammar, SamplingParams, following
 from slotserve.sampling.round_robin import RoundRobinExecutor
 from slotserve.server.engine import Job
 from tests.backends.runtime.test_speculation import save_medusa
 from tests.support.checkpoints import SHAPE, save_tiny
+from tests.support.device import DeviceCopy, RunningAhead
 from tests.support.engines import complete, generate, running_engine
 from tests.support.http import until
 
@@ -124,11 +126,8 @@ class Counting(CpuBackend):
         return results
 
 
-class DeviceCopy(NumpyArrays):
-    shares_host_memory = False
-
-    def upload(self, array):
-        return array.copy()
+class CountingAhead(Counting, RunningAhead):
+    pass
 
 
 class CountingOnADevice(Counting):
@@ -172,7 +171,7 @@ async def test_masks_that_nobody_waits_for_are_never_computed(model, metered, ot
         with engine.submit(heirs) as stream:
             await anext(stream, None)
             meter.gate.set()
-            background = backend._advance._sampler.grammars._background
+            background = backend.loaded.launch.__self__._sampler.grammars._background
             await asyncio.wrap_future(background._executor.submit(int))  # after all that was queued
     assert meter.in_background == 1
 
@@ -201,12 +200,14 @@ async def test_an_ordinary_grammar_stays_in_the_step_and_keeps_its_drafts(model,
     assert backend.accepted > 20
 
 
-@pytest.mark.parametrize("backend", [Counting, CountingOnADevice])
-@pytest.mark.parametrize("proposer", [None, "ngram", "draft", "medusa"])
+@pytest.mark.parametrize(
+    ("backend", "proposer"),
+    [*product([Counting, CountingOnADevice], [None, "ngram", "draft", "medusa"]), (CountingAhead, None)],
+)
 async def test_no_deferral_changes_a_bit(model, metered, monkeypatch, backend, proposer):
     speculation = proposer and Speculation(proposer, {"draft": model, "medusa": model / "heads"}.get(proposer))
 
-    async def run(cost, speculation):
+    async def run(backend, cost, speculation):
         (first, _), (second, _) = metered(cost), metered(cost)
         jobs = [
             *choices(first, 3, prompt=range(1, 41), logprobs=2, frequency_penalty=0.3),
@@ -220,13 +221,13 @@ async def test_no_deferral_changes_a_bit(model, metered, monkeypatch, backend, p
         assert engine.scheduler.preemptions > 0
         return [replace(output, cached_tokens=0) for output in outputs], counting
 
-    expected, plain = await run(lambda: 0, None)
+    expected, plain = await run(Counting, lambda: 0, None)
     assert plain.deferrals == 0
 
     # Grammars turn costly and cheap at random, also within a step, and a third of the ready masks seem not to be.
     costs, delays, done = random.Random(0), random.Random(1), futures.Future.done
     monkeypatch.setattr(futures.Future, "done", lambda future: done(future) and delays.random() > 0.3)
-    outputs, counting = await run(lambda: COSTLY if costs.random() < 0.04 else 0, speculation)
+    outputs, counting = await run(backend, lambda: COSTLY if costs.random() < 0.04 else 0, speculation)
     assert outputs == expected
     assert counting.deferrals > 10
     assert counting.accepted > 0 or proposer in (None, "medusa")

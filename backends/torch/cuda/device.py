@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 class Cuda(Device):
     cache_share = 0.9
+    runs_ahead = True
     _has_kernels = False
 
     def select(self) -> None:

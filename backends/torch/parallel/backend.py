@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
@@ -15,6 +15,7 @@ from ...errors import BackendError, StartupError
 from ...interface import Capability, Limits, LoadConfig
 from ...machine import host
 from ...machine.ranks import RankInfo, torchrun_rank
+from ...machine.threads import Worker
 from ...model import Architecture, DecoderSpec, Window
 from ...model.families import read_architecture
 from ...runtime.backend import StepBackend, StepSizes
@@ -40,6 +41,7 @@ class ParallelBackend(StepBackend):
     """With one rank, this is a plain `StepBackend`. With several, `create_ops` and `create_runner` run on each."""
 
     honours = StepBackend.honours | {
+        "async_scheduling",
         "tensor_parallel_size",
         "pipeline_parallel_size",
         "expert_parallel",
@@ -53,6 +55,7 @@ class ParallelBackend(StepBackend):
     _followers: Followers | None = None  # only on rank 0 of several
     _store: "Store | None" = None
     _joined: "Stage | None" = None
+    _arrivals: Worker | None = None  # where stages overlap, it waits for batches to come back from the last
 
     @property
     @abstractmethod
@@ -88,6 +91,8 @@ class ParallelBackend(StepBackend):
             limits = await followers.unless_lost(super().load(config))
         except BackendError as error:
             raise StartupError(str(error)) from None
+        if limits.pipelined and limits.steps_in_flight > 1:
+            self._arrivals = Worker("slotserve-pipeline")
         return replace(limits, capabilities=limits.capabilities - {Capability.ADAPTERS})
 
     def follow(self, config: LoadConfig, seat: RankInfo) -> NoReturn:
@@ -100,7 +105,7 @@ class ParallelBackend(StepBackend):
         Follower(linking.reach_leader(store, seat)).run(self, config, seat, store)
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
-        step = super().step(batch, slots)
+        step = self._pipelined_step(batch, slots) if self._arrivals else super().step(batch, slots)
         return await (self._followers.unless_lost(step) if self._followers else step)
 
     async def failure(self) -> None:
@@ -119,7 +124,9 @@ class ParallelBackend(StepBackend):
         finally:
             if self._followers:
                 await asyncio.to_thread(self._followers.shut_down)
-            self._store = self._joined = None
+            if self._arrivals:
+                self._arrivals.stop()
+            self._store = self._joined = self._arrivals = None
             await super().close()
 
     def load_runner(
@@ -196,6 +203,21 @@ class ParallelBackend(StepBackend):
             raise BackendError(f"{self.device_name} has not answered for {_ANSWER_SECONDS} s") from None
         finally:
             check.cancel()
+
+    async def _pipelined_step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
+        """While the later stages have the batch, the device thread is free to start or finish others."""
+        runner = self.loaded.runners[0]
+        assert isinstance(runner, LeadRunner)
+        assert self._arrivals is not None
+        copied = replace(batch, block_copies=batch.block_copies[:0])
+
+        def start() -> Callable[[], None]:
+            if len(batch.block_copies):
+                runner.copy_blocks(batch.block_copies)
+            return runner.start(copied)
+
+        await self._arrivals.run(await self._worker.run(start))
+        return await super().step(copied, slots)
 
     async def _start_followers(self, config: LoadConfig, followers: Followers) -> None:
         if rank := torchrun_rank():

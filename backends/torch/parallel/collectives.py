@@ -11,6 +11,7 @@ from torch import Tensor, distributed
 from torch.distributed import PrefixStore, Store, TCPStore, rendezvous  # type: ignore[attr-defined]
 
 from ...machine.ranks import torchrun_rank
+from .circuit import Circuit
 from .layout import Layout
 
 __all__ = ["Collectives", "Store", "host_store", "reach_store", "torchrun_store"]
@@ -90,6 +91,15 @@ class Collectives:
         received = torch.empty_like(parts)
         distributed.all_to_all_single(received, parts, group=self._dcp_group)
         return received
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Overwrites every other rank's `tensor` with rank 0's."""
+        distributed.broadcast(tensor, 0)
+        return tensor
+
+    def circulate(self, tensor: Tensor) -> Circuit:
+        """On the first stage: starts `tensor` on its way through the other stages, and does not wait for it."""
+        return Circuit(tensor.contiguous(), self._neighbour(1), self._neighbour(-1))
 
     def send(self, tensor: Tensor) -> None:
         """Sends to the next stage. The one after the last is the first."""

@@ -9,6 +9,7 @@ import signal
 import socket
 import threading
 import time
+from collections import deque
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
@@ -25,6 +26,7 @@ from . import messages
 from .messages import Message, frame, read_messages
 
 if TYPE_CHECKING:
+    from .circuit import Circuit
     from .collectives import Store
     from .stage import Stage
 
@@ -87,10 +89,15 @@ class Follower:
         stage.collectives.join(store, stage.ops.device)
         runner = backend.create_runner(stage, join.max_tokens, join.max_logit_rows)
         hidden: Any = None
+        circuits: deque[Circuit] = deque()
         while True:
             match self._next_order(backend):
+                case messages.Forward() as forward if stage.begins_ring:
+                    circuits.append(stage.start(stage.ops.prepare(forward.unpack()), {}))
                 case messages.Forward() as forward:
-                    hidden = runner.forward(forward.unpack())
+                    hidden = runner.forward(stage.share_tokens(forward.unpack()))
+                case messages.Collect():
+                    hidden = circuits.popleft().result()
                 case messages.Head(rows):
                     stage.head(stage.ops.select(hidden, rows.unpack()))
                 case messages.Copy(copies):

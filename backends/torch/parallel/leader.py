@@ -1,5 +1,6 @@
 """Rank 0's runner, which has the followers make each call along with it."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,9 +8,10 @@ from ...batch import Batch, Ints
 from ...runtime.runner import Runner
 from ...runtime.sizing import CacheRoom
 from .followers import Followers
-from .messages import Allocate, Allocated, Array, Copy, Forward, Head, Measure, Measured, Message
+from .messages import Allocate, Allocated, Array, Collect, Copy, Forward, Head, Measure, Measured, Message
 
 if TYPE_CHECKING:
+    from .circuit import Circuit
     from .stage import Stage
 
 
@@ -20,6 +22,7 @@ class LeadRunner(Runner):
         self._stage = stage
         self._followers = followers
         self._local_ranks = local_ranks
+        self._started: deque[tuple[Batch, Circuit]] = deque()  # the batches that are in the pipeline, oldest first
 
     def cache_rooms(self) -> list[CacheRoom]:
         self._followers.broadcast(Measure())
@@ -34,8 +37,24 @@ class LeadRunner(Runner):
     def copy_blocks(self, copies: Ints) -> None:
         self._together(Copy(Array.of(copies)), lambda: self._local.copy_blocks(copies))
 
+    def start(self, batch: Batch) -> Callable[[], None]:
+        """Sends a batch into the pipeline. Gives a wait, for any thread, after which its `forward` does not block."""
+        stage = self._stage
+        circuit = self._together(Forward.of(batch), lambda: stage.start(stage.ops.prepare(batch), {}))
+        self._started.append((batch, circuit))
+        return lambda: self._or_abandon(circuit.wait)
+
     def forward(self, batch: Batch) -> Any:
-        return self._together(Forward.of(batch), lambda: self._local.forward(batch))
+        stage = self._stage
+        if not stage.begins_ring:
+            return self._together(Forward.of(batch), lambda: self._local.forward(stage.share_tokens(batch)))
+        if not self._started:
+            self.start(batch)
+        while True:  # an older batch is still here if its step has failed
+            started, circuit = self._started.popleft()
+            hidden = self._together(Collect(), circuit.result, below=stage.layout.tp_size)
+            if started is batch:
+                return hidden
 
     def head(self, hidden: Any, rows: Ints) -> Any:
         """Runs the head on the first stage. Its other ranks use their own copy of the last pass's `hidden`."""
@@ -44,6 +63,9 @@ class LeadRunner(Runner):
 
     def _together(self, message: Message, call: Callable[[], Any], below: int | None = None) -> Any:
         self._followers.broadcast(message, below=below)
+        return self._or_abandon(call)
+
+    def _or_abandon(self, call: Callable[[], Any]) -> Any:
         try:
             return call()
         except Exception as error:  # the others are partway through collectives that will now never end

@@ -78,7 +78,7 @@ class Forward(msgspec.Struct, tag=True):
 
     @classmethod
     def of(cls, batch: Batch) -> "Forward":
-        """Grammars and cache salts stay behind: the model reads neither."""
+        """Grammars and cache salts stay behind: the model reads neither. Pending ids go from device to device."""
         values = {field.name: getattr(batch, field.name) for field in fields(batch)}
         return cls({name: Array.of(value) for name, value in values.items() if isinstance(value, np.ndarray)})
 
@@ -87,8 +87,12 @@ class Forward(msgspec.Struct, tag=True):
         return Batch(**arrays, grammars={}, cache_salts={})
 
 
+class Collect(msgspec.Struct, tag=True):
+    """To the first of several stages: take back the hidden states of the oldest `Forward` that is still out."""
+
+
 class Head(msgspec.Struct, tag=True):
-    rows: Array  # of the last `Forward`
+    rows: Array  # of the last `Forward`, or in a pipeline of the last `Collect`
 
 
 class Stop(msgspec.Struct, tag=True):
@@ -99,7 +103,9 @@ class Failed(msgspec.Struct, tag=True):
     reason: str
 
 
-Message = Load | Loaded | Join | Measure | Measured | Allocate | Allocated | Copy | Forward | Head | Stop | Failed
+Message = (
+    Load | Loaded | Join | Measure | Measured | Allocate | Allocated | Copy | Forward | Collect | Head | Stop | Failed
+)
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

@@ -1,11 +1,15 @@
 """Pipeline parallelism: one rank's run of the decoder's layers."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from ...batch import PENDING, Batch
 from ...model import Decoder, DecoderSpec, ForwardContext, Updates
 from ..ops import TorchOps
 from ..step import TorchStep
+from .circuit import Circuit
 from .loader import ShardLoader
 
 
@@ -33,19 +37,36 @@ class Stage(Decoder):
             f"on {ops.device.type} in {ops.precision}, with blocks of {ops.block_size}"
         )
 
+    @property
+    def begins_ring(self) -> bool:
+        return self.layout.pp_size > 1 and self.layout.pp_rank == 0
+
+    def share_tokens(self, batch: Batch) -> Batch:
+        """Where only rank 0's device knows some of a batch's ids: the batch with them on this rank's device."""
+        if PENDING not in batch.tokens:
+            return batch
+        tokens = batch.device_tokens
+        if tokens is None:
+            tokens = torch.empty(len(batch.tokens), dtype=torch.int64, device=self.ops.device)
+        return replace(batch, device_tokens=self.collectives.broadcast(tokens))
+
     def own_share(self, free: int, local_ranks: int) -> int:
         """This rank's part of the device's free memory. On the CPU, all the ranks of a host draw on the same."""
         return free // local_ranks if self.ops.device.type == "cpu" else free
 
     def forward(self, step: TorchStep, updates: Updates) -> Tensor:
         """Runs this stage's layers. Only on the first stage is the result the whole model's."""
-        is_first = self.layout.pp_rank == 0
-        entering = self.embedding(step) if is_first else self._recv(step)
+        if self.begins_ring:
+            return self.start(step, updates).result()
+        entering = self._recv(step) if self.layout.pp_rank else self.embedding(step)
         hidden: Tensor = self.run_layers(entering, ForwardContext(step, updates))
-        if self.layout.pp_size == 1:
-            return hidden
-        self.collectives.send(hidden)
-        return self._recv(step) if is_first else hidden
+        if self.layout.pp_rank:
+            self.collectives.send(hidden)
+        return hidden
+
+    def start(self, step: TorchStep, updates: Updates) -> Circuit:
+        """On the first of several stages: runs its layers, and leaves it free for another batch."""
+        return self.collectives.circulate(self.run_layers(self.embedding(step), ForwardContext(step, updates)))
 
     def head(self, hidden: Tensor) -> Tensor:
         if self.layout.pp_rank:  # it has no head, and is asked only by the steps that measure memory

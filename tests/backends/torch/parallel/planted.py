@@ -1,6 +1,8 @@
 """Backends with something planted in rank 1. A follower imports its class from here, so this imports little."""
 
+import itertools
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from slotserve.backends.ascend import AscendBackend
 from slotserve.backends.torch import TorchBackend
 
 TIGHT_BLOCKS = 10
+INTERLOCKED_STEPS = range(1, 20)
 
 
 class TightRank(TorchBackend):
@@ -39,6 +42,29 @@ class DyingRank(TorchBackend):
     def check_device(self):
         if self._rank.rank and Path(os.environ["DEATH_NOTICE"]).exists():
             raise BackendError("its device is gone")
+
+
+class Interlocked(TorchBackend):
+    """The last stage takes up a decoding step only once the first has begun another. They signal through files."""
+
+    def load_stage(self, config, architecture, length):
+        stage = super().load_stage(config, architecture, length)
+        run_layers, numbers, folder = stage.run_layers, itertools.count(), Path(os.environ["SIGNALS"])
+
+        def interlocked(hidden, context):
+            number = next(numbers)
+            if stage.layout.pp_rank == 0:
+                (folder / f"begun-{number}").touch()
+            elif number in INTERLOCKED_STEPS:
+                deadline = time.monotonic() + 30
+                while not (folder / f"begun-{number + 1}").exists():
+                    assert time.monotonic() < deadline, "the first stage waits for the last"
+                    time.sleep(0.001)
+                (folder / f"overlapped-{number}").touch()
+            return run_layers(hidden, context)
+
+        stage.run_layers = interlocked
+        return stage
 
 
 class MixedRanks(TorchBackend):

@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
-from slotserve.backends import Speculation
+from slotserve.backends import PENDING, Speculation
 from slotserve.backends.ascend import AscendOptions
 from slotserve.backends.torch.parallel.leader import LeadRunner
 from slotserve.sampling import SamplingParams
@@ -17,7 +17,7 @@ from tests.support.contract import assert_contract
 from tests.support.engines import generate, running_engine
 
 from .helpers import EXPERT, PIPELINE, TENSOR, followers, on_cpu
-from .planted import StandInAscend
+from .planted import INTERLOCKED_STEPS, Interlocked, StandInAscend
 
 layouts = pytest.mark.parametrize(
     ("family", "layout"),
@@ -59,6 +59,34 @@ async def test_text_matches_one_rank_with_a_window_drafts_and_beams(checkpoint, 
     assert [len(tokens) for tokens in split] == [40] * 3 + [6] * 3
     assert copies
     assert any(drafts)
+
+
+async def test_two_stages_decode_at_once_and_give_one_rank_s_text(checkpoint, monkeypatch, tmp_path):
+    folder, _ = checkpoint("qwen2")
+    monkeypatch.setenv("SIGNALS", str(tmp_path))
+
+    async def texts(backend, **layout):
+        async with running_engine(backend, folder, threads=1, **layout) as engine:
+            prompts = ([5, 6, 7], [202], [9, 8], [50] * 20)
+            outputs = await asyncio.gather(*(generate(engine, each, temperature=0, max_tokens=16) for each in prompts))
+            with search_beams(engine, [Job([5, 6, 7] * 7, SamplingParams(max_tokens=6))], 3, 1.0) as stream:
+                outputs += [output async for news in stream for output in news]
+        return [output.tokens for output in outputs]
+
+    assert await texts(on_cpu(Interlocked), **PIPELINE) == await texts(on_cpu())
+    assert len(list(tmp_path.glob("overlapped-*"))) == len(INTERLOCKED_STEPS)
+
+
+async def test_followers_get_pending_ids_from_rank_0_s_device(checkpoint, monkeypatch):
+    pending, forward = [], LeadRunner.forward
+
+    def noting(runner, batch):
+        pending.append(PENDING in batch.tokens)
+        return forward(runner, batch)
+
+    monkeypatch.setattr(LeadRunner, "forward", noting)
+    await assert_matches_transformers(on_cpu(), *checkpoint("phi3"), threads=1, async_scheduling=True, **TENSOR)
+    assert any(pending)
 
 
 async def test_the_contract_on_two_stages_of_two_ranks(checkpoint):
