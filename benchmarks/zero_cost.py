@@ -44,20 +44,23 @@ class ZeroCost(Backend):
         )
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
-        drawn = batch.slots[batch.token_sequences[batch.draw_at]]
-        tokens = self._script[(slots.length[drawn] - slots.prompt_length[drawn]) % len(self._script)]
+        return self.results(batch, slots)
+
+    def results(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
+        drawn = batch.token_slots[batch.draw_at]
+        tokens = self._script[(batch.positions[batch.draw_at] + 1 - slots.prompt_length[drawn]) % len(self._script)]
         return [SlotResult(slot, [token]) for slot, token in zip(drawn.tolist(), tokens.tolist(), strict=True)]
 
 
-def main() -> None:
+def serve(backend: Backend) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_flags(parser, ServeSettings)
     settings = read_settings(ServeSettings, parser.parse_args(), os.environ)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("slotserve").setLevel(logging.INFO)
-    uvloop.run(serve_until_signalled(Server(settings, backend=ZeroCost())))
+    uvloop.run(serve_until_signalled(Server(settings, backend=backend)))
 
 
 if __name__ == "__main__":
-    main()
+    serve(ZeroCost())
