@@ -186,10 +186,15 @@ def test_wrong_context_parallel_attention_never_serves(npu, monkeypatch):
 
 async def test_running_out_of_memory_fails_only_that_step(npu, fusable):
     async with running_engine(AscendBackend(), fusable[0], max_num_batched_tokens=16) as engine:
-        kernel, npu.kernels["npu_swiglu"] = npu.kernels["npu_swiglu"], raising(RuntimeError("NPU out of memory."))
+        kernel = npu.kernels["npu_swiglu"]
+
+        def once(*args, **kwargs):  # the step behind it replays a graph, which allocates nothing
+            npu.kernels["npu_swiglu"] = kernel
+            raise RuntimeError("NPU out of memory.")
+
+        npu.kernels["npu_swiglu"] = once
         with pytest.raises(JobError):
             await generate(engine, [1, 2, 3])
-        npu.kernels["npu_swiglu"] = kernel
         assert len((await generate(engine, [1, 2, 3])).tokens) == 16
 
 
