@@ -22,7 +22,7 @@ G = TypeVar("G")
 logger = logging.getLogger(__name__)
 
 NO_ENTRY = -1  # in place of a cache entry, for a token that is only padding
-TRIAL_CONTEXT = 256  # a trial writes only to the first blocks of the cache, which hold this many tokens
+TRIAL_CONTEXT = 256  # the longest in a trial
 
 _MOST_DECODE_ROWS = 512  # beyond this, launching costs little beside the arithmetic
 _TOLERANCE = 0.02  # of a row's largest value. Both sides run the same kernels, so they should hardly differ at all
@@ -75,19 +75,23 @@ def pad_tables(batch: Batch, sequences: int, width: int) -> Ints:
 def graph_trial(model: Transformer, counts: Sequence[int], blocks: int) -> Batch:
     """A batch whose sequences have `counts` tokens, none over `trial_context`, for a cache of that many blocks.
 
-    Each sequence takes the next run of one text, which gives it a context and fits a cache of any size.
+    Each sequence takes the next run of one text, which gives it a context. At its end the text starts again, in the
+    next blocks. Only in a cache too small for that do two tokens write to one entry, and then they are the same token.
     """
     context = trial_context(model, blocks)
-    chunks = []
-    first = 0
+    width = -(-context // model.ops.block_size)
+    chunks, tables = [], []
+    first = first_block = 0
     for count in counts:
-        first = first if first + count <= context else 0
+        if first + count > context:
+            first = 0
+            first_block = first_block + width if first_block + 2 * width <= blocks else 0
         chunks.append((first, count))
+        tables.append(first_block + np.arange(width)[::-1])
         first += count
     positions = np.concatenate([np.arange(first, first + count) for first, count in chunks])
-    table = np.arange(positions.max() // model.ops.block_size + 1)[::-1]
     text = np.random.default_rng(list(counts)).integers(model.architecture.vocab_size, size=context)
-    return synthetic_batch(chunks, np.tile(table, (len(chunks), 1)), len(model.windows), text[positions])
+    return synthetic_batch(chunks, np.array(tables), len(model.windows), text[positions])
 
 
 def trial_context(model: Transformer, blocks: int) -> int:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -84,6 +84,7 @@ class GraphRunner(AcceleratorRunner):
             self._plan[name] = list(graphs)
             self.graphs |= graphs
         self._recorder = recorder if self.graphs else None
+        torch.cuda.empty_cache()  # what the warm-ups took is kept for their stream, and no step runs on that
         if self.graphs and not self._measuring:
             logger.info("%d CUDA graphs captured and checked in %.1f s", len(self.graphs), time.monotonic() - start)
 
@@ -104,8 +105,7 @@ class GraphRunner(AcceleratorRunner):
             bucket = self.buckets.holding(batch)
             if recorder and recorder is self._recorder and bucket and bucket in self.graphs:
                 if bucket not in graphs and not self._has_failed:
-                    with recorder.cache_kept():
-                        graphs.update(self._make("CUDA graphs for adapters", recorder, [bucket], updates))
+                    graphs.update(self._make("CUDA graphs for adapters", recorder, [bucket], updates))
                 if bucket in graphs:
                     return recorder.replay(graphs[bucket], bucket, batch)
             hidden: Tensor = eager(batch)
@@ -128,7 +128,7 @@ class GraphRunner(AcceleratorRunner):
             if graphs and not self._on_all_ranks(time.monotonic() < deadline):
                 logger.warning("there was time for only %d of the %d %s", len(graphs), len(buckets), name)
                 break
-            with self._in_step():
+            with self._trying(recorder, bucket):
                 recorder.warm_up(bucket, updates)
             try:
                 graphs[bucket] = recorder.capture(bucket, updates)
@@ -148,7 +148,7 @@ class GraphRunner(AcceleratorRunner):
                 trial = replace(trial, adapters=(1 - trial.slots % 2).astype(np.int32))
             replay = partial(recorder.replay, graph, bucket)
             eager = partial(recorder.run_eagerly, bucket=bucket, updates=updates)
-            with self._in_step():
+            with self._trying(recorder, bucket):
                 problems.append(replay_mismatch([trial], replay, eager, lambda hidden: hidden.float().cpu().numpy()))
         return next(filter(None, problems), None)
 
@@ -156,12 +156,13 @@ class GraphRunner(AcceleratorRunner):
         return self._collectives.on_all_ranks(holds, self.device) if self._collectives else holds
 
     @contextmanager
-    def _in_step(self) -> Iterator[None]:
-        """A rank that fails in here cannot fall back, since the others are waiting for it in a collective."""
+    def _trying(self, recorder: Recorder, bucket: Bucket) -> Iterator[None]:
+        """Goes round each run of a trial. Once `allocate` has returned, the cache is in use."""
         try:
-            yield
+            with recorder.cache_kept(bucket) if recorder is self._recorder else nullcontext():
+                yield
         except Exception as error:
-            if self._collectives:
+            if self._collectives:  # this rank cannot fall back, since the others are waiting for it in a collective
                 raise BackendError(f"a trial step for the CUDA graphs failed: {one_line(error)}") from error
             raise
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ...batch import Batch
 from ...model import Attention, Transformer, Updates
-from ...runtime.graphs import trial_context
 from ..ops import TorchOps
 from ..parallel.context import ContextParallelAttention
 from .buckets import Bucket, Buckets
@@ -75,9 +74,9 @@ class Recorder:
         return self._hidden[: len(batch.positions)]
 
     @contextmanager
-    def cache_kept(self) -> Iterator[None]:
-        """Puts back the blocks that trials write to, which requests may be using."""
-        count = -(-trial_context(self._model, self._blocks) // self._ops.block_size)
+    def cache_kept(self, bucket: Bucket) -> Iterator[None]:
+        """Puts back the blocks that the bucket's trial writes to, which requests may be using."""
+        count = int(self.trial(bucket).block_tables.max()) + 1
         blocks = [cache[:count] for attention in self._attentions for cache in (attention.keys, attention.values)]
         copies = [each.clone() for each in blocks]
         try:

@@ -26,13 +26,14 @@ def test_padding_names_no_cache_entry_and_no_adapter():
 
 
 @pytest.mark.parametrize("blocks", [1, 3, 1000])
-def test_a_trial_keeps_to_the_first_blocks_and_writes_one_text(blocks):
+def test_a_trial_fits_the_cache_and_shares_entries_only_if_it_must(blocks):
     model = SimpleNamespace(
         length=4096, ops=SimpleNamespace(block_size=16), windows=[None], architecture=SimpleNamespace(vocab_size=99)
     )
     batch = graphs.graph_trial(model, [1, 16, 7] * 20, blocks)
     entries = batch.cache_entries(0, 16)
-    assert entries.max() < min(blocks * 16, graphs.TRIAL_CONTEXT)
+    assert entries.max() < blocks * 16
+    assert (len(set(entries)) == len(entries)) == (blocks == 1000)
     assert len(set(zip(entries, batch.tokens, batch.positions, strict=True))) == len(set(entries))
 
 

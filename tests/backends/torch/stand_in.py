@@ -10,7 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from slotserve.backends.runtime.selfcheck import SelfCheck
 from slotserve.backends.torch import choice
+from slotserve.backends.torch.cuda.device import Cuda
+from slotserve.backends.torch.device import Device
 
 HAS_GPU = torch.cuda.is_available()
 TO_HOST = {"cpu", "item", "tolist", "numpy", "nonzero", "bincount", "__bool__", "__int__", "__float__", "__index__"}
@@ -168,6 +171,12 @@ def interpret_triton(monkeypatch):
     monkeypatch.setattr(
         JITFunction, "__call__", lambda self, *args, **named: InterpretedFunction(self.fn)(*args, **named)
     )
+
+
+def skip_kernel_checks(monkeypatch):
+    """They take seconds in the interpreter. So does the fused sampler, which is left out."""
+    monkeypatch.setattr(SelfCheck, "agree", lambda *args: True)
+    monkeypatch.setattr(Cuda, "create_arrays", Device.create_arrays)
 
 
 class StandInCuda:

@@ -1,6 +1,7 @@
 """CUDA graphs: which steps get one, that a replay equals the portable step, and each way that they fall back."""
 
 import itertools
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -20,19 +21,25 @@ from slotserve.backends.torch.cuda.recorder import Recorder
 from slotserve.backends.torch.ops import TorchOps
 from slotserve.backends.torch.runner import AcceleratorRunner
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import save_tiny
+from tests.support.checkpoints import FAMILIES, save_tiny
 from tests.support.engines import generate, running_engine
 
 from .helpers import backend, download, load_decoder, triton_ops
-from .stand_in import HAS_GPU
+from .stand_in import HAS_GPU, skip_kernel_checks
 
 LENGTH = 48
+ONE_SPARSE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1, "mlp_only_layers": [], "decoder_sparse_step": 1}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     save_tiny(folder := tmp_path_factory.mktemp("llama"), "llama", num_hidden_layers=1, num_key_value_heads=1)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def unchecked_kernels(monkeypatch):
+    skip_kernel_checks(monkeypatch)
 
 
 def graph_runner(folder, device, tokens=4, sequences=4):
@@ -70,6 +77,15 @@ def replayed(monkeypatch):
     replay = Recorder.replay
     monkeypatch.setattr(Recorder, "replay", lambda *args: buckets.append(args[2]) or replay(*args))
     return buckets
+
+
+@pytest.fixture
+def captured(monkeypatch):
+    """The graphs that are still alive."""
+    alive = weakref.WeakSet()
+    capture = Recorder.capture
+    monkeypatch.setattr(Recorder, "capture", lambda *args: alive.add(graph := capture(*args)) or graph)
+    return alive
 
 
 @given(
@@ -112,14 +128,16 @@ def test_replays_equal_portable_steps_and_padding_writes_nothing(folder, kernel_
     assert warnings() == []
 
 
-def test_adapters_get_graphs_that_spare_the_cache_and_go_with_them(tmp_path, folder, kernel_device, stand_in, warnings):
+def test_adapters_get_graphs_that_spare_the_cache_and_go_with_them(
+    tmp_path, folder, kernel_device, cuda, replayed, captured, warnings
+):
     for seed in (1, 2):
         save_adapter(tmp_path / str(seed), folder, seed)
     runner = graph_runner(folder, kernel_device, tokens=3, sequences=2)
     runner.allocate([10])
     twin = portable_twin(runner, folder, 10)
     passes = {each: AdaptedPass(each) for each in (runner, twin)}
-    plain = len(stand_in.graphs)
+    plain = len(captured)
 
     def step(chunks, adapters):
         assert_same_step(*([run(batch_of(chunks, adapters)), *caches(each)] for each, run in passes.items()))
@@ -127,14 +145,25 @@ def test_adapters_get_graphs_that_spare_the_cache_and_go_with_them(tmp_path, fol
     for numbers in ([1, 2], [2]):
         for run in passes.values():
             run.load({number: tmp_path / str(number) for number in numbers})
-        assert len(stand_in.graphs) == plain
+        assert len(captured) == plain
         step([(20, 2), (9, 1)], [2, 0])
-        replays = stand_in.replays
+        replays = len(replayed)
         step([(22, 1), (10, 2)], [numbers[0], 2])
-        assert (len(stand_in.graphs), stand_in.replays) == (plain + 1, replays + 1)
+        assert (len(captured), len(replayed)) == (plain + 1, replays + 1)
     passes[runner].load({})
-    assert len(stand_in.graphs) == plain
+    assert len(captured) == plain
     assert warnings() == []
+
+
+def test_experts_run_in_graphs(tmp_path, kernel_device, cuda, replayed, warnings):
+    save_tiny(tmp_path, "qwen3_moe", **{**FAMILIES["qwen3_moe"], **ONE_SPARSE_LAYER})
+    runner = graph_runner(tmp_path, kernel_device, tokens=3, sequences=1)
+    runner.allocate([4])
+    twin = portable_twin(runner, tmp_path, 4)
+    replayed.clear()
+    for chunks in ([(0, 2)], [(2, 1)]):
+        assert_same_step(*([each.forward(batch_of(chunks)), *caches(each)] for each in (runner, twin)))
+    assert (len(replayed), warnings()) == (2, [])
 
 
 async def test_a_draft_model_and_its_drafts_run_as_graphs(folder, cuda, monkeypatch, replayed, warnings):

@@ -8,6 +8,7 @@ import transformers
 
 from slotserve.backends import LoadConfig, Speculation, registry
 from slotserve.backends.model import AttentionShape
+from slotserve.backends.torch.runner import AcceleratorRunner
 from slotserve.server.contract import verify_backend
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_matches_transformers
@@ -41,8 +42,36 @@ async def test_family(tmp_path, family, graphs):
 
 
 @pytest.mark.parametrize(("dtype", "triton"), [("auto", None), ("float16", None), ("float32", None), ("auto", False)])
-async def test_contract(real_model, dtype, triton):
+async def test_contract_on_the_real_model(real_model, dtype, triton):
     await assert_contract(backend("cuda", triton=triton), real_model, dtype=dtype, kv_cache_tokens=8192)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+async def test_contract(tmp_path, dtype):
+    save_tiny(tmp_path, "llama", dtype="bfloat16")
+    await assert_contract(backend("cuda"), tmp_path, dtype=dtype)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+async def test_every_graph_passes_its_check_in_16_bits_and_no_step_is_eager(tmp_path, family, monkeypatch):
+    save_tiny(tmp_path, family, **{**FAMILIES[family], "max_position_embeddings": 4096})
+    served = backend("cuda", cuda_graphs=True)
+    async with running_engine(served, tmp_path, dtype="bfloat16", kv_cache_tokens=65536) as engine:
+        [runner] = served.loaded.runners
+        assert set(runner.graphs) == {*runner.buckets.decoding, *runner.buckets.mixed}
+        monkeypatch.setattr(AcceleratorRunner, "forward", None)
+        prompts = [[length % 100] * length for length in (3000, *range(1, 300, 3))]
+        outputs = await asyncio.gather(*(generate(engine, prompt, max_tokens=9) for prompt in prompts))
+    assert {len(output.tokens) for output in outputs} == {9}
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+async def test_graphs_that_hold_nccl_collectives(tmp_path, family):
+    sizes = {"intermediate_size": 96, **({"moe_intermediate_size": 24} if family == "qwen3_moe" else {})}
+    oracle = save_tiny(tmp_path, family, **{**FAMILIES[family], **sizes})
+    served = backend("cuda", cuda_graphs=True)
+    await assert_matches_transformers(served, tmp_path, oracle, dtype="float32", tensor_parallel_size=2)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -81,8 +110,8 @@ async def test_streamed_layers_that_take_longer_to_copy_than_to_run(tmp_path):
     assert outputs[0] == outputs[1] == outputs[2]
 
 
-async def test_grammars_beside_free_text(tiny_model):
-    async with serving(tiny_model, backend("cuda"), speculative="ngram") as api:
+async def test_grammars_beside_free_text(plain_model):
+    async with serving(plain_model, backend("cuda"), speculative="ngram") as api:
         rules = [{"structured_outputs": {"regex": "(ab){12}[0-9]{3}"}}, {"ignore_eos": True}]
         held, free = await asyncio.gather(*(api.post(COMPLETIONS, prompt="Hi", max_tokens=40, **r) for r in rules))
     text = held["choices"][0]["text"]

@@ -4,13 +4,14 @@ import pytest
 
 from slotserve.backends.torch import TorchBackend
 
-from ..stand_in import StandInCuda, interpret_triton
+from ..stand_in import StandInCuda, interpret_triton, skip_kernel_checks
 
 
 class StandInRanks(TorchBackend):
     def open_device(self, config, rank):
         if rank.rank:  # the test has installed rank 0's
             interpret_triton(pytest.MonkeyPatch())
+            skip_kernel_checks(pytest.MonkeyPatch())
             self.cuda = StandInCuda(pytest.MonkeyPatch())
         super().open_device(config, rank)
 
