@@ -41,7 +41,7 @@ def plan(folder: Path, tiny: bool) -> list[Part]:
         flags = ["--mode=default", f"--repeats={repeats}", f"--server-log={folder / shape}-server.log", *trial]
         return Part(shape, seconds, ["-m", "benchmarks.gpu", shape, *flags, "--workload", *workloads.split()])
 
-    # The files left out test what needs no GPU, and the real model would need a download.
+    # What is left out needs no GPU, or else a download.
     left_out = [f"--ignore=tests/backends/torch/{name}" for name in ("parallel", "test_compile.py", "test_portable.py")]
     tests = ["-m", "pytest", "tests/backends/torch", *left_out, "-k", "not real_model", "-p", "no:cacheprovider"]
     tests += ["-v", "--tb=short", f"--numprocesses={min(os.cpu_count() or 1, 12)}"]
