@@ -57,7 +57,7 @@ def make_site(site: Path) -> None:
     """Makes `site` a folder from which Python can import this checkout and the wheels, and find the backends."""
     if wheels := sorted(WHEELS.glob("*.whl")):
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile"]
-        subprocess.run([*pip, "--target", site, *wheels], check=True)
+        subprocess.run([*pip, "--target", site, *wheels], check=False)  # if they are needed, the parts will say so
     (site / "slotserve").mkdir()
     for package in ("server", "backends", "sampling"):
         (site / "slotserve" / package).symlink_to(ROOT / package)

@@ -51,11 +51,15 @@ def shrunk(config: Config) -> Config:
     return _qwen3_moe(dense, 4, 2, 16) if "num_experts" in config else dense
 
 
+def weight_count(config: Config) -> int:
+    return sum(math.prod(shape) for shard in _shards(config) for shape in shard.values())
+
+
 @contextmanager
 def random_checkpoint(config: Config) -> Iterator[Path]:
     """A model's folder. Its weights are links to files in memory, which end with this process however it ends."""
     shards = _shards(config)
-    size = sum(2 * math.prod(shape) for shard in shards for shape in shard.values())
+    size = 2 * weight_count(config)
     if size + _SPARE_BYTES > host.free_memory():
         raise MemoryError(f"the weights take {size / 1e9:.0f} GB of memory, and {host.free_memory() / 1e9:.0f} is free")
     with ExitStack() as stack:

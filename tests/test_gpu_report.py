@@ -12,7 +12,7 @@ from tests.support.processes import ROOT
 
 pytest.importorskip("tomllib")
 
-from benchmarks import gpu_report
+from benchmarks import gpu_report, shapes
 
 
 def run_report(*arguments):
@@ -50,6 +50,11 @@ def test_it_goes_on_after_a_part_hangs_or_fails(tmp_path):
     assert not gpu_report.write_report("a machine", parts, tmp_path, dict(os.environ), time.monotonic())
     summary = (tmp_path / "summary.txt").read_text()
     assert re.search("hangs: OUT OF TIME.*fails: FAILED.*the cause.*passes: ok.*a figure", summary, re.DOTALL)
+
+
+def test_the_shapes_have_as_many_weights_as_the_real_models():
+    counts = {name: shapes.weight_count(config) for name, config in shapes.SHAPES.items()}
+    assert counts == {"135m": 134_515_008, "8b": 8_030_261_248, "30b-a3b": 30_532_122_624}
 
 
 def test_the_limits_come_to_under_eight_minutes(tmp_path):
