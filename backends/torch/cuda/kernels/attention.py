@@ -150,7 +150,7 @@ def attend(
         tl.store(part_weights + part, best + tl.log2(total), mask=real_rows)
 
 
-@triton.jit(do_not_specialize=["tiles", "splits"])
+@triton.jit(do_not_specialize=["tiles", "splits", "tile_rows"])
 def merge(
     output,
     parts,
@@ -163,7 +163,7 @@ def merge(
     head_size: tl.constexpr,
     head_width: tl.constexpr,
     output_size: tl.constexpr,
-    tile_rows: tl.constexpr,
+    tile_rows,
     max_splits: tl.constexpr,
 ):
     """Joins the parts that `attend` left for one row of one tile."""
