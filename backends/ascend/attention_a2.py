@@ -16,7 +16,7 @@ from .masks import Masks
 from .step import AscendStep
 from .vendor import Npu
 
-_CAUSAL, _BAND = 3, 4  # sparse modes; both align the last query with the last key
+CAUSAL, _BAND = 3, 4  # sparse modes; both align the last query with the last key
 _MOST_SEQUENCES = 4096
 _LARGEST_ENCODER_HEAD = 768
 _MOST_ENCODER_SEQUENCES = 1024
@@ -39,7 +39,7 @@ class InferAttention(PortableAttention):
         self._api, self._masks = npu.api, masks
         # `pre_tokens` counts the keys before a query's own.
         self._sparsity = (
-            {"sparse_mode": _CAUSAL}
+            {"sparse_mode": CAUSAL}
             if shape.window is None
             else {"sparse_mode": _BAND, "pre_tokens": shape.window - 1, "next_tokens": 0}
         )
@@ -122,7 +122,7 @@ class InferAttention(PortableAttention):
         batch = step.batch
         tables, lengths = self._table(batch), self._key_counts(batch)
         counts = -(-lengths // self.block_size)
-        for first, end in _runs(counts, len(self.keys)):
+        for first, end in runs_that_fit(counts, len(self.keys)):
             starts = batch.starts[first : end + 1]
             yield _Call(
                 rows=slice(int(starts[0]), int(starts[-1])),
@@ -175,7 +175,7 @@ class EncoderAttention(PortableAttention):
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)
 
 
-def _runs(block_counts: Ints, cache_blocks: int) -> Iterator[tuple[int, int]]:
+def runs_that_fit(block_counts: Ints, cache_blocks: int) -> Iterator[tuple[int, int]]:
     """A call may list no more blocks than the cache has. Only sequences that share a prefix can exceed that."""
     first = 0
     while first < len(block_counts):

@@ -25,12 +25,12 @@ from ..model import (
     RotaryShape,
     Weight,
 )
-from ..runtime.context_share import ContextShare
 from ..runtime.selfcheck import SelfCheck
 from ..torch.ops import TorchEmbedding, TorchOps
-from ..torch.partial_attention import AllRanks, PartialAttention, PortablePartial
+from ..torch.partial_attention import AllRanks, PartialAttention, PartialFactory, PortablePartial
 from .attention_310p import NzAttention, ScatteredAttention
 from .attention_a2 import EncoderAttention, InferAttention
+from .attention_partial import InferPartial
 from .chips import Chip
 from .experts import GroupedExperts
 from .masks import Masks
@@ -66,7 +66,7 @@ class AscendOps(TorchOps):
             with npu.trying("the sampler", "sampler=host"):
                 self.arrays = checked_arrays(self.device, vocab_size)
         self._attentions: dict[AttentionShape, Callable[[AttentionShape], Attention]] = {}
-        self._checked_partials: set[AttentionShape] = set()
+        self._partials: dict[AttentionShape, PartialFactory] = {}
         self._masks = Masks(npu)
         self._reported: set[str] = set()
 
@@ -130,16 +130,11 @@ class AscendOps(TorchOps):
         return attention
 
     def partial_attention(self, shape: AttentionShape) -> PartialAttention:
-        """The portable one, once all the ranks' parts have merged into the right result on this NPU."""
+        self.uncapturable = "context-parallel attention"
         trial = AttentionTrial(self, shape)
-
-        def portable(shape: AttentionShape, share: ContextShare) -> PartialAttention:
-            return PortablePartial(shape, share, self.block_size // share.ranks, self.device, self.dtype)
-
-        if trial.shape not in self._checked_partials:
-            self._require("context-parallel attention", trial, partial(AllRanks, portable, self.context_share))
-            self._checked_partials.add(trial.shape)
-        return portable(shape, self.context_share)
+        if trial.shape not in self._partials:
+            self._partials[trial.shape] = self._choose_partial(trial)
+        return self._partials[trial.shape](shape, self.context_share)
 
     def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
         portable = partial(super().experts, activation=activation)
@@ -196,6 +191,20 @@ class AscendOps(TorchOps):
                 return create
         portable = super().attention
         self._require("portable attention", trial, portable)
+        return portable
+
+    def _choose_partial(self, trial: AttentionTrial) -> PartialFactory:
+        """As `_choose_attention`. The trial merges the parts that all the ranks would give."""
+        share = self.context_share
+        size = self.block_size // share.ranks
+        lacking = "any model on a 310P" if self._is_310p else InferPartial.lacks(trial.shape)
+        if self._fused and self._has("fused context-parallel attention", lacking):
+            fused = partial(InferPartial, block_size=size, dtype=self.dtype, npu=self._npu, masks=self._masks)
+            outputs = partial(trial.outputs, partial(AllRanks, fused, share))
+            if self.check.agree(InferPartial.name, None, outputs, trial.expected, list):
+                return fused
+        portable = partial(PortablePartial, block_size=size, device=self.device, dtype=self.dtype)
+        self._require("context-parallel attention", trial, partial(AllRanks, portable, share))
         return portable
 
     def _require(self, name: str, trial: AttentionTrial, create: Callable[[AttentionShape], Attention]) -> None:

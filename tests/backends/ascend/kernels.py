@@ -58,7 +58,7 @@ def causal_mask(mask, hides):
 
 def attend(queries, keys, values, scale, before=None, causal=True):
     """One sequence, whose last query goes with its last key. A query sees `before` earlier keys, or all."""
-    need(0 < len(queries) <= len(keys), "a key for every query")
+    need(0 < (len(queries) if causal else 1) <= len(keys), "a key for every query")
     heads = [tensor.float().transpose(0, 1)[None] for tensor in (queries, keys, values)]
     options = {"is_causal": causal}
     if causal and (before is not None or len(queries) < len(keys)):
@@ -68,20 +68,25 @@ def attend(queries, keys, values, scale, before=None, causal=True):
     return mixed[0].transpose(0, 1).to(queries.dtype)
 
 
-def attend_paged(query, counts, key_blocks, value_blocks, table, lengths, scale, before=None):
-    """Blocks are `[blocks, tokens, ...]`."""
+def attend_paged(query, counts, key_blocks, value_blocks, table, lengths, scale):
+    sequences = paged_sequences(query, counts, key_blocks, value_blocks, table, lengths)
+    return torch.cat([attend(*sequence, scale) for sequence in sequences])
+
+
+def paged_sequences(query, counts, key_blocks, value_blocks, table, lengths):
+    """Each one's queries, keys and values. Blocks are `[blocks, tokens, ...]`."""
     size = key_blocks.shape[1]
     need(len(table) == len(counts) == len(lengths) and sum(counts) == len(query), "lengths that match the batch")
     need(table.shape[1] * size >= max(lengths), "a table as wide as the longest context")
     need(table.min() >= 0 and table.max() < len(key_blocks), "blocks within the cache")
-    outputs = []
+    sequences = []
     for queries, row, length in zip(query.split(counts), table, lengths, strict=True):
         keys, values = (
             blocks[row[: -(-length // size)]].flatten(0, 1)[:length].reshape(length, -1, query.shape[2])
             for blocks in (key_blocks, value_blocks)
         )
-        outputs.append(attend(queries, keys, values, scale, before))
-    return torch.cat(outputs)
+        sequences.append((queries, keys, values))
+    return sequences
 
 
 def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"):
@@ -97,11 +102,11 @@ def npu_fused_infer_attention_score(
     key,
     value,
     *,
-    atten_mask,
     actual_seq_lengths,
     actual_seq_lengths_kv,
-    block_table,
-    block_size,
+    atten_mask=None,
+    block_table=None,
+    block_size=0,
     num_heads=1,
     num_key_value_heads=0,
     scale=1.0,
@@ -109,22 +114,46 @@ def npu_fused_infer_attention_score(
     sparse_mode=0,
     pre_tokens=2**31 - 1,
     next_tokens=2**31 - 1,
+    softmax_lse_flag=False,
 ):
     kv_heads = num_key_value_heads or num_heads
     dense(query, key, value, dims=3)
     need(input_layout == "TND" and query.shape[1] == num_heads, "queries as TND")
     need(query.shape[2] in (64, 128, 192), "a head size of 64, 128 or 192")
     need(num_heads % kv_heads == 0 and num_heads // kv_heads <= 64, "up to 64 query heads to a KV head")
-    need(block_size in (128, 256, 384, 512), "a block size that is a multiple of 128, up to 512")
-    need(key.shape == value.shape and key.shape[1:] == (block_size, kv_heads * query.shape[2]), "caches as BnBsH")
-    need(sparse_mode == 3 or (sparse_mode == 4 and next_tokens == 0), "a causal sparse mode")
-    dense(atten_mask, dims=2, dtypes=(torch.int8, torch.uint8, torch.bool))
-    causal_mask(atten_mask, lambda mask: mask == 1)
+    if sparse_mode == 0:
+        need(atten_mask is None, "no mask with sparse mode 0, as TND")
+    else:
+        need(sparse_mode == 3 or (sparse_mode == 4 and next_tokens == 0), "a causal sparse mode")
+        dense(atten_mask, dims=2, dtypes=(torch.int8, torch.uint8, torch.bool))
+        causal_mask(atten_mask, lambda mask: mask == 1)
     counts = [end - start for start, end in itertools.pairwise([0, *actual_seq_lengths])]
     need(len(counts) <= 4096 and min(counts) > 0, "up to 4096 cumulative lengths")
-    need(sum(-(-length // block_size) for length in actual_seq_lengths_kv) <= len(key), "as many blocks as are listed")
-    table, before = integers(block_table, dims=2), pre_tokens if sparse_mode == 4 else None
-    return attend_paged(query, counts, key, value, table, actual_seq_lengths_kv, scale, before), torch.empty(0)
+    if block_table is None:
+        need(key.shape == value.shape == (actual_seq_lengths_kv[-1], kv_heads, query.shape[2]), "keys as TND")
+        edges = actual_seq_lengths_kv[:-1]  # without pages, these too are cumulative
+        sequences = list(zip(query.split(counts), key.tensor_split(edges), value.tensor_split(edges), strict=True))
+    else:
+        need(block_size in (128, 256, 384, 512), "a block size that is a multiple of 128, up to 512")
+        need(key.shape == value.shape and key.shape[1:] == (block_size, kv_heads * query.shape[2]), "caches as BnBsH")
+        listed = sum(-(-length // block_size) for length in actual_seq_lengths_kv)
+        need(listed <= len(key), "as many blocks as are listed")
+        sequences = paged_sequences(query, counts, key, value, integers(block_table, dims=2), actual_seq_lengths_kv)
+    before, causal = pre_tokens if sparse_mode == 4 else None, sparse_mode != 0
+    output = torch.cat([attend(*sequence, scale, before, causal) for sequence in sequences])
+    if not softmax_lse_flag:
+        return output, torch.empty(0)
+    need(before is None, "no band with softmax_lse_flag, which this stand-in does not compute")
+    return output, torch.cat([log_sum_exp(queries, keys, scale, causal) for queries, keys, _ in sequences])
+
+
+def log_sum_exp(queries, keys, scale, causal):
+    """Float32 `[queries, heads, 1]`."""
+    scores = torch.einsum("qhgd,khd->qhgk", queries.float().unflatten(1, (keys.shape[1], -1)), keys.float()) * scale
+    if causal:
+        future = torch.arange(len(keys) - len(queries), len(keys))[:, None] < torch.arange(len(keys))
+        scores.masked_fill_(future[:, None, None], -torch.inf)
+    return scores.flatten(1, 2).logsumexp(-1, keepdim=True)
 
 
 def _npu_fused_infer_attention_score_get_max_workspace(query, key, value, **options):

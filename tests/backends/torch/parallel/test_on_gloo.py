@@ -104,10 +104,13 @@ async def test_a_decoder_embeds_as_transformers_does(checkpoint):
     np.testing.assert_allclose(output.vector, state / state.norm(), atol=1e-4)
 
 
-@pytest.mark.parametrize("layout", [TENSOR, PIPELINE], ids=["tensor", "pipeline"])
+@pytest.mark.parametrize(
+    "layout", [TENSOR, PIPELINE, {**TENSOR, "decode_context_parallel_size": 2}], ids=["tensor", "pipeline", "context"]
+)
 async def test_ascend_on_its_stand_in(checkpoint, monkeypatch, layout):
     """Its runner measures memory by running steps, which the ranks must take together."""
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 64}
+    sizes["num_key_value_heads"] = 2 // layout.get("decode_context_parallel_size", 1)
     folder, oracle = checkpoint("llama", dtype="float16", **sizes)
     npu = install(monkeypatch, "A2")
     try:
