@@ -34,6 +34,7 @@ class InferPartial(PortablePartial):
     """
 
     name = "npu_fused_infer_attention_score with softmax_lse_flag"
+    takes_new_keys_whole = True
 
     def __init__(
         self, shape: AttentionShape, share: ContextShare, block_size: int, dtype: torch.dtype, npu: Npu, masks: Masks

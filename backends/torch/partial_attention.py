@@ -17,6 +17,10 @@ NO_KEYS = -1e30  # the log-sum-exp of a query that sees none of a rank's keys; f
 
 
 class PartialAttention(Attention, Protocol):
+    # Whether it covers all of the step's own keys for its own query heads, in place of its share of them for all heads.
+    # Parts of the two kinds cannot be merged.
+    takes_new_keys_whole: bool
+
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
         """Stores the rank's share of the keys and values, and attends.
 
@@ -34,6 +38,8 @@ def merge(parts: Tensor) -> Tensor:
 
 class PortablePartial(PortableAttention):
     """`block_size` counts the tokens that this rank holds of a block."""
+
+    takes_new_keys_whole = False
 
     def __init__(
         self, shape: AttentionShape, share: ContextShare, block_size: int, device: torch.device, dtype: torch.dtype

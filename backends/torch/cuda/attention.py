@@ -147,6 +147,8 @@ class TritonAttention(PortableAttention):
 class TritonPartial(TritonAttention):
     """The `PartialAttention` of the same kernels. It reads nothing from the host, so a graph can hold it."""
 
+    takes_new_keys_whole = False
+
     def __init__(
         self,
         shape: AttentionShape,

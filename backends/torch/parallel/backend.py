@@ -242,10 +242,17 @@ class ParallelBackend(StepBackend):
         """Forms the process group. All load first, so that none waits in a collective for one that could not."""
         from .collectives import host_store
 
-        for rank, reply in enumerate(followers.gather(Loaded), 1):
+        replies = [Loaded(stage.summary, stage.part_kinds), *followers.gather(Loaded)]
+        for rank, reply in enumerate(replies):
             if reply.summary != stage.summary:
                 raise StartupError(
                     f"rank {rank} has {reply.summary}, and rank 0 {stage.summary}; give every host the same flags"
+                )
+            first = rank - rank % stage.layout.dcp_size
+            if reply.part_kinds != replies[first].part_kinds:
+                raise StartupError(
+                    f"ranks {first} and {rank} share contexts, and only one of them has the fused attention; "
+                    "set option fused=false on every host"
                 )
         port = None
         if self._store is None:

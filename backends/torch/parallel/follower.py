@@ -82,7 +82,7 @@ class Follower:
 
         load = self._expect(messages.Load)
         stage = backend.load_stage(config, _architecture(load, config), load.length)
-        self._send(messages.Loaded(stage.summary))
+        self._send(messages.Loaded(stage.summary, stage.part_kinds))
         join = self._expect(messages.Join)
         store = store if join.port is None else reach_store(join.port)
         assert store is not None

@@ -43,6 +43,7 @@ class Load(msgspec.Struct, tag=True):
 
 class Loaded(msgspec.Struct, tag=True):
     summary: str  # what every rank must have in common
+    part_kinds: tuple[bool, ...]  # see `Stage`
 
 
 class Join(msgspec.Struct, tag=True):

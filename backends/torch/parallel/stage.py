@@ -10,6 +10,7 @@ from ...model import Decoder, DecoderSpec, ForwardContext, Updates
 from ..ops import TorchOps
 from ..step import TorchStep
 from .circuit import Circuit
+from .context import ContextParallelAttention
 from .loader import ShardLoader
 
 
@@ -36,6 +37,12 @@ class Stage(Decoder):
             f"{layout.pp_size} stage(s) of {layout.tp_size} rank(s){experts}{contexts}, "
             f"on {ops.device.type} in {ops.precision}, with blocks of {ops.block_size}"
         )
+
+    @property
+    def part_kinds(self) -> tuple[bool, ...]:
+        """What ranks that share contexts must have in common too, though each checks its own operators."""
+        shared = (each for _, each in self.attentions if isinstance(each, ContextParallelAttention))
+        return tuple(attention.partial.takes_new_keys_whole for attention in shared)
 
     @property
     def begins_ring(self) -> bool:

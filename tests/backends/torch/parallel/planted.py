@@ -72,6 +72,13 @@ class MixedRanks(TorchBackend):
         return self._device.create_ops("float16" if self._rank.rank else "float32")
 
 
+class MixedParts(TorchBackend):
+    def load_stage(self, config, architecture, length):
+        stage = super().load_stage(config, architecture, length)
+        stage.attentions[-1][1].partial.takes_new_keys_whole = self._rank.rank == 1
+        return stage
+
+
 class StandInAscend(AscendBackend):
     def open_device(self, config, rank):
         from tests.backends.ascend.standin import install

@@ -26,6 +26,7 @@ from tests.support.checkpoints import oracle_logprobs
 from tests.support.engines import cpu, generate, running_engine
 
 from .helpers import on_cpu
+from .planted import MixedParts
 from .test_shards import load_layout
 from .test_startup import refusal
 
@@ -214,6 +215,11 @@ async def test_sizes_that_do_not_fit(checkpoint, layout, flag, ending):
     said = await refusal(on_cpu(), checkpoint("llama")[0], **layout)
     assert said.startswith(flag)
     assert said.endswith(ending)
+
+
+async def test_ranks_whose_parts_cannot_be_merged(checkpoint):
+    said = await refusal(on_cpu(MixedParts), checkpoint("llama", **ONE_KV_HEAD)[0], **sizes(2, 2))
+    assert said.startswith("ranks 0 and 1 share contexts")
 
 
 @pytest.mark.parametrize("name", ["decode_context_parallel_size", "cp_kv_cache_interleave_size"])
