@@ -48,6 +48,10 @@ class ThreadCollectives:
     def exchange_parts(self, parts):
         return torch.stack(self.exchange(parts))
 
+    def circulate(self, tensor):
+        self.send(tensor)
+        return types.SimpleNamespace(result=lambda: self.recv(torch.empty_like(tensor)))
+
     def send(self, tensor):
         self.mail[self.layout.rank, (self.layout.rank + self.layout.tp_size) % self.layout.world_size].put(tensor)
 
