@@ -1,6 +1,5 @@
 """The torch ops with Triton kernels swapped in, each once it has passed its check."""
 
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -23,11 +22,10 @@ from ...model import (
     Weight,
     WeightMover,
 )
-from ...runtime.synthetic import TRIAL_SEQUENCES, trial_batch
 from ..ops import TorchOps
 from ..partial_attention import PartialAttention
 from ..step import TorchStep
-from . import experts, rowwise
+from . import checks, experts, rowwise
 from .attention import TritonAttention, TritonPartial
 from .experts import TritonExperts
 from .rowwise import TritonRotary
@@ -48,14 +46,8 @@ class TritonOps(TorchOps):
         return super().weight_mover()
 
     def router(self, routing: Routing) -> Router:
-        def trial(router: Router) -> list[Tensor]:
-            logits = self.check.random(7, routing.experts)
-            choices = router(logits)
-            return [choices.shares, self.take_columns(logits, choices.experts)]  # equal logits may come in any order
-
-        fused: Router = partial(experts.route, routing)
-        portable = super().router(routing)
-        return fused if self.check.agree("Triton router", routing, lambda: fused, lambda: portable, trial) else portable
+        fused, portable = partial(experts.route, routing), super().router(routing)
+        return fused if checks.router_agrees(self, fused, portable, routing) else portable
 
     def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
         def fused(weights: ExpertWeights) -> Experts:
@@ -69,14 +61,15 @@ class TritonOps(TorchOps):
         return made
 
     def attention(self, shape: AttentionShape) -> Attention:
-        def fused(shape: AttentionShape) -> Attention:
+        def fused(shape: AttentionShape) -> TritonAttention:
             return TritonAttention(shape, self.block_size, self.device, self.dtype, self._processors)
 
         portable = super().attention
         made = self.check.attention("Triton attention", fused, portable, shape) if shape.causal else portable(shape)
-        if not isinstance(made, TritonAttention):
-            self.graph_obstacle = "the portable attention is planned on the host"
-        return made
+        if isinstance(made, TritonAttention) and checks.long_context_agrees(self, fused, shape):
+            return made
+        self.graph_obstacle = "the portable attention is planned on the host"
+        return portable(shape)
 
     def partial_attention(self, shape: AttentionShape) -> PartialAttention:
         share = self.context_share
@@ -100,7 +93,7 @@ class TritonOps(TorchOps):
         if not (
             isinstance(rotary, TritonRotary)
             and isinstance(attention, TritonAttention)
-            and self._stores_as_it_turns(rotary, attention.shape)
+            and checks.cache_write_agrees(self, rotary, attention.shape)
         ):
             return super().rotary_attention(rotary, attention)
 
@@ -119,23 +112,3 @@ class TritonOps(TorchOps):
     def gate(self, activation: Activation, width: int) -> Function:
         fused, portable = partial(rowwise.gate, activation=activation), partial(super().gate, activation, width)
         return self.check.function(f"Triton gate with {activation}", lambda: fused, portable, 2 * width)
-
-    def _stores_as_it_turns(self, rotary: TritonRotary, shape: AttentionShape) -> bool:
-        """Checks `rotate_and_store` against the two kernels that it joins, which have passed their own checks."""
-        widths = tuple(heads * shape.head_size for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
-        last = min(len(rotary.table), self.block_size) - 1
-
-        def trial(fused: bool) -> list[Tensor]:
-            attention = TritonAttention(replace(shape, group=0), self.block_size, self.device, self.dtype, 1)
-            attention.allocate(TRIAL_SEQUENCES + 1)
-            caches = [cache.zero_().flatten(2) for cache in (attention.keys, attention.values)]
-            step = self.prepare(trial_batch([(last, 1), (last // 2, 1)], self.block_size))
-            queries, keys, values = self.split(self.check.random(2, sum(widths)), widths)
-            if fused:
-                return [attention.rotate_and_store(rotary, queries, keys, values, step), *caches]
-            queries, keys = rotary(queries, keys, step)
-            attention.store_kv(keys, values, step)
-            return [queries, *caches]
-
-        case = (widths, shape.head_size, rotary.table.shape[1])
-        return self.check.agree("Triton rotary with the cache write", case, lambda: True, lambda: False, trial)

@@ -47,6 +47,26 @@ def test_prompts_after_a_long_context(kernel_device, window, sink_tokens, proces
     assert_attention_after_context(kernel_device, shape, [(703, 34), (574, 9), (128, 5)], "float16", processors)
 
 
+@pytest.mark.parametrize("broken", [False, True])
+def test_the_check_at_load_splits_a_prompts_context(kernel_device, monkeypatch, broken, warnings):
+    """Even for a layer whose own window is too short for that."""
+    from slotserve.backends.torch.cuda.attention import TritonAttention
+
+    launch = TritonAttention._launch
+
+    def spoil_split_prompts(self, output, queries, step, tiles, tiling, splits):
+        if tiling is self._long and splits > 1 and step.batch.positions[0] >= tiling.least_chunks * self._chunk_keys:
+            self.values[-8:] = 0
+        launch(self, output, queries, step, tiles, tiling, splits)
+
+    if broken:
+        monkeypatch.setattr(TritonAttention, "_launch", spoil_split_prompts)
+    ops = triton_ops(kernel_device, "float16")
+    made = ops.attention(AttentionShape(heads=2, kv_heads=1, head_size=16, scale=1, group=0, window=8))
+    assert (isinstance(made, TritonAttention), ops.graph_obstacle is None) == (not broken, not broken)
+    assert ["after a long context" in text for text in warnings()] == [True] * broken
+
+
 def test_tiles_of_no_tokens_touch_nothing(kernel_device):
     from slotserve.backends.torch.cuda.attention import TritonAttention
     from slotserve.backends.torch.cuda.step import KernelStep, Tiles
