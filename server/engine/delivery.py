@@ -5,6 +5,7 @@ import asyncio
 from .stream import Stream
 
 _SECONDS_PER_READER = 80e-6  # about twice what it takes one to detokenize and write
+_READERS_PER_TURN = 8  # of the event loop, so that a step that returns never waits behind all of them
 _TIMER_SECONDS = 0.001  # timers are no finer than this
 _HEAD_START_SECONDS = 1.1 * _TIMER_SECONDS
 
@@ -18,7 +19,7 @@ class Delivery:
     def __init__(self) -> None:
         self.with_news: set[Stream] = set()
         self._not_before = self._launched = 0.0
-        self._timer: asyncio.TimerHandle | None = None
+        self._next: asyncio.Handle | None = None  # the call that begins or continues a round of waking
 
     def step_launched(self) -> None:
         """Wake the readers, after giving the new step a head start.
@@ -33,15 +34,21 @@ class Delivery:
         self.wake_readers()
 
     def wake_readers(self) -> None:
-        if self._timer is None and self.with_news:
+        if self._next is None and self.with_news:
             loop = asyncio.get_running_loop()
             if self._not_before - loop.time() > _TIMER_SECONDS:
-                self._timer = loop.call_at(self._not_before, self._wake, loop)
+                self._next = loop.call_at(self._not_before, self._begin_round, loop)
             else:
-                self._wake(loop)
+                self._begin_round(loop)
 
-    def _wake(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._timer = None
+    def _begin_round(self, loop: asyncio.AbstractEventLoop) -> None:
         self._not_before = loop.time() + _SECONDS_PER_READER * len(self.with_news)
-        while self.with_news:
-            self.with_news.pop().wake()
+        self._wake(loop, list(self.with_news))
+
+    def _wake(self, loop: asyncio.AbstractEventLoop, streams: list[Stream]) -> None:
+        for stream in streams[-_READERS_PER_TURN:]:
+            self.with_news.discard(stream)
+            stream.wake()
+        del streams[-_READERS_PER_TURN:]
+        self._next = loop.call_soon(self._wake, loop, streams) if streams else None
+        self.wake_readers()  # those that have had more news since their turn
