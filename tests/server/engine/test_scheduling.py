@@ -1,4 +1,5 @@
 import asyncio
+from collections import Counter
 from unittest.mock import Mock
 
 import numpy as np
@@ -115,10 +116,16 @@ async def test_readers_are_woken_less_often_when_there_are_many():
             woken.append(self)
 
     readers = {Reader() for _ in range(5000)}
+    delivery.with_news |= readers
+    delivery.wake_readers()
+    assert 0 < len(woken) < 50  # the rest follow in later turns of the loop
+    while len(woken) < 5000:  # noqa: ASYNC110
+        await asyncio.sleep(0)
     for _ in range(3):
         delivery.with_news |= readers
         delivery.wake_readers()
-    assert len(woken) == 5000
+        await asyncio.sleep(0)
+    assert Counter(woken) == dict.fromkeys(readers, 1)
     await until(lambda: len(woken) == 10_000)  # with no further step to prompt it
 
 
