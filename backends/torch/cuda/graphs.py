@@ -84,7 +84,6 @@ class GraphRunner(AcceleratorRunner):
             self._plan[name] = list(graphs)
             self.graphs |= graphs
         self._recorder = recorder if self.graphs else None
-        torch.cuda.empty_cache()  # what the warm-ups took is kept for their stream, and no step runs on that
         if self.graphs and not self._measuring:
             logger.info("%d CUDA graphs captured and checked in %.1f s", len(self.graphs), time.monotonic() - start)
 

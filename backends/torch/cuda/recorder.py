@@ -47,9 +47,13 @@ class Recorder:
         return hidden
 
     def warm_up(self, bucket: Bucket, updates: Updates) -> None:
-        """Compiling, and the set-up of cuBLAS for this stream and of NCCL, cannot happen during a capture."""
-        with self._own_stream():
-            self.run_eagerly(self.trial(bucket), bucket, updates)
+        """Compiling, and the set-up of cuBLAS and NCCL, cannot happen during a capture.
+
+        Not on the graphs' stream. torch frees a stream's cuBLAS workspace when any one of its graphs is destroyed,
+        which harms the rest unless the workspace was made in a capture, and so lies in their pool.
+        """
+        self.run_eagerly(self.trial(bucket), bucket, updates)
+        torch.cuda.synchronize(self._ops.device)
 
     def capture(self, bucket: Bucket, updates: Updates) -> torch.cuda.CUDAGraph:
         """Runs nothing on the device, and so waits for no other rank.
@@ -57,7 +61,7 @@ class Recorder:
         Not through `torch.cuda.graph`, which leaves the thread on the side stream if a capture fails.
         """
         graph = torch.cuda.CUDAGraph()
-        with self._own_stream(), _no_collection():
+        with torch.cuda.stream(self._stream), _no_collection():
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
                 self._hidden[: bucket.tokens].copy_(self._model.forward(StaticStep(self._buffers, bucket), updates))
@@ -84,15 +88,6 @@ class Recorder:
         finally:
             for each, copy in zip(blocks, copies, strict=True):
                 each.copy_(copy)
-
-    @contextmanager
-    def _own_stream(self) -> Iterator[None]:
-        torch.cuda.synchronize(self._ops.device)
-        try:
-            with torch.cuda.stream(self._stream):
-                yield
-        finally:
-            torch.cuda.synchronize(self._ops.device)
 
 
 def _on_this_rank(attention: Attention) -> "TritonAttention":

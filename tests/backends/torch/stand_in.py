@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import torch
 from torch import distributed
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -121,18 +122,30 @@ class Pointer:
         return torch.empty(0, dtype=self._dtype).set_(self._storage(), *self._layout)
 
 
+class Workspace:
+    """cuBLAS's. torch makes one for a stream at its first product, and frees it when any graph of that stream goes."""
+
+
+class Stream:
+    def __init__(self, device):
+        self.workspace = None
+
+
 class Graph:
     """Like a real one, a replay runs no Python of the model's: only the same operators, on the same memory."""
 
     def __init__(self):
         self._calls = []
         self.temporaries = []
+        self.workspaces = []  # weak references
         self._cuda.graphs.add(self)
 
     def capture_begin(self, pool, capture_error_mode):
         assert self._cuda.current_stream is not None, "the default stream cannot be captured"
         assert self._cuda.capturing is None
         self._cuda.capturing = self
+        self.pool = pool
+        weakref.finalize(self, setattr, self._cuda.current_stream, "workspace", None)
         self._modes = [NoTransfers().__enter__(), Recording(self).__enter__()]
 
     def record(self, function, args, kwargs, result=()):
@@ -146,6 +159,7 @@ class Graph:
 
     def replay(self):
         assert self._cuda.capturing is None
+        assert all(each() for each in self.workspaces), "a graph uses a cuBLAS workspace that has been freed"
         self._cuda.replays += 1
         self._scramble()
         for function, *pointers in self._calls:
@@ -190,6 +204,7 @@ class StandInCuda:
         self.graphs = weakref.WeakSet()
         self._has_communicated = False
         monkeypatch.setattr(InterpretedFunction, "run", self._capturable(InterpretedFunction.run))
+        monkeypatch.setattr(functional, "linear", self._with_workspace(functional.linear))
         for name in ("all_reduce", "all_gather", "all_to_all_single"):
             monkeypatch.setattr(distributed, name, self._collective(getattr(distributed, name)))
         monkeypatch.setattr(distributed, "destroy_process_group", self._leaving(distributed.destroy_process_group))
@@ -200,8 +215,8 @@ class StandInCuda:
             "get_device_properties": lambda device: self.properties,
             "synchronize": self._synchronize,
             "empty_cache": self._refuse_in_a_capture,
-            "graph_pool_handle": object,
-            "Stream": type("Stream", (), {"__init__": lambda stream, device: None}),
+            "graph_pool_handle": list,
+            "Stream": Stream,
             "stream": self._stream,
             "CUDAGraph": type("CUDAGraph", (Graph,), {"_cuda": self}),
         }.items():
@@ -215,6 +230,19 @@ class StandInCuda:
                 self.capturing.record(function, args, kwargs)
 
         return run_or_record
+
+    def _with_workspace(self, product):
+        def run(*args):
+            stream, graph = self.current_stream, self.capturing
+            if stream and not stream.workspace:
+                stream.workspace = Workspace()
+                if graph:
+                    graph.pool.append(stream.workspace)  # a pool gives nothing back while one of its graphs lives
+            if graph:
+                graph.workspaces.append(weakref.ref(stream.workspace))
+            return product(*args)
+
+        return run
 
     def _collective(self, function):
         def communicate(*args, **kwargs):

@@ -1,5 +1,6 @@
 """CUDA graphs: which steps get one, that a replay equals the portable step, and each way that they fall back."""
 
+import gc
 import itertools
 import weakref
 from dataclasses import replace
@@ -152,6 +153,7 @@ def test_adapters_get_graphs_that_spare_the_cache_and_go_with_them(
         assert (len(captured), len(replayed)) == (plain + 1, replays + 1)
     passes[runner].load({})
     assert len(captured) == plain
+    step([(23, 1), (12, 1)], [0, 0])  # the plain graphs have outlived the others
     assert warnings() == []
 
 
@@ -216,7 +218,9 @@ def test_decoding_keeps_its_graphs_if_those_for_prompts_fail(folder, kernel_devi
     runner.allocate([4])
     assert ["for prompts and drafts failed" in warning for warning in warnings()] == [True]
     assert list(runner.graphs) == [Bucket(1, 1, only_decodes=True)]
-    assert runner.forward(batch_of([(0, 2)])).isfinite().all()
+    gc.collect()  # the graph that failed
+    for chunks in ([(0, 2)], [(2, 1)]):
+        assert runner.forward(batch_of(chunks)).isfinite().all()
 
 
 def test_a_bad_graph_for_adapters_is_tried_once(folder, kernel_device, stand_in, warnings):
