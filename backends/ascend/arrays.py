@@ -1,11 +1,9 @@
 """The sampler's primitives, from operators that CANN runs on the NPU's vector cores.
 
 The usual ones fall to its few control cores (the AI CPU): every shift, 64-bit logic on a 310P, `gather` and `scatter`
-along a vocabulary, and most indexing by two tensors. `index_select`, `index_copy_` and `index_add_` do not.
+along a vocabulary, and most indexing by two tensors. `index_select`, `index_copy_`, and `put_` of floats do not.
+CANN's docs list no `index_copy_` for the 310P, but its source has a path there, which the vendor's own server takes.
 """
-
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -33,11 +31,10 @@ class NpuArrays(TorchArrays):
         return array.reshape(-1).index_select(0, _offsets(array, rows[:, None], index)).view(index.shape)
 
     def put(self, array: Tensor, index: Tensor, values: Tensor) -> None:
-        self.assign(array, (self.arange(len(array))[:, None], index), values)
+        array.put_(_offsets(array, self.arange(len(array))[:, None], index), values)
 
     def add_at(self, array: Tensor, index: Tensor, values: Tensor) -> None:
-        with _flattened(array) as flat:
-            flat.index_add_(0, _offsets(array, self.arange(len(array))[:, None], index), values.reshape(-1))
+        array.put_(_offsets(array, self.arange(len(array))[:, None], index), values, accumulate=True)
 
     def assign(self, array: Tensor, index: tuple[Tensor, ...], values: Tensor) -> None:
         if array.dtype not in (torch.float32, torch.int32):  # a few seeds and flags, which `index_put_` does handle
@@ -45,8 +42,7 @@ class NpuArrays(TorchArrays):
         elif len(index) == 1:
             array.index_copy_(0, index[0], values)
         else:
-            with _flattened(array) as flat:
-                flat.index_copy_(0, _offsets(array, *index), values.reshape(-1))
+            array.view(-1).index_copy_(0, _offsets(array, *index), values.reshape(-1))
 
     def hashes(self, keys: Tensor, tokens: Tensor) -> Tensor:
         """The shared hash in int32, whose sums and products wrap as the unsigned ones do."""
@@ -72,12 +68,3 @@ class NpuArrays(TorchArrays):
 def _offsets(array: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Where `array[rows, columns]` lie in the flattened array."""
     return (rows * array.shape[1] + columns).reshape(-1)
-
-
-@contextmanager
-def _flattened(array: Tensor) -> Iterator[Tensor]:
-    """`array` in one dimension, to be changed in place."""
-    flat = array.reshape(-1)
-    yield flat
-    if flat.data_ptr() != array.data_ptr():  # its rows have gaps between them, so `flat` is a copy
-        array.copy_(flat.view(array.shape))

@@ -29,8 +29,10 @@ def on_the_ai_cpu(name, args, result, is_310p):
         return is_310p and (first.shape[1] >= 48_000 or len(first) < 3)
     if name == "index_copy_":
         return first.dtype not in (torch.float32, torch.float16, torch.int32, *([] if is_310p else [torch.int64]))
-    if name == "index_add_":
-        return first.dtype not in (torch.float32, torch.float16, *([] if is_310p else [torch.int32]))
+    if name == "index_add_":  # not documented for a 310P at all, nor used there by the vendor
+        return is_310p or first.dtype not in (torch.float32, torch.float16, torch.int32)
+    if name == "put_":
+        return first.dtype not in (torch.float32, torch.float16, *([] if is_310p else [torch.int32, torch.int64]))
     if name == "index_put_":
         count, tail = args[1][0].numel(), first.shape[len(args[1]) :].numel()
         if not is_310p and first.dtype != torch.int64:
