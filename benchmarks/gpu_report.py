@@ -19,6 +19,7 @@ import tomllib
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / "build/gpu-wheels"
 LINES_QUOTED = 12  # of each part's log, in the summary
+GRACE_SECONDS = 12  # for a part that is out of time to report. pytest first gives its workers ten
 
 _DESCRIBE_GPU = """
 import torch, triton
@@ -70,7 +71,7 @@ def make_site(site: Path) -> None:
 
 
 def run(arguments: list[str], seconds: float, log: Path, environment: dict[str, str]) -> str:
-    """Runs Python for at most that long, and says how it ended. Nothing that it starts is left running."""
+    """Runs Python, interrupts it after that long, and says how it ended. Nothing that it starts is left running."""
     command = [sys.executable, *arguments]
     with log.open("w") as output:
         process = subprocess.Popen(
@@ -79,6 +80,10 @@ def run(arguments: list[str], seconds: float, log: Path, environment: dict[str, 
     try:
         return "ok" if process.wait(seconds) == 0 else "FAILED"
     except subprocess.TimeoutExpired:
+        # pytest prints its failures only at the end, and the other parts print where they were.
+        os.killpg(process.pid, signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)
         return "OUT OF TIME"
     finally:
         with contextlib.suppress(ProcessLookupError):
@@ -130,6 +135,7 @@ def main() -> None:
     flags = parser.parse_args()
     start = time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that the part in hand is stopped too
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or the parts of a background job would ignore it
     machine = "a trial on the CPU, with tiny models" if flags.tiny else describe_gpu()
     folder = flags.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)

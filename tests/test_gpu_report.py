@@ -52,10 +52,17 @@ def test_it_goes_on_after_a_part_hangs_or_fails(tmp_path):
     assert re.search("hangs: OUT OF TIME.*fails: FAILED.*the cause.*passes: ok.*a figure", summary, re.DOTALL)
 
 
+def test_a_part_that_is_out_of_time_gets_to_report(tmp_path):
+    script = "import signal, sys; signal.signal(signal.SIGINT, lambda *_: sys.exit('its failures')); signal.pause()"
+    log = tmp_path / "log"
+    assert gpu_report.run(["-S", "-c", script], 2, log, dict(os.environ)) == "OUT OF TIME"
+    assert log.read_text() == "its failures\n"
+
+
 def test_the_shapes_have_as_many_weights_as_the_real_models():
     counts = {name: shapes.weight_count(config) for name, config in shapes.SHAPES.items()}
     assert counts == {"135m": 134_515_008, "8b": 8_030_261_248, "30b-a3b": 30_532_122_624}
 
 
 def test_the_limits_come_to_under_eight_minutes(tmp_path):
-    assert sum(part.seconds for part in gpu_report.plan(tmp_path, tiny=False)) <= 470
+    assert sum(part.seconds for part in gpu_report.plan(tmp_path, tiny=False)) + gpu_report.GRACE_SECONDS < 480
