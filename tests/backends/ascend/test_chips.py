@@ -12,6 +12,7 @@ from slotserve.backends.ascend import AscendBackend, AscendOptions
 from slotserve.backends.ascend.attention_310p import NzAttention
 from slotserve.backends.ascend.ops import AscendOps
 from slotserve.backends.ascend.vendor import open_npu
+from slotserve.backends.batch import PENDING
 from slotserve.backends.model import AttentionShape
 from slotserve.backends.model.families import read_architecture
 from slotserve.backends.runtime.synthetic import synthetic_batch
@@ -48,6 +49,7 @@ class Watched(AscendBackend):
     def __init__(self, npu, **options):
         super().__init__(AscendOptions(**options))
         self.standin, self.steps = npu, 0
+        self.steps_ahead = 0  # those with ids that only the device knows
 
     async def load(self, config):
         limits = await super().load(config)
@@ -61,6 +63,7 @@ class Watched(AscendBackend):
 
     async def step(self, batch, slots):
         self.steps += 1
+        self.steps_ahead += PENDING in batch.tokens
         return await super().step(batch, slots)
 
 

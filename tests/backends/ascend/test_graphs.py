@@ -28,6 +28,7 @@ async def test_padded_batches_that_cross_blocks_and_fill_the_cache(npu, chip, fu
         backend := Watched(npu), *fusable, tolerance=0.1, lengths=(120, 121, 122, 3, 5), max_num_batched_tokens=512
     )
     assert backend.replays == (11 if chip == "310P" else 7)  # an A2's last steps list more blocks than the cache has
+    assert backend.steps_ahead > backend.steps - backend.replays  # so some replays took their ids from the device
     assert fallbacks() == []
 
 
