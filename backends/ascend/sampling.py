@@ -1,15 +1,11 @@
 """Where the sampler runs. Its noise needs exact integers, which not every NPU and CANN release may provide."""
 
-import logging
-
 import torch
 
 from ...sampling import Arrays, NumpyArrays
-from ..runtime.sampler_check import find_problem
+from ..runtime.sampler_check import passes_check
 from ..torch.arrays import TorchArrays
 from .arrays import NpuArrays
-
-logger = logging.getLogger(__name__)
 
 
 def checked_arrays(device: torch.device, vocab_size: int) -> Arrays:
@@ -20,7 +16,6 @@ def checked_arrays(device: torch.device, vocab_size: int) -> Arrays:
     )
     for create, name, fallback in choices:
         arrays = create(device)
-        if (problem := find_problem(arrays, vocab_size)) is None:
+        if passes_check(arrays, vocab_size, name, fallback):
             return arrays
-        logger.warning("%s failed its check at load, so %s instead: %s", name, fallback, problem)
     return NumpyArrays()

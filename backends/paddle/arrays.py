@@ -1,6 +1,5 @@
 """The sampler's primitives, on Paddle's current device."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +11,13 @@ from paddle import Tensor
 
 from ...sampling import Arrays, NumpyArrays
 from ...sampling.noise import token_hashes
-from ..runtime.sampler_check import find_problem
-
-logger = logging.getLogger(__name__)
+from ..runtime.sampler_check import passes_check
 
 
 def checked_arrays(vocab_size: int) -> Arrays:
     """Paddle's arrays if they sample as NumPy does. Otherwise NumPy's, with a warning."""
     arrays = PaddleArrays()
-    if (problem := find_problem(arrays, vocab_size)) is None:
-        return arrays
-    logger.warning("sampling on Paddle failed its check at load, so NumPy samples instead: %s", problem)
-    return NumpyArrays()
+    return arrays if passes_check(arrays, vocab_size, "sampling on Paddle", "NumPy samples") else NumpyArrays()
 
 
 def upload(array: NDArray[Any]) -> Tensor:

@@ -1,5 +1,6 @@
 """The check at load that a device's arrays sample as NumPy does."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,17 @@ from ...sampling.noise import draw_keys, token_hashes
 from ...sampling.sampler import Drawn
 from ..errors import one_line
 
+logger = logging.getLogger(__name__)
+
 _HISTORY = 6
 _TOLERANCE = 1e-3
+
+
+def passes_check(arrays: Arrays, vocab_size: int, name: str, fallback: str) -> bool:
+    """Whether `arrays` sample as NumPy does. If not, a warning gives their `name` and says what happens instead."""
+    if problem := find_problem(arrays, vocab_size):
+        logger.warning("%s failed its check at load, so %s instead: %s", name, fallback, problem)
+    return not problem
 
 
 def find_problem(arrays: Arrays, vocab_size: int) -> str | None:

@@ -1,6 +1,5 @@
 """The sampler on Triton kernels: two launches a step, one more for penalties, and one more for grammars."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,9 @@ from torch import Tensor
 
 from ....sampling import Draws
 from ....sampling.stages import Picked, Stages
-from ...runtime.sampler_check import find_problem
+from ...runtime.sampler_check import passes_check
 from ..arrays import TorchArrays
 from .kernels import draw, logit_rules
-
-logger = logging.getLogger(__name__)
 
 _BLOCK = 1024
 
@@ -23,9 +20,8 @@ _BLOCK = 1024
 def checked_arrays(device: torch.device, vocab_size: int) -> TorchArrays:
     """The fused sampler if it draws what NumPy draws. Otherwise the portable one, with a warning."""
     arrays = TritonArrays(device)
-    if (problem := find_problem(arrays, vocab_size)) is None:
+    if passes_check(arrays, vocab_size, "the Triton sampler", "the portable one runs"):
         return arrays
-    logger.warning("the Triton sampler failed its check at load, so the portable one runs instead: %s", problem)
     return TorchArrays(device)
 
 
