@@ -84,11 +84,11 @@ class Sampler:
         rows = (arrays.upload(changed.astype(np.int64)),)
         for target, source, uploaded in zip(self._device.columns(), self._host.columns(), self._uploaded, strict=True):
             values = source[changed]
-            if uploaded is not None:
-                if np.array_equal(uploaded[changed], values):
-                    continue
-                uploaded[changed] = values
+            if uploaded is not None and np.array_equal(uploaded[changed], values):
+                continue
             arrays.assign(target, rows, arrays.upload(values))
+            if uploaded is not None:  # only now, since the upload may fail and the server go on
+                uploaded[changed] = values
 
     def sample(self, logits: Array, slots: NDArray[Any], lengths: NDArray[Any]) -> Drawn:
         """Draw the token after the first `lengths[i]` tokens of `slots[i]`. Overwrites `logits`."""

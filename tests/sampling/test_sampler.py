@@ -259,3 +259,23 @@ def test_a_bad_value_names_its_field(name, value):
     with pytest.raises(InvalidParameterError, match=name) as caught:
         SamplingParams(**{name: value})
     assert caught.value.param == name
+
+
+def test_settings_whose_upload_failed_are_sent_again_for_the_next_request():
+    class OutOfMemoryOnce(Recording):
+        failed = False
+
+        def assign(self, array, index, values):
+            if array is sampler._device.bias_ids and not self.failed:
+                self.failed = True
+                raise MemoryError
+            super().assign(array, index, values)
+
+    slots = SlotBuffer.allocate(1, 4)
+    sampler = Sampler(OutOfMemoryOnce(), slots)
+    rows = np.zeros(1, np.int32)
+    slots.assign(0, SamplingParams(temperature=0, logit_bias={9: 50.0}), [1])
+    with pytest.raises(MemoryError):
+        sampler.sync(rows, rows, rows, rows + 1)
+    sampler.sync(rows, rows, rows, rows + 1)  # the client tries again, and gets the same slot
+    assert sampler.sample(np.zeros((1, VOCABULARY), np.float32), rows, rows + 1).tokens == [9]
