@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 def check(config: LoadConfig, plan: ModelPlan) -> None:
     if config.async_scheduling and (obstacle := _obstacle(config, plan)):
-        raise StartupError(f"--async-scheduling cannot be honoured, because {obstacle}; leave it out")
+        raise _refusal(obstacle)
 
 
 def steps_in_flight(config: LoadConfig, plan: ModelPlan, arrays: Arrays, *, by_default: bool) -> int:
@@ -21,13 +21,18 @@ def steps_in_flight(config: LoadConfig, plan: ModelPlan, arrays: Arrays, *, by_d
     wanted = (by_default or stages > 1) if config.async_scheduling is None else config.async_scheduling
     if not wanted:
         return 1
-    if obstacle := _obstacle(config, plan):
-        logger.info("one step is in flight at a time, because %s", obstacle)
-        return 1
-    if stages == 1 and arrays.shares_host_memory:  # only after the device's sampler has failed its check
-        logger.warning("one step is in flight at a time, because the host samples")
-        return 1
-    return max(stages, 2)
+    host_samples = stages == 1 and arrays.shares_host_memory  # known only once the device's sampler has been checked
+    obstacle = _obstacle(config, plan) or ("the host samples" if host_samples else None)
+    if obstacle is None:
+        return max(stages, 2)
+    if config.async_scheduling:
+        raise _refusal(obstacle)
+    logger.info("one step is in flight at a time, because %s", obstacle)
+    return 1
+
+
+def _refusal(obstacle: str) -> StartupError:
+    return StartupError(f"--async-scheduling cannot be honoured, because {obstacle}; leave it out")
 
 
 def _obstacle(config: LoadConfig, plan: ModelPlan) -> str | None:

@@ -161,6 +161,8 @@ async def test_who_keeps_two_steps_in_flight(plain_model):
     assert await steps_in_flight(RunningAhead(), plain_model) == 2
     assert await steps_in_flight(RunningAhead(), plain_model, async_scheduling=False) == 1
     assert await steps_in_flight(SamplingOnTheHost(), plain_model) == 1
+    with pytest.raises(StartupError, match="--async-scheduling cannot be honoured, because the host samples"):
+        await steps_in_flight(SamplingOnTheHost(), plain_model, async_scheduling=True)
     assert await steps_in_flight(CpuBackend(), plain_model, async_scheduling=False) == 1
     with pytest.raises(StartupError, match="does not support --async-scheduling"):
         await steps_in_flight(CpuBackend(), plain_model, async_scheduling=True)
