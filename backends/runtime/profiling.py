@@ -55,12 +55,12 @@ class ProfiledRunner(Runner, ABC):
 
     def largest_steps(self) -> tuple[int, Iterable[Batch]]:
         """The batches that take the most memory, and the few blocks that their tables go round and round."""
-        length, rows = self.model.length, self.max_logit_rows
+        length = self.model.length
+        rows = self.max_logit_rows
         decoding = [(min(length, DECODE_CONTEXT) - 1, 1)] * rows
         steps = [prompt_chunks(self.max_tokens, length), decoding + prompt_chunks(self.max_tokens - rows, length)]
-        if (
-            length > DECODE_CONTEXT
-        ):  # a few full contexts fill the working set, where a small batch of short ones cannot
+        if length > DECODE_CONTEXT:
+            # A few full contexts fill the working set, where a small batch of short ones cannot.
             narrowest = min(shape.kv_heads * shape.head_size for shape, _ in self.model.attentions)
             steps.append([(length - 1, 1)] * min(2 * WORKING_ELEMENTS // (length * narrowest) + 1, rows))
         blocks = math.ceil(rows / self.model.ops.block_size) + 1
@@ -76,7 +76,8 @@ class ProfiledRunner(Runner, ABC):
 
     def _run(self, batches: Iterable[Batch]) -> None:
         """Runs each batch op by op, and then draws the most rows with every rule on."""
-        length, rows = self.model.length, np.arange(self.max_logit_rows, dtype=np.int32)
+        length = self.model.length
+        rows = np.arange(self.max_logit_rows, dtype=np.int32)
         slots = SlotBuffer.allocate(len(rows), length)
         for slot in range(len(rows)):
             slots.assign(slot, _COSTLIEST, [0])

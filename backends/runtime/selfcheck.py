@@ -50,7 +50,8 @@ class SelfCheck:
         """
         self._ops = ops
         self._guard = guard
-        self._upload, self._download = upload, download
+        self._upload = upload
+        self._download = download
         self._verdicts: dict[Hashable, bool] = {}
 
     def function(
@@ -127,11 +128,13 @@ class SelfCheck:
 
         They stand between two experts that are not held, and each token passes over one of them all.
         """
-        ops, count = self._ops, min(len(weights.held), _TRIAL_EXPERTS)
+        ops = self._ops
         assert isinstance(ops, EagerOps)
+        count = min(len(weights.held), _TRIAL_EXPERTS)
         few = ExpertWeights(weights.gate_up[:count], weights.down[:count], held=range(1, count + 1))
         routing = Routing(experts=count + 2, per_token=count + 1, normalise=False)
-        route, hidden_size = EagerOps.router(ops, routing), weights.down.shape[1]
+        route = EagerOps.router(ops, routing)
+        hidden_size = weights.down.shape[1]
 
         def trial(experts: Experts) -> list[Tensor]:
             return [

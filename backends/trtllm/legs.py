@@ -30,7 +30,9 @@ class LegPlan:
 
     def obstacle(self) -> str | None:
         """What the request asks that the vendor would drop, and that `Limits.capabilities` cannot express."""
-        request, abilities, max_top_k = self.request, self.abilities, self.route.max_top_k
+        request = self.request
+        abilities = self.abilities
+        max_top_k = self.route.max_top_k
         if not (request.sampling.greedy or abilities.sampling):
             return "sampling with this model; set temperature to 0"
         if max_top_k is not None and request.sampling.top_k > max_top_k:
@@ -65,7 +67,8 @@ class LegPlan:
         return self.route.limits.max_prompt_len or self.route.limits.max_model_len
 
     def _length(self, generated: int) -> int:
-        request, route = self.request, self.route
+        request = self.request
+        route = self.route
         remaining = request.max_tokens - generated
         if fixed := (self.needs_logits and route.logits_per_leg) or route.limits.max_output_len:
             return min(remaining, fixed)

@@ -43,7 +43,8 @@ class Speculator:
         row = 0
         last_rows = []
         for sequence in drawing:
-            slot, draft = batch.slots.item(sequence), drafts.get(sequence, [])
+            slot = batch.slots.item(sequence)
+            draft = drafts.get(sequence, [])
             accepted = next((i for i, token in enumerate(draft) if token != drawn.tokens[row + i]), len(draft))
             take(result := results.setdefault(slot, SlotResult(slot)), drawn, range(row, row + accepted + 1))
             if result.tokens:
@@ -64,7 +65,8 @@ class Speculator:
         counts = {}
         spare = min(self._max_tokens - rows, self._generator.runner.max_logit_rows - len(drawing))
         for sequence in drawing:
-            slot, room = batch.slots.item(sequence), batch.lookahead.item(sequence)
+            slot = batch.slots.item(sequence)
+            room = batch.lookahead.item(sequence)
             if room and slot not in costly:
                 hits, tries = self._records[slot]
                 worth = math.log(min(price, 1)) / math.log(min(max(hits / tries, 0.01), 0.99))

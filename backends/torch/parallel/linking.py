@@ -22,7 +22,8 @@ _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KE
 
 def accept_followers(store: "Store", info: RankInfo) -> list[socket.socket]:
     """In order of rank. The port is open only until all have come."""
-    token, links = secrets.token_hex(16).encode(), {}
+    token = secrets.token_hex(16).encode()
+    links: dict[int, socket.socket] = {}
     with _listen(_leader_host(info)) as listener:
         listener.settimeout(_ARRIVAL_SECONDS)
         store.set("link", f"{listener.getsockname()[1]} {token.decode()}")
@@ -39,7 +40,8 @@ def accept_followers(store: "Store", info: RankInfo) -> list[socket.socket]:
 
 
 def reach_leader(store: "Store", info: RankInfo) -> socket.socket:
-    host, (port, token) = _leader_host(info), store.get("link").split()
+    host = _leader_host(info)
+    port, token = store.get("link").split()
     try:
         link = socket.create_connection((host, int(port)), _GREETING_SECONDS)
         link.sendall(token + info.rank.to_bytes(_RANK_BYTES, "big"))

@@ -30,7 +30,8 @@ class Stage(Decoder):
     @property
     def summary(self) -> str:
         """What every rank must have in common. Under torchrun, each host has its own command line and devices."""
-        layout, ops = self.layout, self.ops
+        layout = self.layout
+        ops = self.ops
         experts = " with whole experts" if layout.expert_parallel else ""
         contexts = f", contexts over {layout.dcp_size} in runs of {layout.interleave}" if layout.dcp_size > 1 else ""
         return (
