@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from ...sampling import Arrays, HostSlots
 from ..batch import Batch, SlotResult
-from ..errors import BackendError, StartupError, one_line
+from ..errors import StartupError, one_line
 from ..interface import LoadConfig, Probe
 from ..machine.ranks import RankInfo
 from ..model import Architecture, Ops, Transformer
@@ -93,17 +93,13 @@ class AscendBackend(ParallelBackend):
             await self._worker.run(self.check_device)
         return results
 
-    def check_device(self) -> None:
-        if fault := self._npu.fault():
-            raise BackendError(f"{self.device_name} has failed: {fault}")
-
     def runs_ahead(self) -> bool:
         return True
 
     def driver_failure(self, error: Exception) -> str | None:
         return one_line(error) if isinstance(error, RuntimeError) else None  # torch-npu's one kind of error
 
-    def find_fault(self, error: Exception) -> str | None:
+    def find_fault(self, error: Exception | None) -> str | None:
         return self._npu.fault(error)
 
     def _check_310p(self, config: LoadConfig) -> None:

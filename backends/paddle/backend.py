@@ -55,7 +55,7 @@ class PaddleBackend(StepBackend):
     def driver_failure(self, error: Exception) -> str | None:
         return install.cause_of(error) if isinstance(error, OSError) else None  # from CUDA, or one of its libraries
 
-    def find_fault(self, error: Exception) -> str | None:
+    def find_fault(self, error: Exception | None) -> str | None:
         return self._device.fault()  # any call may be the one to report an earlier kernel's fault
 
     def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:

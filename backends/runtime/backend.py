@@ -1,5 +1,6 @@
 """The base of every backend that runs the shared model and the shared sampler, a step at a time."""
 
+import asyncio
 import logging
 import sys
 from abc import abstractmethod
@@ -16,7 +17,7 @@ from ..errors import BackendError, StartupError
 from ..interface import GENERATION, Backend, BackendOptions, CacheGroup, Capability, Limits, LoadConfig
 from ..machine.threads import Worker
 from ..model import Architecture, Loader, Ops, Transformer, Window
-from . import embed, overlap, speculation, streaming
+from . import embed, health, overlap, speculation, streaming
 from .generate import SCORED_AT_ONCE, Finish, Generator
 from .lora import AdaptedPass
 from .plan import ModelPlan, plan_model
@@ -55,6 +56,7 @@ class StepBackend(Backend):
     default_max_num_seqs: ClassVar[int] = 256
     default_max_num_batched_tokens: ClassVar[int] = 2048
     device_name = "the device"  # in messages
+    check_seconds: float = 5  # between two calls of `check_device`
 
     def __init__(self, options: BackendOptions | None = None) -> None:
         super().__init__(options)
@@ -80,9 +82,14 @@ class StepBackend(Backend):
         """Whether the open device works by itself while the host goes on, so that two steps in flight are a gain."""
         return False
 
-    def find_fault(self, error: Exception) -> str | None:
-        """After a step has raised `error`: why the device can do no more work, or None if it still can."""
+    def find_fault(self, error: Exception | None) -> str | None:
+        """Why the device can do no more work, or None if it still can. `error` is what a step has raised, if any."""
         return None
+
+    def check_device(self, error: Exception | None = None) -> None:
+        """Raise `BackendError` if there is a fault. Called after a failed step, and every `check_seconds`."""
+        if fault := self.find_fault(error):
+            raise BackendError(f"{self.device_name} has failed: {fault}") from error
 
     def driver_failure(self, error: Exception) -> str | None:
         """One line of an error that came from the device's driver, or None for any other error."""
@@ -104,7 +111,9 @@ class StepBackend(Backend):
         await self._start_up(lambda: self._rehearse(config))
 
     async def load(self, config: LoadConfig) -> Limits:
-        return await self._start_up(lambda: self._load(config))
+        # Not set on the device thread, which goes on loading after a cancellation, and may finish after `close`.
+        self._loaded, limits = await self._start_up(lambda: self._load(config))
+        return limits
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         try:
@@ -114,12 +123,16 @@ class StepBackend(Backend):
         except BackendError:
             raise
         except Exception as error:
-            if fault := await self._worker.run(partial(self.find_fault, error)):
-                raise BackendError(f"{self.device_name} has failed: {fault}") from error
+            await self._worker.run(partial(self.check_device, error))
             raise
 
     async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
         await self._worker.run(lambda: self.loaded.forward.load(adapters))
+
+    async def failure(self) -> None:
+        while True:
+            await asyncio.sleep(self.check_seconds)
+            await health.await_check(self._worker, self.check_device, self.device_name)
 
     async def close(self) -> None:
         self._worker.stop()
@@ -187,7 +200,7 @@ class StepBackend(Backend):
                 share=1,
             )
 
-    def _load(self, config: LoadConfig) -> Limits:
+    def _load(self, config: LoadConfig) -> tuple[_Loaded, Limits]:
         plan = self._plan(config)
         max_sequences = config.max_num_seqs or self.default_max_num_seqs
         max_tokens = config.max_num_batched_tokens or self.default_max_num_batched_tokens
@@ -210,19 +223,18 @@ class StepBackend(Backend):
         forward = AdaptedPass(runner)
         forward.load(dict(enumerate(config.adapters.values(), 1)))
 
-        shared = {Capability.CACHE_SALT, Capability.ADAPTERS}
         if plan.pooling:
             embed.warn_of_own_code(config)
-            self._loaded = _Loaded(runners, forward, _at_once(embed.Pooler(plan.pooling, runner, forward, arrays)))
-            return replace(limits, capabilities=frozenset({Capability.POOLING, *shared}))
+            launch = _at_once(embed.Pooler(plan.pooling, runner, forward, arrays))
+            capabilities = frozenset({Capability.POOLING, Capability.CACHE_SALT, Capability.ADAPTERS})
+            return _Loaded(runners, forward, launch), replace(limits, capabilities=capabilities)
         generator = Generator(runner, forward, arrays, config.logits_processors)
-        self._loaded = _Loaded(runners, forward, generator.launch)
+        launch = generator.launch
         if proposer and config.speculation:
             overhead = ops.step_overhead_tokens
-            speculator = speculation.Speculator(generator, proposer, overhead, limits.max_num_batched_tokens)
-            self._loaded = _Loaded(runners, forward, _at_once(speculator))
+            launch = _at_once(speculation.Speculator(generator, proposer, overhead, limits.max_num_batched_tokens))
             limits = replace(limits, lookahead=config.speculation.max_draft)
-        return replace(limits, capabilities=GENERATION | shared)
+        return _Loaded(runners, forward, launch), replace(limits, capabilities=GENERATION | {Capability.ADAPTERS})
 
     def _launch(self, batch: Batch, slots: HostSlots) -> Finish:
         if len(batch.block_copies):
@@ -244,7 +256,8 @@ def _at_once(step: Callable[[Batch, HostSlots], Sequence[SlotResult]]) -> Callab
 def _allocate(config: LoadConfig, plan: ModelPlan, runners: Sequence[Runner], max_sequences: int) -> Limits:
     """Sizes and makes the KV caches of the model and of any draft model, which shares its device and its tables."""
     runner, *drafts = runners
-    model, ops = runner.model, runner.model.ops
+    model = runner.model
+    ops = model.ops
     own, *others = runner.cache_rooms()
     for draft in drafts:
         block_bytes = tuple(map(sum, zip(own.block_bytes, draft.model.block_bytes, strict=True)))

@@ -36,7 +36,7 @@ class TorchBackend(ParallelBackend):
     def runs_ahead(self) -> bool:
         return self._device.runs_ahead
 
-    def find_fault(self, error: Exception) -> str | None:
+    def find_fault(self, error: Exception | None) -> str | None:
         return self._device.fault()
 
     def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:

@@ -46,7 +46,7 @@ class Device:
         return Runner(model, max_tokens, max_logit_rows)
 
     def fault(self) -> str | None:
-        """After a step has failed: why no later one can succeed, if so."""
+        """Why no later step can succeed, if so."""
         return None
 
 

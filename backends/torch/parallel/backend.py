@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _LEAVE_SECONDS = 5
-_ANSWER_SECONDS = 120
 
 
 class ParallelBackend(StepBackend):
@@ -48,8 +47,6 @@ class ParallelBackend(StepBackend):
         "decode_context_parallel_size",
         "cp_kv_cache_interleave_size",
     }
-
-    check_seconds: float = 5  # between two calls of `check_device`
 
     _rank = RankInfo()
     _followers: Followers | None = None  # only on rank 0 of several
@@ -68,9 +65,6 @@ class ParallelBackend(StepBackend):
 
     def require_device(self, rank: RankInfo) -> None:
         """Raise `StartupError` if another rank of this host would find no device. Called after `open_device`."""
-
-    def check_device(self) -> None:
-        """Raise `BackendError` if the rank's device can do no more work. Called between steps, and while idle."""
 
     async def check_config(self, config: LoadConfig) -> None:
         await self._start_up(lambda: self._plan(config))  # before the framework, which is slow to import
@@ -109,12 +103,8 @@ class ParallelBackend(StepBackend):
         return await (self._followers.unless_lost(step) if self._followers else step)
 
     async def failure(self) -> None:
-        while True:
-            lost = self._followers.lost if self._followers else asyncio.Future()
-            await asyncio.wait([lost], timeout=self.check_seconds)
-            if lost.done():
-                raise BackendError(lost.result())
-            await self._await_check()
+        checks = super().failure()
+        await (self._followers.unless_lost(checks) if self._followers else checks)
 
     async def close(self) -> None:
         try:
@@ -193,16 +183,6 @@ class ParallelBackend(StepBackend):
         for flag, asked in unsplittable.items():
             if asked:
                 raise StartupError(f"{flag} does not work on a model that is split across devices; leave it out")
-
-    async def _await_check(self) -> None:
-        turn, check = self._worker.run(lambda: None), self._worker.run(self.check_device)
-        try:
-            await turn  # the time that earlier steps take does not count
-            await asyncio.wait_for(check, _ANSWER_SECONDS)
-        except asyncio.TimeoutError:
-            raise BackendError(f"{self.device_name} has not answered for {_ANSWER_SECONDS} s") from None
-        finally:
-            check.cancel()
 
     async def _pipelined_step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         """While the later stages have the batch, the device thread is free to start or finish others."""

@@ -8,7 +8,7 @@ import pytest
 
 from slotserve.backends import BackendError, LoadConfig, StartupError
 from slotserve.backends.ascend import AscendBackend, AscendOptions
-from slotserve.backends.torch.parallel import backend as parallel
+from slotserve.backends.runtime import health
 from slotserve.sampling import SamplingParams
 from slotserve.server.engine import Engine, Job
 from tests.backends.torch.parallel.helpers import TENSOR, on_cpu
@@ -86,7 +86,7 @@ async def test_a_death_while_idle_is_reported(npu, fusable, kill, reported):
 
 
 async def test_a_device_that_hangs_while_idle_is_reported(npu, fusable, monkeypatch):
-    monkeypatch.setattr(parallel, "_ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(health, "_ANSWER_SECONDS", 0.05)
     async with loaded(fusable[0]) as (backend, _):
         released = threading.Event()
         npu.npu.synchronize = lambda device: released.wait(20)

@@ -1,5 +1,7 @@
 """The GPU's code, against a stand-in. None of this runs a CUDA kernel."""
 
+import asyncio
+
 import pytest
 from paddle import _C_ops
 
@@ -108,6 +110,9 @@ async def test_only_a_fault_of_the_device_stops_the_server(gpu, tiny_llama, chun
     gpu.is_dead = True
     with pytest.raises(BackendError, match=r"gpu:0 has failed: .*CUDA error\(700\)"):
         await backend.step(batch, slots)
+    backend.check_seconds = 0.01
+    with pytest.raises(BackendError, match="gpu:0 has failed"):  # while idle too
+        await asyncio.wait_for(backend.failure(), 5)
     await backend.close()
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from slotserve.backends import BackendError
 from slotserve.backends.ascend import AscendBackend
 from slotserve.backends.torch import TorchBackend
 
@@ -39,9 +38,8 @@ class DyingRank(TorchBackend):
 
     check_seconds = 0.05
 
-    def check_device(self):
-        if self._rank.rank and Path(os.environ["DEATH_NOTICE"]).exists():
-            raise BackendError("its device is gone")
+    def find_fault(self, error):
+        return "its device is gone" if self._rank.rank and Path(os.environ["DEATH_NOTICE"]).exists() else None
 
 
 class Interlocked(TorchBackend):

@@ -1,0 +1,22 @@
+"""Notices a device that dies or hangs while no step would show it."""
+
+import asyncio
+from collections.abc import Callable
+
+from ..errors import BackendError
+from ..machine.threads import Worker
+
+_ANSWER_SECONDS = 120
+
+
+async def await_check(worker: Worker, check: Callable[[], None], device_name: str) -> None:
+    """Run `check` on the device thread, and raise `BackendError` if it does not return in time."""
+    turn = worker.run(lambda: None)
+    answer = worker.run(check)
+    try:
+        await turn  # the time that earlier steps take does not count
+        await asyncio.wait_for(answer, _ANSWER_SECONDS)
+    except asyncio.TimeoutError:
+        raise BackendError(f"{device_name} has not answered for {_ANSWER_SECONDS} s") from None
+    finally:
+        answer.cancel()
