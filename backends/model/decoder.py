@@ -52,7 +52,8 @@ class Decoder(Transformer):
         self.layers = []
         for index in layers:
             prefix = f"model.layers.{index}"
-            self.layers.append(loader.layer(prefix, partial(spec.layers[index].build, loader, prefix, spec.norm)))
+            build = partial(spec.layers[index].build, loader, prefix, spec.norm, is_first=index == layers.start)
+            self.layers.append(loader.layer(prefix, build))
 
     def forward(self, step: Step, updates: Updates) -> Tensor:
         return self.run_layers(self.embedding(step), ForwardContext(step, updates))

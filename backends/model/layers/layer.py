@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..linear import Block, ForwardContext, unchanged
 from ..loader import Loader
-from ..ops import Ops, Tensor
+from ..ops import Function, Ops, Tensor
 from ..site import Axis, Site
 from .attention import SelfAttention
 from .mlp import DenseMlp, SparseMlp
@@ -47,30 +47,34 @@ class LayerSpec:
     def sites(self) -> tuple[Site, ...]:
         return (*self.mixer.sites, *self.mlp.sites)
 
-    def build(self, loader: Loader, prefix: str, norm: RmsNorm) -> Layer:
-        def around(block: Block, before: str | None, after: str | None) -> Layer:
-            return self._residual(loader, norm, block, before and f"{prefix}.{before}", after and f"{prefix}.{after}")
-
-        mixer = around(self.mixer.build(loader, prefix, norm), self.norms.before_mixer, self.norms.after_mixer)
-        mlp = around(self.mlp.build(loader, prefix), self.norms.before_mlp, self.norms.after_mlp)
-        return lambda residual, context: mlp(mixer(residual, context), context)
-
-    def _residual(self, loader: Loader, norm: RmsNorm, block: Block, before: str | None, after: str | None) -> Layer:
-        """A block between the norms of those names, whose result is added to the hidden states."""
-        ops = loader.ops
-        scale = self.residual_scale
+    def build(self, loader: Loader, prefix: str, norm: RmsNorm, *, is_first: bool) -> Layer:
+        """Builds the layer. The first on a device takes hidden states with nothing pending."""
+        ops, scale = loader.ops, self.residual_scale
         features = Axis(self.mixer.hidden_size)
-        norm_before = norm.build(loader, before, features) if before else unchanged
-        add_norm = norm.build_with_add(loader, before, features) if before else None
-        norm_after = norm.build(loader, after, features) if after else unchanged
 
-        def forward(residual: Residual, context: ForwardContext) -> Residual:
-            if add_norm and residual.pending is not None:
-                inputs, hidden = add_norm(residual.hidden, residual.pending)
-            else:
-                hidden = residual.total(ops)
-                inputs = norm_before(hidden)
-            change = norm_after(block(inputs, context))
-            return Residual(hidden, change if scale == 1 else ops.scale(change, scale))
+        def plain_norm(name: str | None) -> Function:
+            return norm.build(loader, f"{prefix}.{name}", features) if name else unchanged
 
-        return forward
+        def with_residual(block: Block, before: str | None, after: str | None, *, has_pending: bool) -> Layer:
+            """The block between the norms of those names, with its result added to the hidden states."""
+            add_norm = norm.build_with_add(loader, f"{prefix}.{before}", features) if before and has_pending else None
+            norm_before = unchanged if add_norm else plain_norm(before)
+            norm_after = plain_norm(after)
+
+            def forward(residual: Residual, context: ForwardContext) -> Residual:
+                if add_norm:
+                    inputs, hidden = add_norm(residual.hidden, residual.pending)
+                else:
+                    hidden = residual.total(ops)
+                    inputs = norm_before(hidden)
+                change = norm_after(block(inputs, context))
+                return Residual(hidden, change if scale == 1 else ops.scale(change, scale))
+
+            return forward
+
+        names = self.norms
+        mixer = with_residual(
+            self.mixer.build(loader, prefix, norm), names.before_mixer, names.after_mixer, has_pending=not is_first
+        )
+        mlp = with_residual(self.mlp.build(loader, prefix), names.before_mlp, names.after_mlp, has_pending=True)
+        return lambda residual, context: mlp(mixer(residual, context), context)

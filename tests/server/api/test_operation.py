@@ -3,6 +3,7 @@ import logging
 import openapi_spec_validator
 from prometheus_client.parser import text_string_to_metric_families
 
+from slotserve.server.api import bodies
 from slotserve.server.api.app import ROUTES
 from tests.support.http import CHAT, COMPLETIONS, HI, serving, until
 from tests.support.scripted import Scripted
@@ -39,7 +40,8 @@ async def test_cors_is_off_unless_asked_for(api, real_model):
             assert (response.status, response.headers.get("Access-Control-Allow-Origin")) == (status, allowed)
 
 
-async def test_one_log_line_a_request_with_its_id_and_none_of_its_text(real_model, caplog):
+async def test_one_log_line_a_request_with_its_id_and_none_of_its_text(real_model, caplog, monkeypatch):
+    monkeypatch.setattr(bodies, "_reported_fields", set())  # other tests in this process may have filled it
     async with serving(real_model, Scripted(real_model, "a")) as api:
         caplog.set_level(logging.INFO, "slotserve")
         body = {"prompt": "my secret", "max_tokens": 2, "stream": True, "from_a_router\n": 1}

@@ -36,7 +36,11 @@ def test_serve(stalling, tmp_path, number):
 
 def test_verify(stalling, tmp_path):
     env = environment({"HF_HUB_DOWNLOAD_TIMEOUT": 600})
-    with subprocess.Popen([*COMMAND, "verify", NAME, *FLAGS], env=env, cwd=tmp_path) as process:
+    # A shell starts a background job with SIGINT ignored, and children inherit that unless it has a handler here.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen([*COMMAND, "verify", NAME, *FLAGS], env=env, cwd=tmp_path)
+    signal.signal(signal.SIGINT, usual)
+    with process:
         try:
             assert stalling.stalled.wait(60)
             process.send_signal(signal.SIGINT)
