@@ -54,6 +54,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing slotserve and compiling its CPU kernels. This takes a minute or two, and later starts skip it."
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 

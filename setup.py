@@ -1,6 +1,7 @@
 """Lists the packages, and builds the CPU kernels once for each instruction level."""
 
 import platform
+from copy import copy
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -25,17 +26,17 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     LEVELS["avx512vnni"] = [*LEVELS["avx512"], "-mavx512vnni", "-mavx512bf16"]  # bf16 runs only where it is present
 
 
-class BuildEachLevelApart(build_ext):
-    """The levels share their sources, so each needs its own folder of object files."""
+class BuildLevelsAtOnce(build_ext):
+    """Builds the levels in parallel. They share their sources, so each needs its own folder of object files."""
 
     def build_extensions(self) -> None:
-        shared = self.build_temp
-        self.parallel = None
-        for extension in self.extensions:
-            self.build_temp = str(Path(shared, extension.name))
-            with self._filter_build_errors(extension):
-                self.build_extension(extension)
-        self.build_temp = shared
+        self.parallel = len(self.extensions)
+        super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        own = copy(self)  # the folder is an attribute of the command, which the threads share
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
 
 
 setup(
@@ -58,6 +59,6 @@ setup(
         )
         for level, flags in LEVELS.items()
     ],
-    cmdclass={"build_ext": BuildEachLevelApart},
+    cmdclass={"build_ext": BuildLevelsAtOnce},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )
