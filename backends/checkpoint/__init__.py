@@ -1,6 +1,8 @@
 """Reads the files of a model or an adapter. It knows nothing of what is built from them."""
 
+from .container import Weights
 from .fields import Fields
-from .weights import Weight, Weights, open_weights
+from .quantized import Matrix, Weight
+from .weights import open_weights
 
-__all__ = ["Fields", "Weight", "Weights", "open_weights"]
+__all__ = ["Fields", "Matrix", "Weight", "Weights", "open_weights"]

@@ -13,8 +13,10 @@ import numpy as np
 
 from ..errors import CheckpointError
 from .adapter_patterns import first_matches
+from .container import Weights
 from .fields import Fields
-from .weights import Weight, Weights, open_file
+from .quantized import Weight
+from .weights import open_file
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MAX_RANK = 512

@@ -1,18 +1,17 @@
 """Safetensors files, single or sharded, read one checked tensor at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  # gives NumPy the bfloat16 type that safetensors asks it for
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ..errors import CheckpointError
+from .container import Weights
 from .fields import Fields
-
-Weight = NDArray[Any]  # bfloat16, float16 or float32, on the host
+from .quantized import Weight
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -31,39 +30,29 @@ _NESTINGS = {
 }
 
 
-class Weights:
+class Safetensors(Weights):
     def __init__(self, source: Path, files: dict[Path, Any]) -> None:
-        self._source = source
+        self.source = source
         self._places = {
             _plain_name(name): (path, file, name)
             for path, file in files.items()
             for name in file.keys()  # noqa: SIM118  # not a mapping
         }
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._places
-
     @property
-    def names(self) -> list[str]:
-        return list(self._places)
+    def names(self) -> Collection[str]:
+        return self._places.keys()
 
     def shape(self, name: str) -> tuple[int, ...]:
         _, file, stored_name = self._places[name]
         return tuple(file.get_slice(stored_name).get_shape())
 
-    def read(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Weight:
-        """The tensor of that shape, or only a `part` of it, in the dtype it is stored in."""
-        if name not in self._places:
-            raise CheckpointError(f"{self._source}: tensor {name} is missing")
+    def load(self, name: str, part: tuple[slice, ...]) -> Weight:
         path, file, stored_name = self._places[name]
         header = file.get_slice(stored_name)
         if header.get_dtype() not in _DTYPES:
             raise CheckpointError(f"{path}: tensor {name} is {header.get_dtype()}; supported: {', '.join(_DTYPES)}")
-        if tuple(header.get_shape()) != shape:
-            raise CheckpointError(
-                f"{path}: tensor {name} is {header.get_shape()}; the model's config.json implies {list(shape)}"
-            )
-        is_whole = all(cut == slice(0, size) for cut, size in zip(part, shape, strict=False))
+        is_whole = all(cut == slice(0, size) for cut, size in zip(part, header.get_shape(), strict=False))
         tensor: Weight = file.get_tensor(stored_name) if is_whole else header[part]
         return tensor
 
@@ -82,13 +71,13 @@ def open_weights(folder: Path) -> Iterator[Weights]:
             raise CheckpointError(f"{folder}: no {SINGLE_FILE} or {INDEX}")
         paths = [folder / name for name in shard_names(folder)]
     with ExitStack() as stack:
-        yield Weights(source, {path: stack.enter_context(_open(path)) for path in paths})
+        yield Safetensors(source, {path: stack.enter_context(_open(path)) for path in paths})
 
 
 @contextmanager
 def open_file(path: Path) -> Iterator[Weights]:
     with _open(path) as file:
-        yield Weights(path, {path: file})
+        yield Safetensors(path, {path: file})
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -105,7 +94,7 @@ def tensor_names(folder: Path) -> list[str]:
     """The checkpoint's tensors, from its index if it is sharded. Empty if a single file is yet to be fetched."""
     if (folder / SINGLE_FILE).exists():
         with open_file(folder / SINGLE_FILE) as weights:
-            return weights.names
+            return list(weights.names)
     index = Fields.read(folder / INDEX, optional=True)
     return [_plain_name(name) for name in index.get("weight_map", dict[str, str], {})]
 

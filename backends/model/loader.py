@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoint import Weight, Weights
+from ..checkpoint import Matrix, Weight, Weights
+from ..checkpoint.quantized import dense, join, take_rows
 from ..machine.threads import check_interrupt
 from .linear import AnyLayer, Linear, unchanged
 from .ops import (
@@ -19,6 +20,7 @@ from .ops import (
     ExpertWeights,
     Function,
     Ops,
+    QuantizedExperts,
     Rotary,
     RotaryShape,
     Window,
@@ -61,10 +63,12 @@ class Loader:
         """The number of features in those units."""
         return len(self.held(axis)) * axis.size
 
-    def place_linear(self, matrix: Weight, bias: Weight | None) -> Function:
-        return self.ops.linear(matrix, bias)
+    def place_linear(self, matrix: Matrix, bias: Weight | None) -> Function:
+        return self._product(matrix, bias)
 
-    def place_experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
+    def place_experts(self, weights: ExpertWeights | QuantizedExperts, activation: Activation) -> Experts:
+        if isinstance(weights, QuantizedExperts):
+            return self.ops.quantized_experts(weights, activation)
         return self.ops.experts(weights, activation)
 
     def layer(self, prefix: str, build: Callable[[], AnyLayer]) -> AnyLayer:
@@ -78,7 +82,7 @@ class Loader:
         """Loads this rank's part of a site, and lists it in `linears`."""
         order = self._order(list(site.outputs.values()))
         bias = self.bias(prefix, site)[order] if site.bias else None
-        product = self.place_linear(self.matrix(prefix, site)[order], bias)
+        product = self.place_linear(take_rows(self.matrix(prefix, site), order), bias)
         edges = [0, *accumulate(map(self.width, site.outputs.values()))]
         modules = {f"{prefix}.{name}": range(edges[i], edges[i + 1]) for i, name in enumerate(site.outputs)}
         if site.fused:
@@ -88,16 +92,27 @@ class Loader:
         return self.linears[-1]
 
     def experts(self, prefix: str, gate_up: Site, down: Site, activation: Activation) -> Experts:
-        weights = ExpertWeights(self._stack(prefix, gate_up), self._stack(prefix, down), self.held(down.expert_axis))
-        experts = self.place_experts(weights, activation)
+        gate_ups, downs = self._stack(prefix, gate_up), self._stack(prefix, down)
+        held = self.held(down.expert_axis)
+        if isinstance(gate_ups, np.ndarray) and isinstance(downs, np.ndarray):
+            experts = self.place_experts(ExpertWeights(gate_ups, downs, held), activation)
+        else:
+            experts = self.place_experts(QuantizedExperts(list(gate_ups), list(downs), held), activation)
         all_reduce = self.all_reduce  # the result must not keep the loader
         return lambda hidden, routed: all_reduce(experts(hidden, routed))
 
     def embedding(self, name: str, vocab_size: int, hidden_size: int, scale: float = 1.0) -> Embedding:
-        return self.ops.embedding(self.read(f"{name}.weight", Axis(vocab_size), Axis(hidden_size)), scale)
+        matrix = self.vocabulary(name, vocab_size, hidden_size)
+        if isinstance(matrix, np.ndarray):
+            return self.ops.embedding(matrix, scale)
+        return self.ops.quantized_embedding(matrix, scale)
 
     def output_head(self, name: str, vocab_size: int, hidden_size: int) -> Function:
-        return self.ops.linear(self.read(f"{name}.weight", Axis(vocab_size), Axis(hidden_size)))
+        return self._product(self.vocabulary(name, vocab_size, hidden_size), None)
+
+    def vocabulary(self, name: str, vocab_size: int, hidden_size: int) -> Matrix:
+        """This rank's rows of a matrix that has one for each token."""
+        return self._read_stored(f"{name}.weight", Axis(vocab_size), Axis(hidden_size))
 
     def rms_norm(self, name: str, axis: Axis, eps: float, offset: float) -> Function:
         """Normalises each run of features that is as long as `axis`."""
@@ -119,17 +134,16 @@ class Loader:
         self.attentions.append((shape, attention))
         return attention
 
-    def matrix(self, prefix: str, site: Site, expert: int = 0) -> Weight:
+    def matrix(self, prefix: str, site: Site, expert: int = 0) -> Matrix:
         """This rank's part of a site's weights, in the checkpoint's order."""
         return self._join(prefix, site, expert, "weight", site.inputs)
 
     def bias(self, prefix: str, site: Site) -> Weight:
-        return self._join(prefix, site, 0, "bias")
+        return dense(self._join(prefix, site, 0, "bias"))
 
     def read(self, name: str, *axes: Axis) -> Weight:
         """This rank's part of one tensor, which must have the shape that `axes` give."""
-        self.declare(name)
-        return self.weights.read(name, *(axis.features for axis in axes), part=tuple(map(self._cut, axes)))
+        return dense(self._read_stored(name, *axes))
 
     def declare(self, name: str) -> None:
         """Marks a tensor as known to the model, whether or not this rank reads it."""
@@ -155,43 +169,58 @@ class Loader:
             if undeclared and not name.startswith(skipping) and not name.endswith(_NOT_WEIGHTS):
                 raise self.weights.error(name, "is no part of the model that config.json describes")
 
+    def _product(self, matrix: Matrix, bias: Weight | None) -> Function:
+        if isinstance(matrix, np.ndarray):
+            return self.ops.linear(matrix, bias)
+        return self.ops.quantized_linear(matrix, bias)
+
+    def _read_stored(self, name: str, *axes: Axis) -> Matrix:
+        """As `read`, but a quantized matrix stays so."""
+        self.declare(name)
+        return self.weights.matrix(name, *(axis.features for axis in axes), part=tuple(map(self._cut, axes)))
+
     def _cut(self, axis: Axis, offset: int = 0) -> slice:
         held = self.held(axis)
         return slice(offset + held.start * axis.size, offset + held.stop * axis.size)
 
-    def _join(self, prefix: str, site: Site, expert: int, kind: str, *inputs: Axis) -> Weight:
+    def _join(self, prefix: str, site: Site, expert: int, kind: str, *inputs: Axis) -> Matrix:
         """The site's outputs as one tensor, whether or not they are stored so."""
         if site.fused and (fused := _name(prefix, site.fused, expert, kind)) in self.weights:
             pieces = self._read_fused(fused, list(site.outputs.values()), inputs)
         else:
             pieces = [
-                self.read(_name(prefix, name, expert, kind), axis, *inputs) for name, axis in site.outputs.items()
+                self._read_stored(_name(prefix, name, expert, kind), axis, *inputs)
+                for name, axis in site.outputs.items()
             ]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(_in_one_dtype(pieces))
+        return join(pieces)
 
-    def _read_fused(self, name: str, outputs: list[Axis], inputs: Sequence[Axis]) -> list[Weight]:
+    def _read_fused(self, name: str, outputs: list[Axis], inputs: Sequence[Axis]) -> list[Matrix]:
         """This rank's part of each of the outputs, which lie one after another in one tensor."""
         edges = [0, *accumulate(axis.features for axis in outputs)]
         if sum(map(self.width, outputs)) == edges[-1]:  # all of them, so joining pieces would only cost a copy
-            return [self.read(name, Axis(edges[-1]), *inputs)]
+            return [self._read_stored(name, Axis(edges[-1]), *inputs)]
         self.declare(name)
         shape = (edges[-1], *(axis.features for axis in inputs))
         columns = tuple(map(self._cut, inputs))
         cuts = (self._cut(axis, edge) for axis, edge in zip(outputs, edges, strict=False))
-        return [self.weights.read(name, *shape, part=(rows, *columns)) for rows in cuts]
+        return [self.weights.matrix(name, *shape, part=(rows, *columns)) for rows in cuts]
 
-    def _stack(self, prefix: str, site: Site) -> Weight:
-        """The matrices of the experts that this rank holds, as `[experts, outputs, inputs]`."""
+    def _stack(self, prefix: str, site: Site) -> Weight | list[Matrix]:
+        """The matrices of the experts that this rank holds: `[experts, outputs, inputs]` if all are plain."""
         held = self.held(site.expert_axis)
         for expert in set(range(site.expert_axis.count)).difference(held):
             for module in filter(None, (*site.outputs, site.fused)):
                 self.declare(_name(prefix, module, expert, "weight"))
+        matrices = (self.matrix(prefix, site, expert) for expert in held)
+        first = next(matrices)
+        if not isinstance(first, np.ndarray):
+            return [first, *matrices]
         # Filled one by one: a layer's experts can take gigabytes, and a list of them would double that.
-        first = self.matrix(prefix, site, held[0])
         stack = np.empty((len(held), *first.shape), first.dtype)
         stack[0] = first
-        for place, expert in enumerate(held[1:], 1):
-            matrix = self.matrix(prefix, site, expert)
+        for place, matrix in enumerate(matrices, 1):
+            if not isinstance(matrix, np.ndarray):
+                return [*stack[:place], matrix, *matrices]
             if matrix.dtype != stack.dtype:
                 stack = stack.astype(np.float32, copy=False)
             stack[place] = matrix
@@ -210,8 +239,3 @@ class Loader:
 
 def _name(prefix: str, module: str, expert: int, kind: str) -> str:
     return f"{prefix}.{module.format(expert)}.{kind}"
-
-
-def _in_one_dtype(tensors: list[Weight]) -> list[Weight]:
-    mixed = len({tensor.dtype for tensor in tensors}) > 1
-    return [tensor.astype(np.float32) for tensor in tensors] if mixed else tensors

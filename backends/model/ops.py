@@ -5,8 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
+
 from ..batch import Batch, Ints
-from ..checkpoint import Weight
+from ..checkpoint import Matrix, Weight
+from ..checkpoint.quantized import dense
 
 Tensor = Any  # `[tokens, features]`, in the backend's own type
 Step = Any  # whatever `Ops.prepare` makes of a batch
@@ -42,6 +45,14 @@ class ExpertWeights(NamedTuple):
     gate_up: Weight  # [experts, 2 * inner, hidden]
     down: Weight  # [experts, hidden, inner]
     held: range  # their numbers, which under expert parallelism are only some of the router's
+
+
+class QuantizedExperts(NamedTuple):
+    """As `ExpertWeights`, with a matrix for each expert. Their formats may differ, and some may be plain."""
+
+    gate_up: Sequence[Matrix]
+    down: Sequence[Matrix]
+    held: range
 
 
 class RotaryShape(NamedTuple):
@@ -111,6 +122,8 @@ class Ops(ABC):
     precision: str = "float32"  # of the arithmetic; see `Limits.precision`
     cache_share: float  # the part of free memory that the KV cache takes by default
     step_overhead_tokens: float = 128  # a step's fixed cost, as the number of tokens that take as long to compute
+    widened_weights = 0  # how many `widen` has been given
+    widened_bytes = 0  # and what they took while packed
 
     @abstractmethod
     def free_memory(self) -> int:
@@ -135,6 +148,30 @@ class Ops(ABC):
     def exact_linear(self, weight: Weight) -> Function:
         """As `linear`, for a small matrix that must not be quantized."""
         return self.linear(weight)
+
+    def quantized_embedding(self, matrix: Matrix, scale: float) -> Embedding:
+        """As `embedding`. This and the next two widen the weights, unless a backend can keep them packed."""
+        return self.embedding(self.widen(matrix), scale)
+
+    def quantized_linear(self, matrix: Matrix, bias: Weight | None = None) -> Function:
+        return self.linear(self.widen(matrix), bias)
+
+    def quantized_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
+        return self.experts(self.widen_experts(weights), activation)
+
+    def widen(self, matrix: Matrix) -> Weight:
+        """The matrix as a plain one, counted so that the log can say what that costs."""
+        if not isinstance(matrix, np.ndarray):
+            self.widened_weights += matrix.shape[0] * matrix.shape[1]
+            self.widened_bytes += matrix.nbytes
+        return dense(matrix)
+
+    def widen_experts(self, weights: QuantizedExperts) -> ExpertWeights:
+        def stack(matrices: Sequence[Matrix]) -> Weight:
+            shape = np.dtype((np.float32, matrices[0].shape))
+            return np.fromiter(map(self.widen, matrices), shape, len(matrices))
+
+        return ExpertWeights(stack(weights.gate_up), stack(weights.down), weights.held)
 
     @abstractmethod
     def norm(self, weight: Weight, eps: float) -> Function:

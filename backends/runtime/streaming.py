@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ..checkpoint import Weight, Weights
+from ..checkpoint import Matrix, Weight, Weights
 from ..errors import StartupError
 from ..model import (
     Activation,
@@ -21,6 +21,7 @@ from ..model import (
     Function,
     Loader,
     Ops,
+    QuantizedExperts,
     Tensor,
     WeightMover,
 )
@@ -62,17 +63,19 @@ class StreamingLoader(Loader):
         self._building = _StreamedWeights(self._mover, self._ring)
         return partial(self._building.run, super().layer(prefix, build))
 
-    def place_linear(self, matrix: Weight, bias: Weight | None) -> Function:
+    def place_linear(self, matrix: Matrix, bias: Weight | None) -> Function:
         if self._building is None:
             return super().place_linear(matrix, bias)
         ops = self.ops
-        fetched = self._building.pin(matrix, bias)
+        fetched = self._building.pin(ops.widen(matrix), bias)
         return lambda tensor: ops.product(*fetched())(tensor)
 
-    def place_experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
+    def place_experts(self, weights: ExpertWeights | QuantizedExperts, activation: Activation) -> Experts:
         if self._building is None:
             return super().place_experts(weights, activation)
         ops = self.ops
+        if isinstance(weights, QuantizedExperts):
+            weights = ops.widen_experts(weights)
         held = weights.held
         fetched = self._building.pin(weights.gate_up, weights.down)
         gate = ops.gate(activation, weights.down.shape[2])

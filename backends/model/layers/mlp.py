@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...checkpoint.quantized import dense
 from ..linear import Block
 from ..loader import Loader
 from ..ops import Activation, Routing
@@ -62,7 +63,7 @@ class SparseMlp:
     def build(self, loader: Loader, prefix: str) -> Block:
         router_site, gate_up, down = self.sites
         # The choice of experts is sensitive to rounding, so this matrix is never quantized.
-        logits = loader.ops.exact_linear(loader.matrix(prefix, router_site))
+        logits = loader.ops.exact_linear(dense(loader.matrix(prefix, router_site)))
         route = loader.ops.router(self.routing)
         experts = loader.experts(prefix, gate_up, down, self.activation)
         return lambda hidden, context: experts(hidden, route(logits(hidden)))

@@ -7,7 +7,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from ...checkpoint import Weight, Weights
+from ...checkpoint import Matrix, Weight, Weights
+from ...checkpoint.quantized import join
 from ...model import Attention, AttentionShape, Axis, Embedding, Function, Loader, Site, Window
 from ..ops import TorchEmbedding, TorchOps
 from ..step import TorchStep
@@ -60,22 +61,23 @@ class ShardLoader(Loader):
         return lambda tensor: norm(all_gather(tensor)).chunk(layout.tp_size, dim=1)[layout.tp_rank]
 
     def embedding(self, name: str, vocab_size: int, hidden_size: int, scale: float = 1.0) -> Embedding:
-        own = self.ops.embedding(self._own_tokens(name, vocab_size, hidden_size), scale)
+        own = super().embedding(name, vocab_size, hidden_size, scale)
         assert isinstance(own, TorchEmbedding)
         return _VocabParallelEmbedding(own, vocab_size, self.collectives)
 
     def output_head(self, name: str, vocab_size: int, hidden_size: int) -> Function:
-        own = self.ops.linear(self._own_tokens(name, vocab_size, hidden_size))
+        own = super().output_head(name, vocab_size, hidden_size)
         return _gathering_logits(own, vocab_size, self.collectives)
 
-    def _own_tokens(self, name: str, vocab_size: int, hidden_size: int) -> Weight:
+    def vocabulary(self, name: str, vocab_size: int, hidden_size: int) -> Matrix:
         """This rank's rows of a vocabulary's matrix, with zeros for any past its end."""
         held = self._layout.vocabulary(vocab_size)
         self.declare(f"{name}.weight")
         part = (slice(held.start, min(held.stop, vocab_size)),)
-        rows = self.weights.read(f"{name}.weight", vocab_size, hidden_size, part=part)
-        missing = len(held) - len(rows)
-        return np.concatenate([rows, np.zeros((missing, hidden_size), rows.dtype)]) if missing else rows
+        rows = self.weights.matrix(f"{name}.weight", vocab_size, hidden_size, part=part)
+        missing = len(held) - rows.shape[0]
+        dtype = rows.dtype if isinstance(rows, np.ndarray) else np.float32
+        return join([rows, np.zeros((missing, hidden_size), dtype)]) if missing else rows
 
 
 @dataclass(frozen=True)

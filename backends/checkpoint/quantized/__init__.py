@@ -1,0 +1,23 @@
+"""The one form that quantized weights take in memory, and a reader for each format that safetensors files hold."""
+
+from .form import E2M1, E4M3, Quantized, Runs, Scales, integers, pack_bits, unpack_bits
+from .matrix import Joined, Matrix, Weight, cut, dense, join, parts, take_rows
+
+__all__ = [
+    "E2M1",
+    "E4M3",
+    "Joined",
+    "Matrix",
+    "Quantized",
+    "Runs",
+    "Scales",
+    "Weight",
+    "cut",
+    "dense",
+    "integers",
+    "join",
+    "pack_bits",
+    "parts",
+    "take_rows",
+    "unpack_bits",
+]
