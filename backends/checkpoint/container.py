@@ -35,7 +35,7 @@ class Weights(ABC):
     def matrix(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Weight | Quantized:
         """The tensor of that shape, or only a `part` of it, in the form it is stored in."""
         if name not in self:
-            raise CheckpointError(f"{self.source}: tensor {name} is missing")
+            raise self.error(name, "is missing")
         if self.shape(name) != shape:
             raise self.error(name, f"is {list(self.shape(name))}; the model's config.json implies {list(shape)}")
         try:

@@ -1,77 +1,41 @@
-"""Safetensors files, single or sharded, read one checked tensor at a time."""
+"""Finds and opens the files that hold a model's weights."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  # gives NumPy the bfloat16 type that safetensors asks it for
 from safetensors import SafetensorError, safe_open
 
 from ..errors import CheckpointError
 from .container import Weights
 from .fields import Fields
-from .quantized import Weight
+from .formats import QuantizedWeights, read_format
+from .safetensors import Safetensors, plain_name
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-_DTYPES = ("BF16", "F16", "F32")
-# A model's tensors are nested differently when it is saved alone, under a head, or inside a multimodal one.
-_NESTINGS = {
-    "language_model.": "",
-    "model.language_model.": "model.",
-    "embed_tokens.": "model.embed_tokens.",
-    "layers.": "model.layers.",
-    "norm.": "model.norm.",
-    "bert.": "",
-    "distilbert.": "",
-    "roberta.": "",
-}
+# ModelSlim's come first, since it may leave the original model's index beside them.
+_NAMES = ("quant_model_weights", "quant_model_weight_w8a8", "quant_model_weight_w8a8_dynamic", "model")
 
 
-class Safetensors(Weights):
-    def __init__(self, source: Path, files: dict[Path, Any]) -> None:
-        self.source = source
-        self._places = {
-            _plain_name(name): (path, file, name)
-            for path, file in files.items()
-            for name in file.keys()  # noqa: SIM118  # not a mapping
-        }
-
-    @property
-    def names(self) -> Collection[str]:
-        return self._places.keys()
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        _, file, stored_name = self._places[name]
-        return tuple(file.get_slice(stored_name).get_shape())
-
-    def load(self, name: str, part: tuple[slice, ...]) -> Weight:
-        path, file, stored_name = self._places[name]
-        header = file.get_slice(stored_name)
-        if header.get_dtype() not in _DTYPES:
-            raise CheckpointError(f"{path}: tensor {name} is {header.get_dtype()}; supported: {', '.join(_DTYPES)}")
-        is_whole = all(cut == slice(0, size) for cut, size in zip(part, header.get_shape(), strict=False))
-        tensor: Weight = file.get_tensor(stored_name) if is_whole else header[part]
-        return tensor
-
-    def error(self, name: str, problem: str) -> CheckpointError:
-        path, _, stored_name = self._places[name]
-        return CheckpointError(f"{path}: tensor {stored_name} {problem}")
+def main_file(exists: Callable[[str], bool]) -> str:
+    """The file that holds all the weights, or else the index of their shards. `SINGLE_FILE` if there is neither."""
+    names = (f"{name}.safetensors{ending}" for name in _NAMES for ending in ("", ".index.json"))
+    return next(filter(exists, names), SINGLE_FILE)
 
 
 @contextmanager
 def open_weights(folder: Path) -> Iterator[Weights]:
-    source = folder / SINGLE_FILE
-    paths = [source]
+    source = _main_path(folder)
     if not source.exists():
-        source = folder / INDEX
-        if not source.exists():
-            raise CheckpointError(f"{folder}: no {SINGLE_FILE} or {INDEX}")
-        paths = [folder / name for name in shard_names(folder)]
+        raise CheckpointError(f"{folder}: no {SINGLE_FILE} or {INDEX}")
+    paths = [folder / name for name in shard_names(source)] if source.suffix == ".json" else [source]
+    stored_as = read_format(Fields.read(folder / "config.json", optional=True))
     with ExitStack() as stack:
-        yield Safetensors(source, {path: stack.enter_context(_open(path)) for path in paths})
+        files = Safetensors(source, {path: stack.enter_context(_open(path)) for path in paths})
+        yield files if stored_as is None else QuantizedWeights(files, stored_as)
 
 
 @contextmanager
@@ -80,9 +44,9 @@ def open_file(path: Path) -> Iterator[Weights]:
         yield Safetensors(path, {path: file})
 
 
-def shard_names(folder: Path) -> list[str]:
-    """The files that the folder's index names."""
-    index = Fields.read(folder / INDEX)
+def shard_names(path: Path) -> list[str]:
+    """The files that an index names."""
+    index = Fields.read(path)
     names = set(index.get("weight_map", dict[str, str]).values())
     for name in names:
         if not stays_inside(name):
@@ -92,11 +56,12 @@ def shard_names(folder: Path) -> list[str]:
 
 def tensor_names(folder: Path) -> list[str]:
     """The checkpoint's tensors, from its index if it is sharded. Empty if a single file is yet to be fetched."""
-    if (folder / SINGLE_FILE).exists():
-        with open_file(folder / SINGLE_FILE) as weights:
+    source = _main_path(folder)
+    if source.suffix != ".json" and source.exists():
+        with open_file(source) as weights:
             return list(weights.names)
-    index = Fields.read(folder / INDEX, optional=True)
-    return [_plain_name(name) for name in index.get("weight_map", dict[str, str], {})]
+    index = Fields.read(source, optional=True)
+    return [plain_name(name) for name in index.get("weight_map", dict[str, str], {})]
 
 
 def stays_inside(name: str) -> bool:
@@ -112,8 +77,5 @@ def _open(path: Path) -> Any:
         raise CheckpointError(f"{path}: cannot be read as safetensors: {error}") from None
 
 
-def _plain_name(name: str) -> str:
-    for nested, plain in _NESTINGS.items():
-        if name.startswith(nested):
-            return plain + name.removeprefix(nested)
-    return name
+def _main_path(folder: Path) -> Path:
+    return folder / main_file(lambda name: (folder / name).exists())

@@ -90,6 +90,10 @@ class KernelOps(Ops):
         finally:
             del self.program
 
+    @property
+    def weight_dtype(self) -> str:
+        return self._packer.weight_dtype
+
     def free_memory(self) -> int:
         return host.free_memory()
 

@@ -44,6 +44,13 @@ class Packer:
         self._converted = converted
         self._free = np.zeros(0, np.uint8)
 
+    @property
+    def weight_dtype(self) -> str:
+        """What `pack` holds a float32 matrix in."""
+        if self._converted is not None:
+            return "int8" if self._converted is Format.INT8 else "bfloat16"
+        return "float32" if self._dtype is None else self._dtype.name
+
     def pack(self, weight: Weight) -> Panels:
         weight = np.ascontiguousarray(weight, self._dtype)
         if self._converted is None:

@@ -166,8 +166,25 @@ class Loader:
         """Raises for a tensor under `prefixes` that nothing has declared, since leaving it out would change answers."""
         for name in self.weights.names:
             undeclared = name.startswith(prefixes) and name not in self._declared
-            if undeclared and not name.startswith(skipping) and not name.endswith(_NOT_WEIGHTS):
+            if undeclared and not name.startswith(skipping) and not self._changes_nothing(name):
                 raise self.weights.error(name, "is no part of the model that config.json describes")
+
+    def report_widening(self) -> None:
+        """Call it once the model is built."""
+        ops = self.ops
+        if ops.widened_weights:
+            wide = ops.widened_weights * np.dtype(ops.weight_dtype).itemsize
+            logger.warning(
+                "quantized weights are widened to %s here, so %.0f MiB of them take %.0f MiB",
+                ops.weight_dtype,
+                ops.widened_bytes / 2**20,
+                wide / 2**20,
+            )
+
+    def _changes_nothing(self, name: str) -> bool:
+        if name.endswith(".bias"):  # GPTQ and ModelSlim give zeros to modules that have none
+            return not self.weights.read(name, *self.weights.shape(name)).any()
+        return name.endswith(_NOT_WEIGHTS)
 
     def _product(self, matrix: Matrix, bias: Weight | None) -> Function:
         if isinstance(matrix, np.ndarray):

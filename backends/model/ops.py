@@ -9,7 +9,7 @@ import numpy as np
 
 from ..batch import Batch, Ints
 from ..checkpoint import Matrix, Weight
-from ..checkpoint.quantized import dense
+from ..checkpoint.quantized import Quantized, dense, parts
 
 Tensor = Any  # `[tokens, features]`, in the backend's own type
 Step = Any  # whatever `Ops.prepare` makes of a batch
@@ -159,17 +159,26 @@ class Ops(ABC):
     def quantized_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
         return self.experts(self.widen_experts(weights), activation)
 
+    @property
+    def weight_dtype(self) -> str:
+        """What `linear` holds a float32 matrix in."""
+        return self.precision
+
     def widen(self, matrix: Matrix) -> Weight:
         """The matrix as a plain one, counted so that the log can say what that costs."""
-        if not isinstance(matrix, np.ndarray):
-            self.widened_weights += matrix.shape[0] * matrix.shape[1]
-            self.widened_bytes += matrix.nbytes
+        for part in parts(matrix):
+            if isinstance(part, Quantized):
+                self.widened_weights += part.shape[0] * part.shape[1]
+                self.widened_bytes += part.nbytes
         return dense(matrix)
 
     def widen_experts(self, weights: QuantizedExperts) -> ExpertWeights:
         def stack(matrices: Sequence[Matrix]) -> Weight:
-            shape = np.dtype((np.float32, matrices[0].shape))
-            return np.fromiter(map(self.widen, matrices), shape, len(matrices))
+            dtype = self.weight_dtype if self.weight_dtype in ("bfloat16", "float16") else "float32"
+            stacked = np.empty((len(matrices), *matrices[0].shape), dtype)
+            for place, matrix in enumerate(matrices):
+                stacked[place] = self.widen(matrix)
+            return stacked
 
         return ExpertWeights(stack(weights.gate_up), stack(weights.down), weights.held)
 

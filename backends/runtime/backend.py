@@ -156,6 +156,7 @@ class StepBackend(Backend):
                 mover = streaming.require_mover(architecture, ops, self.name)
                 loader = streaming.StreamingLoader(weights, ops, sizes.length, architecture, share, mover)
             model = architecture.build(loader)
+        loader.report_widening()
         return self.create_runner(model, sizes.max_tokens, sizes.max_logit_rows)
 
     async def _start_up(self, work: Callable[[], R]) -> R:

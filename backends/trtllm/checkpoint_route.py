@@ -16,6 +16,7 @@ from .adapters import Adapters
 from .grammar import as_lark
 from .llm_arguments import LlmArguments
 from .options import ENGINE_ONLY, TrtllmOptions
+from .quantization import check_quantization
 from .request import Request
 from .route import (
     CPP_MAX_TOP_K,
@@ -56,7 +57,7 @@ class CheckpointRoute(Route):
         text = model.section("text_config") if "text_config" in model else model
         self._model_type = text.get("model_type", str, "")
         dtypes = (part.get(key, str) for part in (model, text) for key in ("dtype", "torch_dtype") if key in part)
-        quantized = "quantization_config" in model or (config.model / "hf_quant_config.json").exists()
+        quantized = check_quantization(model)
         length = served_length(config, text.count("max_position_embeddings"))
         sequences = config.max_num_seqs or _DEFAULT_SEQUENCES
         self.leg_tokens = leg_tokens(config, sequences)

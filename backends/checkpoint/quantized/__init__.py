@@ -1,4 +1,4 @@
-"""The one form that quantized weights take in memory, and a reader for each format that safetensors files hold."""
+"""The one form that quantized weights take in memory, whatever format they were read from."""
 
 from .form import E2M1, E4M3, Quantized, Runs, Scales, integers, pack_bits, unpack_bits
 from .matrix import Joined, Matrix, Weight, cut, dense, join, parts, take_rows

@@ -144,7 +144,7 @@ class Quantized:
         codes = unpack_bits(self.codes, 8 if self.bits == 8 else 4)[:, : self.inputs]
         if self.high_bits is None:
             return codes
-        return codes | (unpack_bits(self.high_bits, self.bits - 4)[:, : self.inputs] << 4)
+        return codes | (unpack_bits(self.high_bits, self.bits - 4)[:, : self.inputs] << np.uint8(4))
 
     def dense(self) -> Floats:
         """The weights in float32. This is the reference for every kernel that reads them packed."""
@@ -220,4 +220,4 @@ def _planes(codes: Bytes, bits: int) -> tuple[Bytes, Bytes | None]:
     """`Quantized.codes` and `high_bits`."""
     if bits in (4, 8):
         return pack_bits(codes, bits), None
-    return pack_bits(codes & 15, 4), pack_bits(codes >> 4, bits - 4)
+    return pack_bits(codes & np.uint8(15), 4), pack_bits(codes >> np.uint8(4), bits - 4)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...checkpoint import Fields
+from ...checkpoint.formats import read_format
 from ..architecture import Architecture
 from . import bert, gemma, glm, llama, mistral, olmo, qwen
 
@@ -40,6 +41,5 @@ def architecture_of(config: Fields) -> Architecture:
     family = config.get("model_type", str)
     if family not in FAMILIES:
         raise config.error("model_type", f"is {family!r}; supported: {', '.join(FAMILIES)}")
-    if "quantization_config" in config:
-        raise config.error("quantization_config", "is set; use a checkpoint in bf16, fp16 or fp32")
+    read_format(config)  # so that one that cannot be honoured is refused before the weights are fetched
     return FAMILIES[family](config)

@@ -158,7 +158,11 @@ class ParallelBackend(StepBackend):
         assert isinstance(architecture, DecoderSpec)
         collectives = Collectives(Layout.of(config, self._rank.rank))
         with open_weights(config.model) as weights:
-            return Stage(architecture, ShardLoader(weights, ops, length, architecture.windows, collectives))
+            loader = ShardLoader(weights, ops, length, architecture.windows, collectives)
+            stage = Stage(architecture, loader)
+        if self._rank.rank == 0:  # the others' shares are alike
+            loader.report_widening()
+        return stage
 
     def check_settings(self, config: LoadConfig) -> None:
         super().check_settings(config)

@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ....backends.checkpoint import Fields
+from ....backends.checkpoint.formats import MODELOPT_CONFIG, MODELSLIM_CONFIG
 from ....backends.checkpoint.heads import SETFIT_CONFIG
 from ....backends.checkpoint.sentence import SENTENCE_CONFIG, read_modules
-from ....backends.checkpoint.weights import INDEX, SINGLE_FILE, shard_names, stays_inside
+from ....backends.checkpoint.weights import SINGLE_FILE, main_file, shard_names, stays_inside
 
 
 class Part(enum.Flag):
@@ -39,7 +40,7 @@ _OPTIONAL_SETTINGS = {
         "sentence_bert_config.json",
         SENTENCE_CONFIG,
     ),
-    Part.MODEL: ("hf_quant_config.json",),
+    Part.MODEL: (MODELOPT_CONFIG, MODELSLIM_CONFIG),
     Part.POOLING: (
         "modules.json",
         "sentence_bert_config.json",
@@ -68,15 +69,15 @@ class Copy:
         if Part.TEXT in self.parts and self._offers("chat_template.json") and not self._has_usual_template():
             names.append("chat_template.json")
         if Part.MODEL in self.parts and self._is_sharded():
-            names.append(INDEX)
+            names.append(self._main_file())
         return [*names, *self._module_files("config.json", "Pooling", "Dense")]
 
     def weights(self) -> list[str]:
         names = [name for part, name in _OWN_WEIGHTS.items() if part in self.parts]
         if Part.MODEL in self.parts and not self._is_sharded():
-            names.append(SINGLE_FILE)
-        elif Part.MODEL in self.parts and self.holds(INDEX):
-            names += shard_names(self.folder)
+            names.append(self._main_file())
+        elif Part.MODEL in self.parts and self.holds(self._main_file()):
+            names += shard_names(self.folder / self._main_file())
         return [*names, *self._module_files(SINGLE_FILE, "Dense")]
 
     def extras(self) -> list[str]:
@@ -111,7 +112,10 @@ class Copy:
         return sorted(filter(stays_inside, self.listing or ()))
 
     def _is_sharded(self) -> bool:
-        return self._offers(INDEX) and not self._offers(SINGLE_FILE)
+        return self._main_file().endswith(".json")
+
+    def _main_file(self) -> str:
+        return main_file(self._offers)
 
     def _has_usual_template(self) -> bool:
         """Whether the tokenizer has a template. If so, the processor's is not read, nor fetched by transformers."""

@@ -41,7 +41,7 @@ async def refusal(folder, **config):
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_parameters": {"rope_type": "novel"}}, "rope_parameters.rope_type is 'novel'"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.quant_method is 'hqq'"),
         ({"intermediate_size": 64}, "gate_proj.weight is [100, 72]; the model's config.json implies [64, 72]"),
         ({"num_hidden_layers": 3}, "model.safetensors: tensor model.layers.2.self_attn.q_proj.weight is missing"),
     ],

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from slotserve.backends import Capability, StartupError
+from slotserve.backends import Capability, LoadConfig, StartupError
 from slotserve.backends.checkpoint import Fields
 from slotserve.backends.interface import Speculation
 from slotserve.backends.registry import parse_options
@@ -14,7 +14,7 @@ from slotserve.backends.trtllm import backend as backend_module
 from slotserve.backends.trtllm.engine_config import read_engine_config
 from tests.backends.trtllm.driving import PROMPT, loaded
 from tests.backends.trtllm.models import greedy, load_model, save_adapter, save_engine
-from tests.support.checkpoints import add_text_files, save_tiny
+from tests.support.checkpoints import add_text_files, edit_json, save_tiny
 
 OLD_FORMAT = {
     "builder_config": {
@@ -153,6 +153,33 @@ async def test_the_old_format_is_read_and_the_vendors_refusal_explained(install,
     assert "rebuild it" in await refusal(tmp_path)
     wide = {"builder_config": {**OLD_FORMAT["builder_config"], "tensor_parallel": 2, "pipeline_parallel": 3}}
     assert read_engine_config(Fields(tmp_path, wide)).ranks == 6
+
+
+def compressed(kind, **others):
+    group = {"format": f"{kind}-quantized", "weights": {"type": kind, "num_bits": 8}}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, **others}
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, None),
+        ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, None),
+        (compressed("float"), None),
+        ({"quant_method": "fp8"}, "weight_block_size is absent"),
+        ({"quant_method": "awq"}, "quant_method is 'awq'"),
+        ({"quant_method": "gptq"}, "quant_method is 'gptq'"),
+        (compressed("int"), "weights.type is 'int'"),
+        (compressed("float", transform_config={"config_groups": {}}), "transform_config"),
+    ],
+)
+async def test_only_formats_that_the_vendor_reads_are_passed_on(small, tmp_path, settings, named):
+    shutil.copy(small / "config.json", tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config=settings)
+    if named:
+        assert named in await refusal(tmp_path)
+    else:
+        assert TrtllmBackend()._choose_route(LoadConfig(model=tmp_path)).limits.precision == "int8"
 
 
 EITHER = [

@@ -3,6 +3,7 @@
 import sys
 
 HIDDEN = (
+    "compressed_tensors",
     "paddle",
     "peft",
     "playwright",

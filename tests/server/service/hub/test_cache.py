@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
 
 from slotserve.backends import StartupError
+from slotserve.backends.checkpoint import open_weights
 from slotserve.server.service.hub import resolve_model
 from tests.support.hub import files_of
 
@@ -55,6 +56,20 @@ def read_only(monkeypatch):
         monkeypatch.setattr(Path, "write_bytes", refuse)
 
     return switch
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_modelslims_files_are_fetched_by_their_own_names(hub, plain, is_sharded):
+    files = sharded(plain, "quant_model_weights-1.safetensors") if is_sharded else dict(plain)
+    main = "quant_model_weights.safetensors.index.json" if is_sharded else "quant_model_weight_w8a8.safetensors"
+    files[main] = files.pop(INDEX if is_sharded else WEIGHTS)
+    stale = encoded({"weight_map": {"lm_head.weight": "model-1.safetensors"}})
+    hub.push(NAME, {**files, INDEX: stale, "quant_model_description.json": encoded({"lm_head.weight": "FLOAT"})})
+    folder = resolve_model(NAME)
+    with open_weights(folder) as weights:
+        assert "model.norm.weight" in weights
+    (folder / "quant_model_description.json").unlink()
+    assert (resolve_model(NAME) / "quant_model_description.json").exists()
 
 
 def test_only_what_is_needed_is_fetched_and_only_once(hub, plain, caplog):

@@ -33,13 +33,25 @@ async def refusal(hub, backend=None, **settings):
     ("change", "said"),
     [
         ({"model_type": "mamba"}, "model_type is 'mamba'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "version is 'gemv'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "sequence classification head"),
         ({"is_causal": False}, "is_causal is false"),
     ],
 )
 async def test_a_config(hub, plain, change, said):
     hub.push(NAME, configured(plain, **change))
+    assert said in await refusal(hub)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "said"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "quant_algo is 'W4A8_AWQ'"),
+        ("quant_model_description.json", {"lm_head.weight": "W4A8_DYNAMIC"}, "lm_head.weight is 'W4A8_DYNAMIC'"),
+    ],
+)
+async def test_a_format_that_only_a_side_file_names(hub, plain, file, content, said):
+    hub.push(NAME, {**plain, file: json.dumps(content).encode()})
     assert said in await refusal(hub)
 
 
