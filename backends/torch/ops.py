@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from ...sampling import Arrays
 from ..batch import Batch, Ints
+from ..checkpoint.quantized import Matrix, Quantized, parts
 from ..machine import host
 from ..model import (
     Activation,
@@ -33,6 +34,7 @@ from .arrays import TorchArrays, upload
 from .attention import PortableAttention
 from .moving import TorchMover
 from .options import BLOCK_SIZE
+from .packed import PackedProduct, side_by_side
 from .partial_attention import AllRanks, PartialAttention, PartialFactory, PortablePartial
 from .step import TorchStep
 
@@ -41,6 +43,7 @@ class TorchOps(EagerOps):
     block_size = BLOCK_SIZE
     context_share = WHOLE
     cache_share = 0.5
+    packed_weights = False
 
     def __init__(self, device: torch.device, precision: str) -> None:
         self.device = device
@@ -76,6 +79,31 @@ class TorchOps(EagerOps):
 
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Function:
         return lambda tensor: functional.linear(tensor, matrix, bias)
+
+    def quantized_linear(self, matrix: Matrix, bias: Weight | None = None) -> Function:
+        if not self.packed_weights:
+            return super().quantized_linear(matrix, bias)
+        products = [self._packed(part) if isinstance(part, Quantized) else self.linear(part) for part in parts(matrix)]
+        offset = None if bias is None else self.weight(bias)
+
+        def project(tensor: Tensor) -> Tensor:
+            result = side_by_side([product(tensor) for product in products])
+            return result if offset is None else result + offset
+
+        return project
+
+    def _packed(self, matrix: Quantized) -> Function:
+        """A few rows of the first matrix of each layout are checked."""
+        few = matrix.rows(slice(64))
+        packed: Callable[[], Function] = partial(PackedProduct, few, self.device)
+        agrees = self.check.agree(
+            f"the packed {matrix.bits}-bit product",
+            matrix.layout,
+            packed,
+            lambda: self.linear(few.dense()),
+            lambda product: [product(self.check.random(3, matrix.inputs))],
+        )
+        return PackedProduct(matrix, self.device) if agrees else self.linear(self.widen(matrix))
 
     def norm(self, weight: Weight, eps: float) -> Function:
         scale = self.weight(weight)

@@ -14,3 +14,4 @@ class TorchOptions(BackendOptions, frozen=True, kw_only=True):
     cache_share: Annotated[float, Meta(gt=0, le=1)] | None = None
     triton: bool | None = None
     cuda_graphs: bool | None = None
+    packed_weights: bool = False

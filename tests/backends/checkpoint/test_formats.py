@@ -136,6 +136,22 @@ async def test_paddle(saved, name):
     await assert_matches_transformers(backend, saved(name).folder, saved(name).oracle(), lengths=[20])
 
 
+@pytest.mark.parametrize("name", ["mixed", "awq", "gptq act-order"])
+async def test_torch_keeps_weights_packed(saved, name, caplog, monkeypatch):
+    monkeypatch.setattr("slotserve.backends.torch.packed._WIDENED_AT_ONCE", 5000)
+    backend = torch_backend(packed_weights=True)
+    await assert_matches_transformers(backend, saved(name).folder, saved(name).oracle(), lengths=[20])
+    assert "widened" not in caplog.text
+
+
+async def test_a_packed_product_that_is_wrong_is_not_used(saved, caplog, monkeypatch):
+    monkeypatch.setattr("slotserve.backends.torch.packed._unpack", lambda packed, bits: packed.repeat(1, 2) & 15)
+    backend = torch_backend(packed_weights=True)
+    await assert_matches_transformers(backend, saved("awq").folder, saved("awq").oracle(), lengths=[20])
+    assert "packed 4-bit product" in caplog.text
+    assert "widened" in caplog.text
+
+
 async def test_streaming_and_what_widening_costs(saved, caplog):
     model = saved("mixed experts")
     await assert_matches_transformers(
