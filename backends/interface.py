@@ -77,7 +77,7 @@ class Speculation:
 class LoadConfig:
     """What the operator asked for. None leaves the choice to the backend."""
 
-    model: Path
+    model: Path  # a folder, or a GGUF file for a backend that `reads_gguf`
     commit: str | None = None  # of the model, if it came from the hub
     dtype: str = "auto"
     threads: int | None = None
@@ -174,6 +174,7 @@ class Backend(ABC):
     default_speculation: ClassVar[Speculation | None] = None  # where the operator names none
     # The fields of `LoadConfig` that it honours. Any other that is set is refused before the backend sees it.
     honours: ClassVar[frozenset[str]] = _FIRST_SETTINGS
+    reads_gguf: ClassVar[bool] = False  # whether a model's path, or a draft model's, may be a GGUF file
 
     def __init__(self, options: BackendOptions | None = None) -> None:
         self.options = self.Options() if options is None else options

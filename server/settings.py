@@ -86,7 +86,7 @@ def _as_flag(value: object) -> str:
 class LoadSettings:
     """What a backend loads, and how. Every command that loads a model takes these."""
 
-    model: str = _setting("", str, "a Hugging Face name, or a folder")
+    model: str = _setting("", str, "a Hugging Face name, NAME:Q4_K_M, a folder or a GGUF file")
     revision: str | None = _setting(None, _word, "the branch, tag or commit of MODEL on the hub (default: main)")
     backend: str = _setting("auto", str, "a name that `slotserve backends` lists, or auto for the best one here")
     backend_option: Sequence[str] = _setting((), str, "NAME=VALUE, for the chosen backend")
@@ -160,7 +160,7 @@ class ServeSettings(ModelSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class VerifySettings(LoadSettings):
-    model: str = _setting(SMALL_MODEL, str, f"a Hugging Face name, or a folder (default: {SMALL_MODEL})")
+    model: str = _setting(SMALL_MODEL, str, f"as for serve (default: {SMALL_MODEL})")
     reference_model: str | None = _setting(None, str, "the checkpoint that MODEL was built from, if MODEL is an engine")
     report: Path = _setting(Path("slotserve-verify.json"), Path, "where to write the results as JSON")
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from .fields import Fields
+from .config import read_config
 from .sentence import SENTENCE_CONFIG, other_sentence_kind
 from .weights import tensor_names
 
@@ -67,7 +67,7 @@ def other_head(folder: Path, *, encoder: bool) -> str | None:
 
 
 def _classes(folder: Path) -> list[str]:
-    return list(Fields.read(folder / "config.json").get("architectures", list[str], []))
+    return list(read_config(folder).get("architectures", list[str], []))
 
 
 def _says_how_to_embed(folder: Path) -> bool:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..errors import CheckpointError
 from .fields import Fields
+from .gguf import gguf_config, is_gguf
 from .weights import open_weights, stays_inside
 
 Floats = NDArray[Any]
@@ -96,6 +97,9 @@ def read_modules(folder: Path) -> list[Module] | None:
 
 
 def read_sentence_settings(folder: Path, hidden_size: int) -> SentenceSettings | None:
+    if is_gguf(folder):
+        mode = gguf_config(folder).get("pooling_mode", str, None)
+        return SentenceSettings((mode,), normalise=True) if mode else None
     if (modules := read_modules(folder)) is None:
         return None
     file = folder / "modules.json"

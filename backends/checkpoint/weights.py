@@ -11,6 +11,7 @@ from ..errors import CheckpointError
 from .container import Weights
 from .fields import Fields
 from .formats import QuantizedWeights, read_format
+from .gguf import GgufWeights, is_gguf
 from .safetensors import Safetensors, plain_name
 
 SINGLE_FILE = "model.safetensors"
@@ -28,6 +29,9 @@ def main_file(exists: Callable[[str], bool]) -> str:
 
 @contextmanager
 def open_weights(folder: Path) -> Iterator[Weights]:
+    if is_gguf(folder):
+        yield GgufWeights(folder)
+        return
     source = _main_path(folder)
     if not source.exists():
         raise CheckpointError(f"{folder}: no {SINGLE_FILE} or {INDEX}")

@@ -53,6 +53,7 @@ class StepBackend(Backend):
         "dtype threads max_num_seqs max_num_batched_tokens max_model_len kv_cache_tokens logits_processors task "
         "attention_window sink_tokens gpu_weights_percent speculation adapters dynamic_adapters".split()
     )
+    reads_gguf = True
     default_max_num_seqs: ClassVar[int] = 256
     default_max_num_batched_tokens: ClassVar[int] = 2048
     device_name = "the device"  # in messages

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...sampling import Arrays, HostSlots
 from ..batch import Batch, SlotResult
-from ..checkpoint import Fields
+from ..checkpoint import read_config
 from ..checkpoint.heads import other_head, task_head
 from ..checkpoint.sentence import SentenceSettings, read_sentence_settings
 from ..errors import CheckpointError, StartupError
@@ -54,7 +54,7 @@ def _refuse_unused_head(config: LoadConfig, is_encoder: bool) -> None:
 
 def warn_of_own_code(config: LoadConfig) -> None:
     """Warns of a model's own code, which can make a decoder attend both ways with no sign in its config."""
-    if "AutoModel" in Fields.read(config.model / "config.json").section("auto_map"):
+    if "AutoModel" in read_config(config.model).section("auto_map"):
         logger.warning("this model brings its own code (auto_map), which is not run; its vectors may differ without it")
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 from ...backends import Backend, Capability, LoadConfig, StepBackend
 from ..engine import Engine, JobError
+from ..service.loading import refuse_unsupported
 from .checks import CHECKS, Check
 from .divergence import divergence, long_context
 from .failures import FailingOnCue, abort_beside_others, failed_row, failed_step
@@ -49,7 +50,7 @@ async def verify_backend(
     """Load `backend`, run the contract's checks (or `only` those named) and close it."""
     watched = FailingOnCue(backend, 2 * seconds_per_check)
     try:
-        config.refuse_all_but(type(backend).__name__, backend.honours)
+        refuse_unsupported(type(backend).__name__, backend, config)
         if isinstance(backend, StepBackend) and config.max_num_batched_tokens is None:
             config = replace(config, max_num_batched_tokens=_TOKENS_PER_STEP)
         limits = await backend.load(config)

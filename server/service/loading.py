@@ -10,13 +10,14 @@ from typing import TypeVar
 
 from ...backends import Backend, LoadConfig, Speculation, StartupError, StepBackend, registry
 from ...backends.checkpoint.adapters import check_adapter_config
+from ...backends.checkpoint.gguf import is_gguf
 from ...backends.machine.threads import Worker
 from ...backends.model.families import read_architecture
 from ...backends.registry import parse_options
 from ...sampling import LogitsProcessor
 from ..settings import LoadSettings, ModelSettings, VerifySettings
 from ..text.model_text import ModelText
-from .hub import Part, Source, find
+from .hub import Part, Source, find, names_gguf
 
 R = TypeVar("R")
 
@@ -25,6 +26,14 @@ def create_backend(settings: LoadSettings) -> tuple[str, Backend]:
     """The backend that the settings choose, with its options, and its name."""
     name, kind = registry.choose(settings.backend)
     return name, kind(parse_options(name, kind.Options, settings.backend_option, os.environ))
+
+
+def refuse_unsupported(name: str, backend: Backend, config: LoadConfig) -> None:
+    """Raise `StartupError` for a setting that the backend does not honour, or a GGUF that it does not read."""
+    config.refuse_all_but(name, backend.honours)
+    for model in (config.model, config.speculation and config.speculation.path):
+        if model and not backend.reads_gguf and names_gguf(str(model)):
+            raise StartupError(f"the {name} backend does not read GGUF files, and {model} is one")
 
 
 async def locate(
@@ -37,7 +46,7 @@ async def locate(
     # A tokenizer under the model's own name must come from the model's commit, so it is not looked up again.
     tokenizer = None if settings.tokenizer == settings.model else settings.tokenizer
     config = await sources.load_config(name, backend, processors, with_text=not tokenizer)
-    text_folder = (await sources.add(tokenizer, Part.TEXT)).folder if tokenizer else config.model
+    text_folder = (await sources.add(tokenizer, Part.TEXT)).path if tokenizer else config.model
     await sources.complete(backend, config, lambda: ModelText(text_folder, chat_template=settings.chat_template))
     return config, text_folder
 
@@ -48,7 +57,7 @@ async def locate_to_verify(settings: VerifySettings, name: str, backend: Backend
     config = await sources.load_config(name, backend)
     reference = None
     if settings.reference_model and settings.reference_model != settings.model:
-        reference = (await sources.add(settings.reference_model, Part.MODEL | Part.POOLING)).folder
+        reference = (await sources.add(settings.reference_model, Part.MODEL | Part.POOLING)).path
     # The reference knows only our own families, whatever the backend knows.
     await sources.complete(backend, config, lambda: read_architecture(reference or config.model))
     return config, reference
@@ -81,6 +90,10 @@ class _Sources:
 
     async def complete(self, backend: Backend, config: LoadConfig, check: Callable[[], object] = lambda: None) -> None:
         """Fetch the weights, once the backend and `check` have passed the small files."""
+        for source in self._found:
+            if is_gguf(source.path):  # it has no small files, and must be here to be checked
+                await _off_loop(source.require_files)
+                await _off_loop(source.fetch_weights)
         # With nothing to fetch, loading makes the same checks just as soon.
         if await _off_loop(lambda: any(source.commit and source.copy.missing() for source in self._found)):
             await backend.check_config(config)
@@ -99,7 +112,7 @@ class _Sources:
         """Refuse the settings that the backend does not honour, then find a folder for each name in the rest."""
         settings = self._settings
         config = _unresolved_config(settings, backend, processors)
-        config.refuse_all_but(name, backend.honours)
+        refuse_unsupported(name, backend, config)
         if settings.lora_dir is not None and not settings.lora_dir.is_dir():
             raise StartupError(f"--lora-dir {settings.lora_dir} is not a folder")
 
@@ -108,11 +121,11 @@ class _Sources:
         speculation = config.speculation
         if speculation and (drafter := (settings.speculative or "").partition(":")[2]):
             source = await self.add(drafter, Part.MEDUSA if speculation.kind == "medusa" else Part.MODEL)
-            speculation = replace(speculation, path=source.folder)
+            speculation = replace(speculation, path=source.path)
         adapters = {
             adapter: (await self.add(path, Part.ADAPTER)).folder for adapter, path in _adapter_names(settings).items()
         }
-        return replace(config, model=model.folder, commit=model.commit, speculation=speculation, adapters=adapters)
+        return replace(config, model=model.path, commit=model.commit, speculation=speculation, adapters=adapters)
 
 
 def _unresolved_config(settings: LoadSettings, backend: Backend, processors: Sequence[LogitsProcessor]) -> LoadConfig:

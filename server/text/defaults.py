@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...backends import CheckpointError
-from ...backends.checkpoint import Fields
+from ...backends.checkpoint import read_text_settings
 from ...sampling import InvalidParameterError, SamplingParams
 from ...sampling.slots import MAX_END_IDS
 
@@ -20,7 +20,7 @@ class GenerationDefaults:
 
 
 def read_defaults(folder: Path, tokenizer_end_id: int | None) -> GenerationDefaults:
-    generation = Fields.read(folder / "generation_config.json", optional=True)
+    generation = read_text_settings(folder, "generation_config.json")
     sampling = {name: generation.get(name, kind) for name, kind in _SAMPLING_FIELDS.items() if name in generation}
     if not generation.flag("do_sample", True):
         sampling["temperature"] = 0.0
@@ -30,7 +30,7 @@ def read_defaults(folder: Path, tokenizer_end_id: int | None) -> GenerationDefau
         raise CheckpointError(f"{generation.file}: {error}") from None
 
     end_ids = set() if tokenizer_end_id is None else {tokenizer_end_id}
-    for config in (generation, Fields.read(folder / "config.json", optional=True)):
+    for config in (generation, read_text_settings(folder, "config.json")):
         listed = config.get("eos_token_id", int | list[int], [])
         end_ids.update([listed] if isinstance(listed, int) else listed)
         if len(end_ids) > MAX_END_IDS:

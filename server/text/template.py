@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...backends import CheckpointError
-from ...backends.checkpoint import Fields
+from ...backends.checkpoint import read_text_settings
 from ...backends.machine.threads import check_interrupt
 from ...sampling import InvalidParameterError
 
@@ -74,7 +74,7 @@ def _find_sources(folder: Path) -> tuple[Path, dict[str, str]]:
         named = {path.stem: _read(path) for path in folder.glob("additional_chat_templates/*.jinja")}
         return file, {**named, "default": _read(file)}
     for name in ("tokenizer_config.json", "chat_template.json"):
-        config = Fields.read(folder / name, optional=True)
+        config = read_text_settings(folder, name)
         found = config.get("chat_template", str | list[dict[str, str]], None)
         if isinstance(found, str) and found.strip():
             return config.file, {"default": found}
@@ -86,7 +86,7 @@ def _find_sources(folder: Path) -> tuple[Path, dict[str, str]]:
 def _special_tokens(folder: Path) -> dict[str, str]:
     tokens = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        for key, value in Fields.read(folder / name, optional=True).values.items():
+        for key, value in read_text_settings(folder, name).values.items():
             text = value.get("content") if isinstance(value, dict) else value
             if key.endswith("_token") and isinstance(text, str):
                 tokens[key] = text

@@ -1,4 +1,4 @@
-"""A model's `tokenizer.json`, and the bytes that each of its tokens stands for."""
+"""A model's tokenizer, from its `tokenizer.json` or its GGUF file, and the bytes that each of its tokens stands for."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from ...backends import CheckpointError
+from ...backends.checkpoint.gguf import gguf_tokenizer, is_gguf
 from .windows import token_runs
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -35,12 +36,15 @@ class Encoded(NamedTuple):
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        file = folder / "tokenizer.json"
+        source = gguf_tokenizer(folder) if is_gguf(folder) else None
+        file = folder if source else folder / "tokenizer.json"
         try:
-            self.inner = tokenizers.Tokenizer.from_file(str(file))
+            self.inner = (
+                tokenizers.Tokenizer.from_buffer(source) if source else tokenizers.Tokenizer.from_file(str(file))
+            )
         except Exception as error:  # the library raises nothing narrower
             raise CheckpointError(f"{file}: cannot be read as a tokenizer: {error}") from None
-        self._file = None if self.inner.truncation or self.inner.padding else file.absolute()
+        self._file = None if source or self.inner.truncation or self.inner.padding else file.absolute()
         self.inner.no_truncation()
         self.inner.no_padding()
         self._added = self.inner.get_added_tokens_decoder()
@@ -77,7 +81,7 @@ class Tokenizer:
         return ids + encoded.ids[position:]
 
     def for_llguidance(self) -> str:
-        """The file's path, which is quicker, or the tokenizer as JSON where the file has settings that we drop."""
+        """The file's path, which is quicker, or the tokenizer as JSON where no file says just what we use."""
         return str(self._file or self.inner.to_str())
 
     def spells(self, text: str, marker: int) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ...checkpoint import Fields
+from ...checkpoint import Fields, read_config
 from ...checkpoint.formats import read_format
 from ..architecture import Architecture
 from . import bert, gemma, glm, llama, mistral, olmo, qwen
@@ -34,7 +34,7 @@ FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
 
 
 def read_architecture(folder: Path) -> Architecture:
-    return architecture_of(Fields.read(folder / "config.json"))
+    return architecture_of(read_config(folder))
 
 
 def architecture_of(config: Fields) -> Architecture:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ....sampling import HostSlots
 from ...batch import Batch, SlotResult
-from ...checkpoint import open_weights
+from ...checkpoint import open_weights, read_config
 from ...errors import BackendError, StartupError
 from ...interface import Capability, Limits, LoadConfig
 from ...machine import host
@@ -126,7 +127,7 @@ class ParallelBackend(StepBackend):
             return super().load_runner(config, architecture, windows, sizes)
         self._followers.broadcast(
             Load(
-                config=(config.model / "config.json").read_bytes(),
+                config=json.dumps(read_config(config.model).values).encode(),
                 commit=config.commit,
                 length=sizes.length,
                 attention_window=config.attention_window,

@@ -1,6 +1,6 @@
-"""From MODEL, a folder or a Hugging Face name, to a folder."""
+"""From MODEL, a path or a Hugging Face name, to a folder or a GGUF file."""
 
 from .files import Part
-from .source import Source, find, resolve_model
+from .source import Source, find, names_gguf, resolve_model
 
-__all__ = ["Part", "Source", "find", "resolve_model"]
+__all__ = ["Part", "Source", "find", "names_gguf", "resolve_model"]

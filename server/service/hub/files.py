@@ -7,9 +7,11 @@ from pathlib import Path
 
 from ....backends.checkpoint import Fields
 from ....backends.checkpoint.formats import MODELOPT_CONFIG, MODELSLIM_CONFIG
+from ....backends.checkpoint.gguf.paths import part_names
 from ....backends.checkpoint.heads import SETFIT_CONFIG
 from ....backends.checkpoint.sentence import SENTENCE_CONFIG, read_modules
 from ....backends.checkpoint.weights import SINGLE_FILE, main_file, shard_names, stays_inside
+from .variants import matching
 
 
 class Part(enum.Flag):
@@ -60,6 +62,11 @@ class Copy:
     folder: Path
     parts: Part
     listing: frozenset[str] | None = None  # every file of the repository, where that is known
+
+    @property
+    def path(self) -> Path:
+        """What a loader is given."""
+        return self.folder
 
     def settings(self) -> list[str]:
         """The small files that are read."""
@@ -125,3 +132,34 @@ class Copy:
     def _module_files(self, file: str, *kinds: str) -> list[str]:
         modules = read_modules(self.folder) if Part.POOLING in self.parts else None
         return [Path(module.path, file).as_posix() for module in modules or () if module.kind in kinds]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufCopy(Copy):
+    """A folder from which one GGUF model is wanted. Its settings are inside its weights."""
+
+    variant: str  # such as Q4_K_M, or a file's name
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.weights()[0]
+
+    def settings(self) -> list[str]:
+        return []
+
+    def weights(self) -> list[str]:
+        """Unless just one model fits, this is a pattern, which no copy holds."""
+        models = self.models()
+        return part_names(models[0]) if len(models) == 1 else [f"*{self.variant}.gguf"]
+
+    def extras(self) -> list[str]:
+        return []
+
+    def is_partial(self) -> bool:
+        return bool(self.missing())
+
+    def models(self) -> list[str]:
+        """The first file of each model that fits the variant."""
+        if self.listing is not None:
+            return matching(self._listed(), self.variant)
+        return matching((file.relative_to(self.folder).as_posix() for file in self.folder.rglob("*")), self.variant)
