@@ -79,7 +79,7 @@ def read_header(path: Path) -> Header:
     return _read_header(path, (status.st_ino, status.st_size, status.st_ctime_ns))
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=32)
 def _read_header(path: Path, version: object) -> Header:
     with _reading(path) as reader:
         return reader.header()

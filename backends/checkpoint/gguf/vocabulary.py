@@ -20,7 +20,8 @@ Json = dict[str, Any]
 _REMEDY = "give --tokenizer the original model's repository or folder"
 _MAX_TOKEN = 1024  # characters
 _MAX_CONTROL_TOKEN = 256
-_MAX_CHARACTERS = 2**24
+_MAX_CHARACTERS = 2**23
+_MAX_ADDED_CHARACTERS = 2**19  # they are compiled into patterns
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 # A file has ids for three end tokens at most, and often for one. llama.cpp knows the rest by their text.
 _END_TOKENS = frozenset(
@@ -219,4 +220,7 @@ def _read_tokens(header: Header) -> tuple[list[str], list[int]]:
     del tokens[len(types) :]
     if not tokens or max(map(len, tokens)) > _MAX_TOKEN or sum(map(len, tokens)) > _MAX_CHARACTERS:
         raise header.fields.error("tokenizer.ggml.tokens", "is empty, or has tokens that are too long")
+    added = (token for token, kind in zip(tokens, types, strict=True) if kind not in _IN_MODEL)
+    if sum(len(token) + 1 for token in added) > _MAX_ADDED_CHARACTERS:
+        raise header.fields.error("tokenizer.ggml.tokens", "has too many control and added tokens")
     return [token or f"[EMPTY_{id_}]" for id_, token in enumerate(tokens)], types

@@ -71,6 +71,8 @@ def good(contents, tmp_path_factory):
         ({"tokenizer.ggml.token_type": [1]}, "token_type has 1 entries instead of"),
         ({"tokenizer.ggml.tokens": ["a", "a"], "tokenizer.ggml.token_type": [1, 1]}, "has 'a' twice"),
         ({"tokenizer.ggml.tokens": ["a" * 2000], "tokenizer.ggml.token_type": [1]}, "too long"),
+        ({"tokenizer.ggml.tokens": ["a" * 200] * 3000, "tokenizer.ggml.token_type": [3] * 3000}, "too many control"),
+        ({"tokenizer.ggml.merges": ["Ġab "]}, "cannot be read as a tokenizer"),
         ({"tokenizer.ggml.merges": ["q q"]}, "merges has 'q q', which makes no token"),
         ({"tokenizer.chat_template": "{% if %}"}, "the chat template is not valid"),
         ({"general.sampling.top_p": 7.0}, "top_p"),
