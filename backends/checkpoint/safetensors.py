@@ -61,7 +61,7 @@ class Safetensors(Weights):
         return str(self._header(name).get_dtype())
 
     def load(self, name: str, part: tuple[slice, ...]) -> Weight:
-        self._require(name, FLOATS)
+        self.require(name, FLOATS)
         _, file, stored_name = self._places[name]
         is_whole = all(cut == slice(0, size) for cut, size in zip(part, self.shape(name), strict=False))
         tensor: Weight = file.get_tensor(stored_name) if is_whole else self._header(name)[part]
@@ -69,7 +69,7 @@ class Safetensors(Weights):
 
     def array(self, name: str, dtypes: Collection[str], index: int | None = None) -> NDArray[Any]:
         """A tensor in one of `dtypes`, or one `index` of it. The library cannot give FP8 to NumPy, so this reads it."""
-        self._require(name, dtypes)
+        self.require(name, dtypes)
         path, _, stored_name = self._places[name]
         if path not in self._offsets:
             self._offsets[path] = _read_offsets(path)
@@ -79,6 +79,10 @@ class Safetensors(Weights):
         offset = self._offsets[path][stored_name] + (index or 0) * size
         stored: NDArray[Any] = np.fromfile(path, np.uint8, size, offset=offset).view(dtype)
         return stored.reshape(shape)
+
+    def require(self, name: str, dtypes: Collection[str]) -> None:
+        if self.dtype(name) not in dtypes:
+            raise self.error(name, f"is {self.dtype(name)}; supported: {', '.join(dtypes)}")
 
     def error(self, name: str, problem: str) -> CheckpointError:
         if name not in self._places:
@@ -91,10 +95,6 @@ class Safetensors(Weights):
             raise self.error(name, "is missing")
         _, file, stored_name = self._places[name]
         return file.get_slice(stored_name)
-
-    def _require(self, name: str, dtypes: Collection[str]) -> None:
-        if self.dtype(name) not in dtypes:
-            raise self.error(name, f"is {self.dtype(name)}; supported: {', '.join(dtypes)}")
 
 
 def plain_name(name: str) -> str:

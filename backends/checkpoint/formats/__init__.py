@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Collection
 
+import numpy as np
+
 from ...errors import CheckpointError
 from ..container import Weights
 from ..fields import Fields
+from ..gguf import is_gguf
 from ..quantized.form import Quantized
 from ..quantized.matrix import Weight, cut
 from ..safetensors import Safetensors
@@ -38,6 +41,8 @@ _CALIBRATION = frozenset(
 
 def find_quantization(config: Fields) -> tuple[str, Fields] | None:
     """The method that the model of this `config.json` is quantized by, and that method's settings."""
+    if is_gguf(config.file):  # the files beside it may be another model's
+        return None
     folder = config.file.parent
     if (folder / MODELSLIM_CONFIG).exists():
         return "modelslim", Fields.read(folder / MODELSLIM_CONFIG)
@@ -92,5 +97,12 @@ class QuantizedWeights(Weights):
     def _whole(self, name: str) -> Weight | Quantized:
         """The latest is kept, since a tensor is asked for its shape and then for its parts."""
         if self._latest is None or self._latest[0] != name:
-            self._latest = name, self._readers[name]()
+            self._latest = name, self._decode(name)
         return self._latest[1]
+
+    def _decode(self, name: str) -> Weight | Quantized:
+        with np.errstate(all="ignore"):  # some formats divide by a stored number
+            tensor = self._readers[name]()
+            if isinstance(tensor, Quantized) and not np.isfinite(tensor.scales.values(tensor.inputs)).all():
+                raise self.error(name, "has a scale that is not a finite number")
+        return tensor

@@ -79,9 +79,10 @@ class CompressedTensors(Format):
             table = integers(bits, zero=2 ** (bits - 1))
             codes = codes.view(np.uint8)[:, : math.ceil(inputs * bits / 8)]
         shape = (len(codes), inputs)
-        scales = Scales(module.scales("weight_scale", shape, self._blocks))
         if "weight_global_scale" in module:
-            scales = Scales(scales.fine, module.scales("weight_global_scale", shape), divide=True)
+            scales = Scales(*module.two_levels("weight_scale", "weight_global_scale", shape, self._blocks), divide=True)
+        else:
+            scales = Scales(module.scales("weight_scale", shape, self._blocks))
         return Quantized(inputs=inputs, table=table, codes=codes.view(np.uint8), scales=scales)
 
     def _zeros(self, module: Module, matrix: Quantized) -> Runs:

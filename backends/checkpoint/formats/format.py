@@ -52,17 +52,20 @@ class Module:
         values = self.array(tensor, _SCALES)
         if values.dtype == np.uint8:
             values = values.view(ml_dtypes.float8_e8m0fnu)
-        if not np.isfinite(values).all():
-            raise self.error(tensor, "has a scale that is not a finite number")
         return self.spread(tensor, values, shape, blocks)
+
+    def two_levels(self, fine: str, coarse: str, shape: tuple[int, int], blocks: Iterable[Block]) -> tuple[Runs, Runs]:
+        """NVFP4's scales. Its fine ones are E4M3, so bare bytes must not be taken for powers of two."""
+        self.files.require(f"{self.name}.{fine}", ("F8_E4M3", *FLOATS))
+        return self.scales(fine, shape, blocks), self.scales(coarse, shape)
 
     def spread(self, tensor: str, values: NDArray[Any], shape: tuple[int, int], blocks: Iterable[Block]) -> Runs:
         """Gives each row its own copy of a tensor's `values`, so that rows can be cut and joined freely."""
         outputs, inputs = shape
-        stored = [size for size in values.shape if size > 1]
+        squeezed = [size for size in values.shape if size > 1]
         for rows, length in (shape, (1, inputs), *sorted(blocks, key=lambda block: inputs % block[1])):
             grid = (math.ceil(outputs / rows), math.ceil(inputs / length))
-            if stored == [size for size in grid if size > 1]:
+            if values.shape == grid or (values.ndim != 2 and squeezed == [size for size in grid if size > 1]):
                 return Runs(values.reshape(grid)[np.arange(outputs) // rows], min(length, inputs))
         raise self.error(tensor, f"is {list(values.shape)}, which fits no group size of the config for {list(shape)}")
 

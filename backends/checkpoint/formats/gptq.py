@@ -21,8 +21,10 @@ class Gptq(Format):
         name = "checkpoint_format" if "checkpoint_format" in config else "format"
         self._zeros_are_low = choice(config, name, ("gptq", "gptq_v2"), "gptq") == "gptq"
         overrides = config.section("dynamic")
+        self._all_symmetric = config.flag("sym")
         for settings in (config, *map(overrides.section, overrides.values)):
             choice(settings, "bits", _ONE_IN_EACH, 4)
+            self._all_symmetric &= settings.flag("sym", True)
         self._group_size = None if config.get("group_size", int, 128) == -1 else config.count("group_size", 128)
 
     def readers(self, module: Module) -> Readers:
@@ -44,6 +46,8 @@ class Gptq(Format):
             zero_words = zero_words + np.uint32(_ONE_IN_EACH[bits])
         zeros = unpack_bits(zero_words.view(np.uint8), bits)[:, :outputs].T
         is_symmetric = bool((zeros == 2 ** (bits - 1)).all())
+        if self._all_symmetric and not is_symmetric:  # some servers read the zeros, and others go by the config
+            raise module.error("qzeros", "is not symmetric, though sym is true; checkpoint_format may be wrong")
         matrix = Quantized(
             inputs=inputs,
             table=integers(bits, zero=2 ** (bits - 1) if is_symmetric else 0),

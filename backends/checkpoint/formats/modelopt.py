@@ -37,8 +37,10 @@ class ModelOpt(Format):
         codes = module.array("weight", ["U8", "F8_E4M3"], None, None)
         is_fp4 = codes.dtype == np.uint8
         shape = (len(codes), codes.shape[1] * (2 if is_fp4 else 1))
-        fine = module.scales("weight_scale", shape, self._blocks)
-        scales = Scales(fine, module.scales("weight_scale_2", shape) if is_fp4 else None)
+        if is_fp4:
+            scales = Scales(*module.two_levels("weight_scale", "weight_scale_2", shape, self._blocks))
+        else:
+            scales = Scales(module.scales("weight_scale", shape, self._blocks))
         return Quantized(inputs=shape[1], table=E2M1 if is_fp4 else E4M3, codes=codes.view(np.uint8), scales=scales)
 
 

@@ -22,6 +22,7 @@ _MAX_TOKEN = 1024  # characters
 _MAX_CONTROL_TOKEN = 256
 _MAX_CHARACTERS = 2**23
 _MAX_ADDED_CHARACTERS = 2**19  # they are compiled into patterns
+_MAX_MERGE_CHARACTERS = 2**27  # each cut of a SentencePiece piece may be a merge
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 # A file has ids for three end tokens at most, and often for one. llama.cpp knows the rest by their text.
 _END_TOKENS = frozenset(
@@ -158,6 +159,8 @@ class _Vocabulary:
             for token, score, kind in zip(self._tokens, scores, self._types, strict=True)
             if kind == _Type.NORMAL
         }
+        if sum(len(piece) ** 2 for piece in pieces) > _MAX_MERGE_CHARACTERS:
+            raise self._refusal("tokens", "has pieces that are too long")
         merges = [
             (left, piece[cut:])
             for piece in pieces

@@ -87,6 +87,9 @@ class GgufWeights(Weights):
         if not (heads and self._family.interleaves_rope):
             return None
         order = np.arange(self.shape(name)[0])
-        turned = order[: heads * self._config.count("head_dim")]
+        rows = heads * self._config.count("head_dim")
+        if len(order) < rows or self._config.count("head_dim") % 2:
+            raise self.error(name, f"has {len(order)} rows, which are not {heads} heads of whole pairs")
+        turned = order[:rows]
         turned[:] = turned.reshape(heads, -1, 2).swapaxes(1, 2).flatten()
         return order

@@ -1,5 +1,6 @@
 """Each quantized format against its own tools: the decoded weights, and then the served model."""
 
+import json
 import shutil
 from functools import cache, partial
 
@@ -218,7 +219,7 @@ def test_a_cut_that_would_split_a_group_is_refused(saved, name, tp_size, said):
     [
         ("W4A16", "weight_scale", None, "is missing"),
         ("W4A16", "weight_scale", lambda tensor: tensor[:, 1:], "is [96, 5], which fits no group size"),
-        ("W4A16", "weight_scale", lambda tensor: tensor / 0, "has a scale that is not a finite number"),
+        ("fp8 rows", "weight_scale", lambda tensor: tensor.T, "is [1, 96], which fits no group size"),
         ("W4A16", "weight_packed", lambda tensor: tensor[:, 1:], "is [96, 23], which does not hold 192"),
         ("W4A16", "weight_g_idx", lambda _: torch.zeros(192).int(), "does not put the inputs in groups of 32"),
         ("W4A16", "pre_quant_scale", lambda _: torch.ones(192), "is no part of the model"),
@@ -229,14 +230,49 @@ def test_a_cut_that_would_split_a_group_is_refused(saved, name, tp_size, said):
         ("gptq", "qzeros", lambda tensor: tensor[:, 3:], "is [6, 9], not 4 or 8 bits"),
         ("gptq", "g_idx", lambda tensor: tensor * 2, "does not put the inputs in groups"),
         ("gptq", "bias", lambda tensor: tensor + 1, "is no part of the model"),
+        ("gptq", "qzeros", lambda tensor: ~tensor, "is not symmetric, though sym is true"),
+        ("modelopt", "weight_scale", lambda tensor: tensor.view(torch.uint8), "is U8"),
+        ("NVFP4", "weight_scale", lambda tensor: tensor.view(torch.uint8), "is U8"),
         ("modelopt", "weight_scale_2", None, "is missing"),
         ("modelslim", "weight_offset", lambda tensor: tensor + 1, "is not zero"),
     ],
 )
 async def test_a_damaged_tensor_is_named(saved, tmp_path, name, tensor, change, said):
-    folder = shutil.copytree(saved(name).folder, tmp_path / "model")
+    folder = damaged(saved(name).folder, tmp_path, f"{MATRIX}.{tensor}", change)
+    assert f"{MATRIX}.{tensor} {said}" in await refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "value"),
+    [
+        ("W4A16", f"{MATRIX}.weight_scale", torch.inf),
+        ("NVFP4", f"{MATRIX}.weight_global_scale", 0),
+        ("awq", f"{MATRIX}.scales", torch.nan),
+        ("gptq", f"{MATRIX}.scales", torch.inf),
+        ("modelslim", "model.layers.0.self_attn.o_proj.input_scale", 0),
+        ("mxfp4", "model.layers.0.mlp.experts.down_proj_scales", 255),
+    ],
+)
+async def test_scales_must_be_finite(saved, tmp_path, name, tensor, value):
+    said = await refusal(damaged(saved(name).folder, tmp_path, tensor, lambda scales: scales.fill_(value)))
+    assert tensor.rpartition(".")[0] in said
+    assert "has a scale that is not a finite number" in said
+
+
+def damaged(original, tmp_path, name, change):
+    """A copy of a checkpoint with one tensor changed, or without it if `change` is None."""
+    folder = shutil.copytree(original, tmp_path / "model")
     (file,) = folder.glob("*.safetensors")
     tensors = load_file(file)
-    original = tensors.pop(f"{MATRIX}.{tensor}", None)
-    save_file(tensors | ({f"{MATRIX}.{tensor}": change(original).contiguous()} if change else {}), file)
-    assert f"{MATRIX}.{tensor} {said}" in await refusal(folder)
+    tensor = tensors.pop(name, None)
+    save_file(tensors | ({name: change(tensor).contiguous()} if change else {}), file)
+    return folder
+
+
+def test_a_row_of_blocks_is_not_taken_for_a_scale_for_each_row(tmp_path):
+    scales = torch.tensor([[2.0, 3.0]])
+    codes = torch.ones(2, 256).to(torch.float8_e4m3fn)
+    save_file({"gate.weight": codes, "gate.weight_scale_inv": scales}, tmp_path / "model.safetensors")
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    assert_decodes(tmp_path, {"gate.weight": scales.repeat_interleave(128, 1).expand(2, -1)})

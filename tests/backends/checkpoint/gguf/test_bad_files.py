@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from slotserve.backends import CheckpointError, LoadConfig
 from slotserve.backends.checkpoint.gguf.header import read_header
+from slotserve.backends.model.families import read_architecture
 from slotserve.server.contract.reference import Reference
 from slotserve.server.text.model_text import ModelText
 from tests.support.gguf_files import converted, write
@@ -155,3 +156,21 @@ def test_parts_that_are_missing_or_misplaced(contents, tmp_path):
     assert "model-00002-of-00003.gguf: No such file" in refusal(first)
     second.write_bytes(third.read_bytes())
     assert "model-00002-of-00003.gguf: split.no is 2" in refusal(first)
+
+
+def test_a_bias_that_fits_no_heads(contents, tmp_path):
+    metadata, tensors = contents
+    file = write(tmp_path / "model.gguf", metadata, {**tensors, "blk.0.attn_k.bias": np.ones(5, np.float32)})
+    assert "blk.0.attn_k.bias" in refusal(file)
+
+
+def test_pieces_that_would_make_gigabytes_of_merges(contents, tmp_path):
+    tokens = ["a" * length for length in range(1, 1025)]
+    vocabulary = {"model": "llama", "tokens": tokens, "token_type": [1] * 1024, "scores": [0.0] * 1024}
+    metadata = contents[0] | {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    assert "tokens has pieces that are too long" in refusal(write(tmp_path / "model.gguf", metadata, contents[1]))
+
+
+def test_the_files_beside_a_gguf_say_nothing_of_it(contents, tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text('{"quant_algo": "W4A16_AWQ"}')
+    assert read_architecture(write(tmp_path / "model.gguf", *contents)).hidden_size == 72
