@@ -164,6 +164,14 @@ async def test_streaming_and_what_widening_costs(saved, caplog):
     assert wide / 8 < packed < wide / 4
 
 
+@pytest.mark.parametrize(
+    ("settings", "dtype"), [({}, "float32"), ({"dtype": "bfloat16"}, "bfloat16"), ({"quantization": "int8"}, "int8")]
+)
+async def test_what_cpu_widens_to(saved, caplog, settings, dtype):
+    async with running_engine(cpu(), saved("mixed experts").folder, kv_cache_tokens=256, **settings):
+        assert f"widened to {dtype}" in caplog.text
+
+
 @pytest.mark.parametrize("backend", [partial(cpu, isa="numpy"), torch_backend])
 async def test_lora(saved, tmp_path, backend):
     from tests.support.adapters import save_adapter

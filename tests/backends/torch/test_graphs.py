@@ -22,8 +22,9 @@ from slotserve.backends.torch.cuda.recorder import Recorder
 from slotserve.backends.torch.ops import TorchOps
 from slotserve.backends.torch.runner import AcceleratorRunner
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import FAMILIES, save_tiny
+from tests.support.checkpoints import FAMILIES, oracle_logprobs, save_tiny
 from tests.support.engines import generate, running_engine
+from tests.support.quantized import save_gptq
 
 from .helpers import backend, download, load_decoder, triton_ops
 from .stand_in import HAS_GPU, skip_kernel_checks
@@ -269,3 +270,17 @@ def test_a_forward_pass_never_waits_for_the_gpu(folder, kernel_device):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert rows == [4, 2, 9]
+
+
+async def test_packed_weights_and_quantized_experts_are_replayed(cuda, tmp_path, replayed, warnings):
+    shape = {"num_attention_heads": 2, "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    saved = save_gptq(tmp_path, desc_act=True, family="qwen3_moe", **ONE_SPARSE_LAYER, **shape)
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 2, "max_model_len": 16, "kv_cache_tokens": 64}
+    chosen = backend("cuda", packed_weights=True)
+    async with running_engine(chosen, saved.folder, dtype="float32", **sizes) as engine:
+        replayed.clear()
+        output = await generate(engine, [5, 6], max_tokens=2, temperature=0, logprobs=0)
+    expected = oracle_logprobs(saved.oracle(), [5, 6, *output.tokens])[1:-1].max(1)
+    np.testing.assert_allclose([entry.logprob for entry in output.logprobs], expected, atol=5e-4)
+    assert replayed
+    assert all("widened" in warning for warning in warnings())

@@ -24,6 +24,7 @@ from tests.support.agreement import assert_matches_transformers
 from tests.support.attention import assert_attention_matches
 from tests.support.checkpoints import oracle_logprobs
 from tests.support.engines import cpu, generate, running_engine
+from tests.support.quantized import save_awq
 
 from .helpers import on_cpu
 from .planted import MixedParts
@@ -226,3 +227,8 @@ async def test_ranks_whose_parts_cannot_be_merged(checkpoint):
 async def test_other_backends_refuse_by_name(checkpoint, name):
     said = await refusal(cpu(), checkpoint("llama")[0], **{name: 2})
     assert said == f"the cpu backend does not support --{name.replace('_', '-')}"
+
+
+async def test_quantized_weights(tmp_path):
+    saved = save_awq(tmp_path, **ONE_KV_HEAD)
+    await assert_matches_transformers(ThreadRanks(sizes(2, 2)), saved.folder, saved.oracle(), lengths=(40,))
