@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from slotserve.backends import LoadConfig
 from slotserve.server.contract import verify_backend
@@ -31,7 +30,6 @@ async def test_an_engine_without_logits(install, small, tmp_path):
 
 async def test_the_real_model(install, real_model):
     install("1.3")
-    torch.set_num_threads(2)  # `install` restores it
     report = await verify_backend(trtllm(), LoadConfig(model=real_model, max_num_seqs=2, max_model_len=512))
     forget_models()
     assert {check.name: check.detail for check in report.failures} == {}
