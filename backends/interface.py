@@ -159,7 +159,7 @@ class Limits:
     capabilities: frozenset[Capability] = GENERATION
     lookahead: int = 0  # the most draft tokens that the backend may add to a sequence in one step
     whole_prompts: bool = False  # prompts must come unchunked, and none of them from the prefix cache
-    precision: str = "float32"  # or float16, bfloat16 or int8: how far `slotserve verify` lets logprobs stray
+    precision: str = "float32"  # or float16, bfloat16, int8 or int4: how far `slotserve verify` lets logprobs stray
     steps_in_flight: int = 1  # how many calls of `step` may be open at once
     pipelined: bool = False  # those steps run side by side, so none can take a token that another is drawing
 

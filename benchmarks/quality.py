@@ -23,6 +23,7 @@ MODES = {
     "float32": ({}, {}),
     "int8": ({"quantization": "int8"}, {}),
     "int8, fp16 cache": ({"quantization": "int8"}, {"kv_dtype": "float16"}),
+    "int4": ({"quantization": "int4"}, {}),
     "fp16 cache": ({}, {"kv_dtype": "float16"}),
     "bf16 arithmetic": ({}, {"arithmetic": "bfloat16"}),
 }
@@ -66,6 +67,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--mode", nargs="+", choices=list(MODES)[1:], default=list(MODES)[1:])
     parser.add_argument("--text", nargs="+", type=Path, help=f"files to score instead; {PIECE} tokens of each")
+    parser.add_argument("--beside", nargs="+", type=Path, default=[], help="quantized copies of the model to score too")
     flags = parser.parse_args()
     folder = resolve_model(flags.model)
     tokenizer, sources = Tokenizer(folder), [file.read_text() for file in flags.text] if flags.text else texts()
@@ -77,8 +79,9 @@ def main() -> None:
         return float(np.exp(-np.concatenate(chosen).mean(dtype=np.float64)))
 
     print(f"{sum(map(len, exact))} tokens; float32 perplexity {perplexity(exact):.3f}")
-    for mode in flags.mode:
-        results = asyncio.run(logprobs(folder, pieces, *MODES[mode]))
+    runs = {mode: (folder, *MODES[mode]) for mode in flags.mode} | {path.name: (path, {}, {}) for path in flags.beside}
+    for mode, (model, config, options) in runs.items():
+        results = asyncio.run(logprobs(model, pieces, config, options))
         divergence = np.concatenate(
             [(np.exp(p) * (p - q)).sum(axis=1) for p, q in zip(exact, results, strict=True)]
         ).mean()

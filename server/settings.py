@@ -97,7 +97,7 @@ class LoadSettings:
     max_model_len: int | None = _setting(None, _count, "prompt plus output (default: the model's, if the cache allows)")
     kv_cache_tokens: int | None = _setting(None, _count, "the KV cache's size (default: from free memory)")
     task: str = _setting("auto", _one_of("auto", "generate", "embed"), "auto goes by the model's files")
-    quantization: str | None = _setting(None, _one_of("int8"), "int8: quantize the weights at load")
+    quantization: str | None = _setting(None, _one_of("int8", "int4"), "int8 or int4: quantize the weights at load")
     attention_window: int | None = _setting(None, _count, "tokens that each token attends to, itself included")
     sink_tokens: int = _setting(0, _number(int, 0, 2**31 - 1), "first tokens that stay visible behind that window")
     gpu_weights_percent: float = _setting(

@@ -66,7 +66,9 @@ class CpuBackend(StepBackend):
         converted = None
         precision = str(self.options.kv_dtype)
         if config.quantization and self.options.arithmetic != "float32":
-            raise StartupError("--quantization int8 has its own arithmetic; unset the arithmetic option")
+            raise StartupError(
+                f"--quantization {config.quantization} has its own arithmetic; unset the arithmetic option"
+            )
         if self.options.arithmetic == "bfloat16":
             if not (level == "avx512vnni" and processor_has("bf16")):
                 logger.warning("without this processor's own bf16 instructions, bfloat16 arithmetic is only slower")
@@ -75,11 +77,19 @@ class CpuBackend(StepBackend):
             precision = "bfloat16"
         elif config.quantization:
             converted = Format.INT8
-            precision = "int8"
-        # Weights are widened as they are read, so holding them as float32 would cost memory and change nothing.
+            precision = config.quantization
+        # Plain weights are widened as they are read, so holding them as float32 would cost memory and change nothing.
         dtype = None if config.dtype in ("auto", "float32") else np.dtype(config.dtype)
         library = self._library(level, config.threads or host.usable_cores())
-        return KernelOps(library, Packer(library, dtype, converted), Format[self.options.kv_dtype.upper()], precision)
+        cache_format = Format[self.options.kv_dtype.upper()]
+        return KernelOps(
+            library,
+            Packer(library, dtype, converted),
+            cache_format,
+            precision,
+            int4=config.quantization == "int4",
+            widens=config.dtype == "float32",
+        )
 
     def create_arrays(self, ops: Ops) -> Arrays:
         return KernelArrays(ops.library) if isinstance(ops, KernelOps) else NumpyArrays()

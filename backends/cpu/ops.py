@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..batch import Batch, Ints
+from ..checkpoint import Matrix as Stored
+from ..checkpoint.quantized import Quantized, parts
 from ..errors import StartupError
 from ..machine import host
 from ..model import (
@@ -24,6 +26,7 @@ from ..model import (
     Function,
     LookupKey,
     Ops,
+    QuantizedExperts,
     Rotary,
     RotaryShape,
     Router,
@@ -31,9 +34,11 @@ from ..model import (
     Weight,
 )
 from .cache import CacheMemory
+from .codes import Codes, CodesPacker, Coding
+from .codes_check import CodesCheck
 from .library import Library
 from .panels import Format, Packer, Panels, padded
-from .program import Matrix, Program
+from .program import KernelStep, Matrix, Program
 
 _SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {  # `linear` and `cubic` of `Gate` in rowwise.c
     "silu": (1.0, 0.0),
@@ -43,27 +48,6 @@ _NO_MATRIX = (None,) * len(Matrix._fields)
 _PARTIAL_BYTES = 128 * 2**20  # for `Partial` of attention.c; little of it is ever touched
 
 
-class KernelStep:
-    """`Step` of kernel.h. Programs hold its address, and `KernelOps.prepare` refills it."""
-
-    def __init__(self) -> None:
-        self.struct = np.zeros(8, np.int64)
-        self.rows = np.zeros(1, np.int64)
-
-    def fill(self, batch: Batch) -> None:
-        arrays = (
-            batch.tokens,
-            batch.positions,
-            batch.token_adapters,
-            batch.starts,
-            batch.token_sequences,
-            batch.block_tables,
-        )
-        self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
-        self.struct[:] = (*batch.block_tables.shape[1:], *(array.ctypes.data for array in self._arrays))
-        self.rows[0] = len(batch.tokens)
-
-
 class KernelOps(Ops):
     """Tensors are `Matrix` placeholders, and each operation adds its calls to `program`."""
 
@@ -71,9 +55,26 @@ class KernelOps(Ops):
     step_overhead_tokens = 6
     program: Program
 
-    def __init__(self, library: Library, packer: Packer, cache_format: Format, precision: str) -> None:
+    def __init__(
+        self,
+        library: Library,
+        packer: Packer,
+        cache_format: Format,
+        precision: str,
+        *,
+        int4: bool = False,
+        widens: bool = False,
+    ) -> None:
+        """With `int4`, plain matrices are rounded to 4 bits, and `packer` takes only embeddings and heads.
+
+        With `widens`, no quantized matrix stays packed.
+        """
         self.library = library
         self._packer = packer
+        self._codes = CodesPacker(library, packer)
+        self._check = CodesCheck(library)
+        self._int4 = int4
+        self._widens = widens
         self.cache_format = cache_format
         self.precision = precision
         self.block_size = library.block_size
@@ -107,21 +108,44 @@ class KernelOps(Ops):
     def lookup(self, table: Weight, by: LookupKey) -> Callable[[KernelStep], Matrix]:
         return _Embedding(self, self._packer.pack_exactly(table), 1.0, by)
 
+    def quantized_embedding(self, matrix: Stored, scale: float) -> Embedding:
+        if isinstance(matrix, Quantized) and (codes := self._keep_packed(matrix)):
+            return _Embedding(self, codes, float(scale))
+        return super().quantized_embedding(matrix, scale)
+
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
-        panels = self._packer.pack(weight)
+        return self.quantized_linear(weight, bias)
+
+    def quantized_linear(self, matrix: Stored, bias: Weight | None = None) -> Function:
+        packed = [self._pack(part) for part in parts(matrix)]
         offsets = None if bias is None else np.pad(bias.astype(np.float32), (0, self.library.panel))
-        return lambda tensor: self.project(tensor, panels, offsets)
+        return lambda tensor: self.project(tensor, packed, offsets)
 
     def exact_linear(self, weight: Weight) -> Function:
         panels = self._packer.pack_exactly(weight)
-        return lambda tensor: self.project(tensor, panels)
+        return lambda tensor: self.project(tensor, [panels])
 
-    def project(self, tensor: Matrix, panels: Panels, bias: NDArray[np.float32] | None = None) -> Matrix:
+    def output_head(self, weight: Weight) -> Function:
+        return self.embedding(weight, 1.0).as_head()
+
+    def project(
+        self, tensor: Matrix, packed: Sequence[Panels | Codes], bias: NDArray[np.float32] | None = None
+    ) -> Matrix:
+        """The product with a matrix whose rows are those of `packed`, one after another."""
+        outputs = sum(part.outputs for part in packed)
         tiles = self.program.matrix(tensor.rows, tensor.width)
-        out = self.program.matrix(tensor.rows, panels.outputs)
-        self.program.record("tile_rows", tensor, panels, tiles.data)
-        self.program.record("matmul", tiles.data, panels, bias, out)
-        return out
+        # Each part writes whole panels, and the next one overwrites the excess.
+        out = self.program.matrix(
+            tensor.rows, outputs - packed[-1].outputs + padded(packed[-1].outputs, self.library.panel)
+        )
+        start = 0
+        for part in packed:
+            lay_out, multiply = ("codes_inputs", "codes_matmul") if isinstance(part, Codes) else ("tile_rows", "matmul")
+            own_bias = None if bias is None else bias[start:]
+            self.program.record(lay_out, tensor, part, tiles.data)
+            self.program.record(multiply, tiles.data, part, own_bias, out.columns(start, part.outputs))
+            start += part.outputs
+        return out.columns(0, outputs)
 
     def norm(self, weight: Weight, eps: float) -> Function:
         return lambda tensor: self._result("norm", tensor, tensor, weight, None, len(weight), float(eps))
@@ -148,9 +172,14 @@ class KernelOps(Ops):
         return lambda logits: self._result("route", logits, logits, routing.per_token, routing.normalise)
 
     def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
-        gate = self.gate(activation, weights.down.shape[2])
+        return self.quantized_experts(
+            QuantizedExperts(list(weights.gate_up), list(weights.down), weights.held), activation
+        )
+
+    def quantized_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
+        gate = self.gate(activation, weights.down[0].shape[1])
         mlps = [
-            (self.linear(gate_up), self.linear(down))
+            (self.quantized_linear(gate_up), self.quantized_linear(down))
             for gate_up, down in zip(weights.gate_up, weights.down, strict=True)
         ]
         held = weights.held
@@ -199,6 +228,21 @@ class KernelOps(Ops):
     def to_float(self, tensor: Matrix) -> Any:
         return tensor.values()
 
+    def _pack(self, part: Weight | Quantized) -> Panels | Codes:
+        if isinstance(part, Quantized) and (codes := self._keep_packed(part)):
+            return codes
+        weight = self.widen(part)
+        return self._codes.quantize_int4(weight) if self._int4 else self._packer.pack(weight)
+
+    def _keep_packed(self, matrix: Quantized) -> Codes | None:
+        """None if it is to be widened, as when the kernels cannot read it, or read it wrongly."""
+        codes = None if self._widens else self._codes.pack(matrix)
+        if codes is None or not self._check.passes(matrix, codes):
+            return None
+        if codes.coding is not Coding.E4M3 and not self._int4:
+            self.precision = "int8"  # which the inputs are rounded to
+        return codes
+
     def _result(self, kernel: str, like: Matrix, *arguments: Any) -> Matrix:
         out = self.program.matrix(like.rows, like.width)
         self.program.record(kernel, *arguments, out)
@@ -208,19 +252,19 @@ class KernelOps(Ops):
 @dataclass(frozen=True)
 class _Embedding:
     ops: KernelOps
-    table: Panels
+    table: Panels | Codes
     scale: float
     by: str = "tokens"
 
     def __call__(self, step: KernelStep) -> Matrix:
         out = self.ops.program.matrix(step.rows, self.table.inputs)
-        self.ops.program.record(
-            "embed", step.struct, ("tokens", "positions", "adapters").index(self.by), self.table, self.scale, out
-        )
+        kernel = "embed_codes" if isinstance(self.table, Codes) else "embed"
+        by = ("tokens", "positions", "adapters").index(self.by)
+        self.ops.program.record(kernel, step.struct, by, self.table, self.scale, out)
         return out
 
     def as_head(self) -> Function:
-        return lambda tensor: self.ops.project(tensor, self.table)
+        return lambda tensor: self.ops.project(tensor, [self.table])
 
 
 class _Attention:

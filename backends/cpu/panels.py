@@ -54,10 +54,10 @@ class Packer:
     def pack(self, weight: Weight) -> Panels:
         weight = np.ascontiguousarray(weight, self._dtype)
         if self._converted is None:
-            return self._as_floats(weight, self._reserve(self._size(weight, weight.itemsize)))
+            return self._as_floats(weight, self.reserve(self._size(weight, weight.itemsize)))
         size = self._size(weight, 1) if self._converted is Format.INT8 else self._size(weight, 2, 2)
         scales = np.zeros(len(weight) + self._library.panel, np.float32) if self._converted is Format.INT8 else None
-        panels = Panels(self._reserve(size), len(weight), weight.shape[1], self._converted, scales)
+        panels = Panels(self.reserve(size), len(weight), weight.shape[1], self._converted, scales)
         self._library.call("quantize", self.pack_exactly(weight), panels)
         return panels
 
@@ -76,7 +76,8 @@ class Packer:
         inputs = padded(weight.shape[1], self._library.chunk * inputs_per_word)
         return padded(len(weight), self._library.panel) * inputs * itemsize
 
-    def _reserve(self, size: int) -> NDArray[np.uint8]:
+    def reserve(self, size: int) -> NDArray[np.uint8]:
+        """Zeroed memory that lasts as long as any of its neighbours."""
         if size > len(self._free):
             slab = host.untouched((max(size, _SLAB_BYTES) + _HUGE_PAGE,), np.uint8, huge_pages=True)
             self._free = slab[-slab.ctypes.data % _HUGE_PAGE :]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..batch import Batch
 from ..machine import host
 from .library import Library
 from .panels import padded
@@ -28,6 +29,27 @@ class Matrix(NamedTuple):
 
     def values(self) -> NDArray[np.float32]:
         return self.data[: self.rows.item(), : self.width]
+
+
+class KernelStep:
+    """`Step` of kernel.h. Programs hold its address, and `KernelOps.prepare` refills it."""
+
+    def __init__(self) -> None:
+        self.struct = np.zeros(8, np.int64)
+        self.rows = np.zeros(1, np.int64)
+
+    def fill(self, batch: Batch) -> None:
+        arrays = (
+            batch.tokens,
+            batch.positions,
+            batch.token_adapters,
+            batch.starts,
+            batch.token_sequences,
+            batch.block_tables,
+        )
+        self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
+        self.struct[:] = (*batch.block_tables.shape[1:], *(array.ctypes.data for array in self._arrays))
+        self.rows[0] = len(batch.tokens)
 
 
 class Program:

@@ -108,7 +108,8 @@ class Loader:
         return self.ops.quantized_embedding(matrix, scale)
 
     def output_head(self, name: str, vocab_size: int, hidden_size: int) -> Function:
-        return self._product(self.vocabulary(name, vocab_size, hidden_size), None)
+        matrix = self.vocabulary(name, vocab_size, hidden_size)
+        return self.ops.output_head(matrix) if isinstance(matrix, np.ndarray) else self.ops.quantized_linear(matrix)
 
     def vocabulary(self, name: str, vocab_size: int, hidden_size: int) -> Matrix:
         """This rank's rows of a matrix that has one for each token."""

@@ -149,6 +149,10 @@ class Ops(ABC):
         """As `linear`, for a small matrix that must not be quantized."""
         return self.linear(weight)
 
+    def output_head(self, weight: Weight) -> Function:
+        """As `linear`, for the matrix that gives the logits, which suffers more than the others from rounding."""
+        return self.linear(weight)
+
     def quantized_embedding(self, matrix: Matrix, scale: float) -> Embedding:
         """As `embedding`. This and the next two widen the weights, unless a backend can keep them packed."""
         return self.embedding(self.widen(matrix), scale)

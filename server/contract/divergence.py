@@ -12,8 +12,8 @@ from ..engine import Job
 from .rig import NotApplicableError, Rig, Trial, require
 
 # Bounds on the mean KL divergence, in nats. docs/backends.md has the measurements that they come from.
-BOUNDS = {"float32": 1e-5, "float16": 2e-4, "bfloat16": 8e-3, "int8": 6e-2}
-STORED_QUANTIZED_BOUND = 1.5  # trtllm calls any quantized checkpoint int8, though it may have 4 bits
+BOUNDS = {"float32": 1e-5, "float16": 2e-4, "bfloat16": 8e-3, "int8": 6e-2, "int4": 1.5}
+STORED_QUANTIZED_BOUND = 1.5  # a backend calls any quantized checkpoint int8, though it may have 4 bits
 
 _STREAMS = 4
 _TOKENS = 24  # of each stream, and twice that after a long prompt

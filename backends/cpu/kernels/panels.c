@@ -50,9 +50,8 @@ INLINE float weight_at(const Panels *panels, int64_t output, int64_t input) {
 }
 
 static void embed(const Embed *op, int64_t task, int64_t tasks) {
-    const int32_t *keys[] = {op->step->tokens, op->step->positions, op->step->adapters};
     const Panels table = op->table;
-    FOR_ROWS(row, op->out) for (int64_t input = 0, key = keys[op->by][row]; input < table.inputs; input++)
+    FOR_ROWS(row, op->out) for (int64_t input = 0, key = keys_by(op->step, op->by)[row]; input < table.inputs; input++)
         row_of(&op->out, row)[input] = weight_at(&table, key, input) * (float)op->scale;
 }
 

@@ -9,12 +9,6 @@ typedef struct {
 
 static int64_t quantize_tasks(const Quantize *op, int threads) { return ceiling(op->from.outputs, PANEL); }
 
-INLINE Floats weights_at(const Panels *panels, int64_t panel, int64_t input, int half) {
-    Floats wide[2];
-    widen(panels->data + panel * bytes_per_panel(panels) + input * PANEL * element_bytes(panels->format), panels->format, wide);
-    return wide[half];
-}
-
 static Floats byte_scales(const Panels from, int64_t panel, int half) {
     Floats largest = splat(1e-30f), longest = {0};
     for (int64_t first = 0; first < from.inputs; first += GROUP / 2) {

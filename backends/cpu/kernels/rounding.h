@@ -73,7 +73,7 @@ INLINE void round_group(const Part *inputs, float scale, Group *group) {
 }
 
 // The row's groups lie `spacing` apart.
-static void round_row(const float *row, int64_t width, Group *groups, int64_t spacing) {
+static inline void round_row(const float *row, int64_t width, Group *groups, int64_t spacing) {
     for (int64_t count; (count = least(ABREAST, width / GROUP)); row += count * GROUP, width -= count * GROUP) {
         float scales[ABREAST];
         for (int64_t i = 0; i < count; i++) scales[i] = scale_of((const Part *)(row + i * GROUP));

@@ -17,6 +17,7 @@ from slotserve.sampling import SamplingParams
 from slotserve.server.engine import Job
 from slotserve.server.engine.job import Adapter
 from tests.backends.checkpoint.test_bad_checkpoints import refusal
+from tests.backends.cpu.test_determinism import assert_one_answer
 from tests.backends.torch.helpers import backend as torch_backend
 from tests.backends.torch.parallel.test_shards import assert_agrees, load_shards
 from tests.support import quantized
@@ -94,6 +95,18 @@ async def test_a_format(saved, name):
     assert_decodes(saved(name).folder, saved(name).weights)
     for backend in (cpu(isa="numpy"), torch_backend()):
         await assert_matches_transformers(backend, saved(name).folder, saved(name).oracle(), lengths=[20])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+async def test_a_format_stays_packed_on_cpu(saved, name, caplog):
+    """The tolerance is for the rounding of activations. tests/backends/cpu holds the kernels to exact products."""
+    await assert_matches_transformers(cpu(), saved(name).folder, saved(name).oracle(), lengths=[20], tolerance=0.3)
+    assert "widened" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["mixed", "mixed experts"])
+async def test_one_seed_gives_one_answer_on_packed_weights(saved, name):
+    assert await assert_one_answer(saved(name).folder, chunks=(7, 256)) > 0
 
 
 @pytest.mark.parametrize("preset", ["W4A16", "FP8_BLOCK"])

@@ -1,4 +1,4 @@
-"""int8, the fp16 cache and bf16 arithmetic, against exact products and transformers; and the C sampler."""
+"""int8, int4, the fp16 cache and bf16 arithmetic, against exact products and transformers; and the C sampler."""
 
 from dataclasses import replace
 
@@ -22,6 +22,7 @@ from tests.support.engines import cpu, generate, running_engine
 
 MODES = {
     "int8": ({}, {"quantization": "int8"}),
+    "int4": ({}, {"quantization": "int4"}),
     "fp16 cache": ({"kv_dtype": "float16"}, {}),
     "bf16 arithmetic": ({"arithmetic": "bfloat16"}, {}),
 }

@@ -77,3 +77,4 @@ async def test_a_mix_of_types_against_transformers_reading_the_same_file(tmp_pat
     file = write(tmp_path / "model.gguf", {**metadata, "llama.vocab_size": 203}, tensors)
     oracle = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, dtype=torch.float32)
     await assert_matches_transformers(cpu(), file, oracle.requires_grad_(False), dtype="float32")
+    await assert_matches_transformers(cpu(), file, oracle, tolerance=0.3)  # packed, with activations in 8 bits

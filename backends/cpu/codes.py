@@ -1,0 +1,186 @@
+"""Quantized matrices, rearranged at load as the kernels read them. They stay packed."""
+
+import enum
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ..checkpoint.quantized import E4M3, Quantized, Runs, Scales, integers
+from ..model import Weight
+from .library import Library
+from .panels import Packer, padded
+
+GROUP = 32  # of bytes.h
+_CACHE_LINE = 64
+_STAGGER = 9 * _CACHE_LINE  # between planes, which would otherwise compete for the same few sets of the cache
+_RUN_TYPES = [np.dtype(each) for each in (np.float32, np.float16, ml_dtypes.bfloat16, np.int8, np.uint8)]  # `RunType`
+# The narrowest of those that holds each other type exactly.
+_HELD_AS = {"float8_e4m3fn": np.float16, "float8_e8m0fnu": ml_dtypes.bfloat16}
+
+
+class Coding(enum.IntEnum):
+    """`Coding` of codes.h."""
+
+    BITS4 = 0
+    BITS5 = 1
+    BITS6 = 2
+    BITS8 = 3
+    TABLE4 = 4
+    E4M3 = 5
+
+
+class PanelRuns(NamedTuple):
+    """`Runs` of codes.h."""
+
+    data: NDArray[Any] | None = None
+    type: int = 0
+    length: int = 0
+    panel_bytes: int = 0
+
+
+class Codes(NamedTuple):
+    """`Codes` of codes.h."""
+
+    planes: NDArray[np.uint8]
+    plane_bytes: int
+    outputs: int
+    inputs: int
+    coding: Coding
+    span: int
+    zero: int
+    unit: float
+    table: NDArray[np.uint8] | None
+    scales: PanelRuns
+    coarse_scales: PanelRuns = PanelRuns()
+    zeros: PanelRuns = PanelRuns()
+    offsets: PanelRuns = PanelRuns()
+    coarse_offsets: PanelRuns = PanelRuns()
+    order: NDArray[np.int32] | None = None
+
+
+class _Levels(NamedTuple):
+    """A matrix's table as the kernels see it: a code stands for `(level - zero) * unit`."""
+
+    coding: Coding
+    zero: int = 0
+    unit: float = 1.0
+    table: NDArray[np.uint8] | None = None  # each code's level
+    flip: int = 0  # the bits that differ between a code and its level
+
+
+class CodesPacker:
+    def __init__(self, library: Library, packer: Packer) -> None:
+        self._library = library
+        self._packer = packer
+
+    def pack(self, matrix: Quantized) -> Codes | None:
+        """None if no kernel takes its table, or its groups are no multiple of 16."""
+        outputs, inputs = matrix.shape
+        table = matrix.table
+        zeros = matrix.zeros
+        if zeros and zeros.values.min() == zeros.values.max():  # as symmetric GPTQ stores them
+            table = table - np.float32(zeros.values[0, 0])
+            zeros = None
+        levels = _levels(table)
+        group_size = GROUP if matrix.group_size >= inputs else matrix.group_size
+        if levels is None or group_size % 16 or (zeros and levels.unit != 1):
+            return None
+        if levels.coding is Coding.E4M3 and (zeros or matrix.offsets):
+            return None
+        codes = Codes(
+            *self._planes(outputs, inputs, matrix.bits),
+            outputs,
+            inputs,
+            levels.coding,
+            16 if group_size % GROUP else GROUP,
+            levels.zero,
+            levels.unit,
+            levels.table,
+            *self._both_levels(matrix.scales, inputs),
+            self._runs(zeros and _narrowed(zeros), inputs),
+            *self._both_levels(matrix.offsets, inputs),
+            None if matrix.input_order is None else np.array(matrix.input_order, np.int32),
+        )
+        low = _bit_rows(matrix.codes, inputs, 8 if matrix.bits == 8 else 4)
+        high = (None, 0) if matrix.high_bits is None else _bit_rows(matrix.high_bits, inputs, matrix.bits - 4)
+        self._library.call("pack_codes", low, high, levels.flip, codes)
+        return codes
+
+    def quantize_int4(self, weight: Weight) -> Codes:
+        outputs, inputs = weight.shape
+        scales = self._empty_runs(outputs, inputs, GROUP, np.dtype(np.float16))
+        codes = Codes(*self._planes(outputs, inputs, 4), outputs, inputs, Coding.BITS4, GROUP, 8, 1.0, None, scales)
+        self._library.call("quantize_int4", self._packer.pack_exactly(weight), codes)
+        return codes
+
+    def _planes(self, outputs: int, inputs: int, bits: int) -> tuple[NDArray[np.uint8], int]:
+        plane_bytes = padded(padded(outputs, self._library.panel) * padded(inputs, GROUP) // 8, _CACHE_LINE) + _STAGGER
+        return self._packer.reserve(bits * plane_bytes), plane_bytes
+
+    def _both_levels(self, scales: Scales | None, inputs: int) -> tuple[PanelRuns, PanelRuns]:
+        if scales is None:
+            return PanelRuns(), PanelRuns()
+        coarse = scales.coarse
+        if coarse and scales.divide:
+            coarse = Runs(1 / coarse.values.astype(np.float32), coarse.length)
+        return self._runs(scales.fine, inputs), self._runs(coarse, inputs)
+
+    def _runs(self, runs: Runs | None, inputs: int) -> PanelRuns:
+        if runs is None:
+            return PanelRuns()
+        outputs, count = runs.values.shape
+        dtype = runs.values.dtype
+        if dtype not in _RUN_TYPES:
+            dtype = np.dtype(_HELD_AS.get(dtype.name, np.float32))
+        packed = self._empty_runs(outputs, inputs, padded(inputs, GROUP) if count == 1 else runs.length, dtype)
+        panel = self._library.panel
+        values = runs.values if runs.values.dtype == dtype else runs.values.astype(np.float32).astype(dtype)
+        if outputs % panel:
+            values = np.concatenate([values, np.zeros((-outputs % panel, count), dtype)])
+        halves = values.view(f"u{dtype.itemsize}").reshape(-1, 2, panel // 2, count)
+        # See `place_in_panel` of tile.h.
+        source = halves.transpose((0, 3, 2, 1) if dtype == ml_dtypes.bfloat16 else (0, 3, 1, 2))
+        assert packed.data is not None
+        packed.data.view(source.dtype).reshape(len(source), -1, *source.shape[2:])[:, :count] = source
+        return packed
+
+    def _empty_runs(self, outputs: int, inputs: int, length: int, dtype: np.dtype[Any]) -> PanelRuns:
+        panel = self._library.panel
+        panel_bytes = -(-padded(inputs, GROUP) // length) * panel * dtype.itemsize
+        size = -(-outputs // panel) * panel_bytes
+        data = self._packer.reserve(padded(size, _CACHE_LINE))[:size]
+        return PanelRuns(data, _RUN_TYPES.index(dtype), length, panel_bytes)
+
+
+def _levels(table: NDArray[np.float32]) -> _Levels | None:
+    bits = len(table).bit_length() - 1
+    zero = -float(table[0])
+    if zero.is_integer() and np.array_equal(table, integers(bits, int(zero))):
+        return _Levels(Coding[f"BITS{bits}"], int(zero))
+    if np.array_equal(table, integers(8, None)):
+        return _Levels(Coding.BITS8, 128, flip=128)
+    if np.array_equal(table, E4M3, equal_nan=True):
+        return _Levels(Coding.E4M3)
+    for unit in (1.0, 0.5):
+        steps = table / unit
+        if bits == 4 and np.array_equal(steps, steps.round()) and np.ptp(steps) < 256:
+            return _Levels(Coding.TABLE4, int(-steps.min()), unit, (steps - steps.min()).astype(np.uint8))
+    return None
+
+
+def _narrowed(zeros: Runs) -> Runs:
+    """In a byte each, if they fit."""
+    narrow = zeros.values.astype(np.int8 if zeros.values.min() < 0 else np.uint8)
+    return Runs(narrow, zeros.length) if np.array_equal(narrow, zeros.values) else zeros
+
+
+def _bit_rows(rows: NDArray[np.uint8], inputs: int, bits: int) -> tuple[NDArray[np.uint8], int]:
+    """`BitRows` of codes.c."""
+    missing = padded(inputs, GROUP) * bits // 8 - rows.shape[1]
+    if missing > 0:
+        rows = np.pad(rows, ((0, 0), (0, missing)))
+    if rows.strides[1] != 1:
+        rows = np.ascontiguousarray(rows)
+    return rows, rows.strides[0]

@@ -1,0 +1,151 @@
+// Making `Codes` at load, from a checkpoint's codes or from floats, and reading embeddings back out of them.
+#include "codes.h"
+
+#include "panels.h"
+
+INLINE void store_planes(const Codes *codes, int64_t panel, int64_t group, int half, const Words planes[8], int bits) {
+    char *to = panel_of(codes, panel) + group * PLANE_STEP + half * 4 * LANES;
+    UNROLLED for (int plane = 0; plane < bits; plane++) store(to + plane * codes->plane_bytes, (Floats)planes[plane]);
+}
+
+// Rows of bits, which fill each byte from its low end. They are padded to whole groups.
+typedef struct {
+    const char *data;
+    int64_t stride;
+} BitRows;
+
+typedef struct {
+    BitRows low, high;  // `codes` and `high_bits` of form.py
+    int64_t flip;       // bits to invert in each 8-bit code
+    Codes to;
+} PackCodes;
+
+static int64_t pack_codes_tasks(const PackCodes *op, int threads) { return ceiling(op->to.outputs, PANEL); }
+
+// A group's `bits` words, for a vector of outputs. The last output stands in for any past it.
+INLINE void gather_words(const BitRows *rows, int64_t first, int64_t last, int64_t group, int bits, Words words[8]) {
+    uint32_t lanes[8][LANES];
+    _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; lane++) {
+        const char *from = rows->data + least(first + lane, last) * rows->stride + group * bits * 4;
+        UNROLLED for (int word = 0; word < bits; word++) memcpy(&lanes[word][lane], from + 4 * word, 4);
+    }
+    memcpy(words, lanes, bits * sizeof(Words));
+}
+
+// The fields of four inputs, one in each byte.
+INLINE Words spread(const Words words[8], int word, int bits) {
+    Words fields = words[word * bits / 8] >> word * bits % 8 * 4, bytes = {0};
+    if (bits == 8) return fields;
+    UNROLLED for (int byte = 0; byte < 4; byte++) bytes |= (fields >> byte * bits & ((1 << bits) - 1)) << 8 * byte;
+    return bytes;
+}
+
+INLINE void pack_panel(const PackCodes *op, int64_t panel, int bits) {
+    int low_bits = bits == 8 ? 8 : 4, high_bits = bits - low_bits;
+    for (int64_t group = 0; group < count_groups(&op->to); group++)
+        _Pragma("GCC unroll 1") for (int half = 0; half < 2; half++) {
+            Words low[8], high[8], planes[8] = {0};
+            gather_words(&op->low, panel * PANEL + half * LANES, op->to.outputs - 1, group, low_bits, low);
+            if (high_bits) gather_words(&op->high, panel * PANEL + half * LANES, op->to.outputs - 1, group, high_bits, high);
+            UNROLLED for (int word = 0; word < GROUP_WORDS; word++) {
+                Words codes = spread(low, word, low_bits) ^ BYTES((uint32_t)op->flip);
+                put_word(planes, word, high_bits ? codes | spread(high, word, high_bits) << 4 : codes, bits);
+            }
+            store_planes(&op->to, panel, group, half, planes, bits);
+        }
+}
+
+static void pack_codes(const PackCodes *op, int64_t panel, int64_t tasks) {
+    int bits = bits_of(op->to.coding);
+    if (bits == 4) pack_panel(op, panel, 4);
+    else if (bits == 5) pack_panel(op, panel, 5);
+    else if (bits == 6) pack_panel(op, panel, 6);
+    else pack_panel(op, panel, 8);
+}
+
+KERNEL(pack_codes, PackCodes);
+
+// `--quantization int4`: levels of -8 to 7, and a float16 scale for each group.
+typedef struct {
+    Panels from;
+    Codes to;
+} QuantizeInt4;
+
+static int64_t quantize_int4_tasks(const QuantizeInt4 *op, int threads) { return ceiling(op->from.outputs, PANEL); }
+
+INLINE Floats nearest_level(Floats values) {
+    return (-larger(-larger(values, splat(-8)), splat(-7)) + TO_INTEGER) - TO_INTEGER;
+}
+
+// Tries the largest weight at several places near level -8, fits a scale to the levels that each gives, and keeps the
+// one with the least squared error. Errors count by the size of their weight, or the fit would clip the few that matter most.
+static Floats best_scale(const Floats weights[GROUP]) {
+    Floats largest = splat(1e-20f), best = {0}, best_fit = {0};
+    for (int i = 0; i < GROUP; i++) largest = choose(magnitude(weights[i]) > magnitude(largest), weights[i], largest);
+    Floats importance[GROUP], share = 1 / largest;
+    for (int i = 0; i < GROUP; i++) importance[i] = magnitude(weights[i] * share);
+    for (float place = -7; place >= -9; place -= 0.25f) {
+        Floats inverse = place / largest, products = {0}, squares = splat(1e-20f);
+        _Pragma("GCC unroll 4") for (int i = 0; i < GROUP; i++) {
+            Floats level = nearest_level(weights[i] * inverse), weighted = level * importance[i];
+            products = multiply_add(weighted, weights[i], products), squares = multiply_add(weighted, level, squares);
+        }
+        Floats scale = products / squares, fit = scale * products;
+        Ints is_worse = fit <= best_fit;  // never for NaN, which so reaches the results
+        best = choose(is_worse, best, scale), best_fit = choose(is_worse, best_fit, fit);
+    }
+    return best;
+}
+
+static void quantize_int4(const QuantizeInt4 *op, int64_t panel, int64_t tasks) {
+    const Panels from = op->from;
+    for (int64_t group = 0; group < count_groups(&op->to); group++)
+        for (int half = 0; half < 2; half++) {
+            Floats weights[GROUP];
+            for (int i = 0; i < GROUP; i++) weights[i] = weights_at(&from, panel, group * GROUP + i, half);
+            char *scale = op->to.scales.data + panel * op->to.scales.panel_bytes + 2 * (group * PANEL + half * LANES);
+            store_low_halves(scale, to_halves(best_scale(weights)));
+            Floats inverse = 1 / load_halves(scale);
+            Words planes[8] = {0};
+            UNROLLED for (int word = 0; word < GROUP_WORDS; word++) {
+                Words codes = {0};
+                UNROLLED for (int byte = 0; byte < 4; byte++)
+                    codes |= ((Words)(nearest_level(weights[4 * word + byte] * inverse) + (TO_INTEGER + 8)) & 15) << 8 * byte;
+                put_word(planes, word, codes, 4);
+            }
+            store_planes(&op->to, panel, group, half, planes, 4);
+        }
+}
+
+KERNEL(quantize_int4, QuantizeInt4);
+
+typedef struct {
+    const Step *step;
+    int64_t by;  // as for `embed`
+    Codes table;
+    double scale;
+    Matrix out;
+} EmbedCodes;
+
+static int64_t embed_codes_tasks(const EmbedCodes *op, int threads) { return row_tasks(&op->out, threads); }
+
+static void embed_codes(const EmbedCodes *op, int64_t task, int64_t tasks) {
+    const Codes *table = &op->table;
+    FOR_ROWS(row, op->out) {
+        int64_t token = keys_by(op->step, op->by)[row], half = token % PANEL / LANES, lane = token % LANES;
+        const char *panel = panel_of(table, token / PANEL) + half * 4 * LANES;
+        Factors factors = factors_of(table, token / PANEL);
+        Floats scales[2] = {0}, offsets[2] = {0};
+        Words levels = {0};
+        for (int64_t input = 0; input < table->inputs; input++) {
+            if (!(input & (table->span - 1))) next_factors(&factors, table, table->span, scales, offsets);
+            if (input % 4 == 0) levels = levels_at(table, panel + input / GROUP * PLANE_STEP, input % GROUP / 4, table->coding);
+            float level = table->coding == E4M3 ? widen_e4m3(levels, input % 4)[lane]
+                                                : (int64_t)(levels[lane] >> input % 4 * 8 & 255) - table->zero;
+            float weight = level * (float)table->unit * scales[half][lane] + offsets[half][lane];
+            row_of(&op->out, row)[table->order ? table->order[input] : input] = weight * (float)op->scale;
+        }
+    }
+}
+
+KERNEL(embed_codes, EmbedCodes);
