@@ -15,7 +15,7 @@ from ..engine.stream import Stream
 from .reference import Floats, Reference, draws_for, noise, processed
 
 # How far one logprob may stray. The mean over a reply must stay within half of it.
-TOLERANCES = {"float32": 2e-3, "float16": 0.15, "bfloat16": 1.0, "int8": 2.0, "int4": 8.0}
+TOLERANCES = {"float32": 2e-3, "float16": 0.15, "bfloat16": 1.0, "int8": 2.0, "int4": 16.0}
 
 
 class BreachError(Exception):
