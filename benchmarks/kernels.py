@@ -1,7 +1,6 @@
 """Times the cpu backend's linear layers alone, for each format of weights, at the shapes of SmolLM2-1.7B."""
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable
 
@@ -70,7 +69,7 @@ def main() -> None:
     parser.add_argument("--isa", nargs="+", choices=built_levels(), default=built_levels()[:1])
     parser.add_argument("--format", nargs="+", choices=FORMATS[1:], default=FORMATS[1:])
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 16, 96])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     flags = parser.parse_args()
     weights = LAYERS * sum(outputs * inputs for outputs, inputs in SHAPES)
     for level in flags.isa:
@@ -78,11 +77,11 @@ def main() -> None:
         timers = {name: timer(library, name, max(flags.rows)) for name in ("bf16", *flags.format)}
         for rows in flags.rows:
             rounds = [[seconds(rows) for seconds, _ in timers.values()] for _ in range(flags.repeats)]
-            medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-            for (name, (_, size)), median in zip(timers.items(), medians, strict=True):
+            fastest = [min(times) for times in zip(*rounds, strict=True)]
+            for (name, (_, size)), best in zip(timers.items(), fastest, strict=True):
                 print(
-                    f"{level} {rows:3} rows  {name:6}{medians[0] / median:5.2f}x bf16 {size / median / 1e9:5.1f} GB/s"
-                    f" {weights * rows / median / 1e9:4.0f} G multiply-adds/s"
+                    f"{level} {rows:3} rows  {name:6}{fastest[0] / best:5.2f}x bf16 {size / best / 1e9:5.1f} GB/s"
+                    f" {weights * rows / best / 1e9:4.0f} G multiply-adds/s"
                 )
 
 
