@@ -13,7 +13,7 @@ from .rig import NotApplicableError, Rig, Trial, require
 
 # Bounds on the mean KL divergence, in nats. docs/backends.md has the measurements that they come from.
 BOUNDS = {"float32": 1e-5, "float16": 2e-4, "bfloat16": 8e-3, "int8": 6e-2, "int4": 1.5}
-STORED_QUANTIZED_BOUND = 1.5  # a backend calls any quantized checkpoint int8, though it may have 4 bits
+STORED_QUANTIZED_BOUND = 1.5  # trtllm calls any quantized checkpoint int8, though it may have 4 bits
 
 _STREAMS = 4
 _TOKENS = 24  # of each stream, and twice that after a long prompt
@@ -69,7 +69,9 @@ def _job(rig: Rig, prompt_length: int, tokens: int) -> Job:
 
 def _judge(rig: Rig, trials: Sequence[Trial]) -> str:
     precision = rig.limits.precision
-    bound = STORED_QUANTIZED_BOUND if precision == "int8" and not rig.config.quantization else BOUNDS[precision]
+    # A step backend reads the very weights that the reference does, so only its own rounding counts.
+    is_stored_quantized = precision == "int8" and not (rig.config.quantization or rig.shared_sampler)
+    bound = STORED_QUANTIZED_BOUND if is_stored_quantized else BOUNDS[precision]
     estimates = np.sort([each for trial in trials for each in estimate(trial)])
     require(np.isfinite(estimates).all(), "a logprob is not a number")
     # Honest rounding can send a token to another expert, and one such token would outweigh all the others.

@@ -14,6 +14,7 @@ from slotserve.server.contract.checks import CHECKS
 from slotserve.server.contract.divergence import estimate
 from slotserve.server.contract.rig import Trial
 from slotserve.server.engine import Output
+from slotserve.server.engine.watchdog import WatchedBackend
 from tests.support.checkpoints import FAMILIES, save_tiny
 from tests.support.engines import cpu
 from tests.support.plain import save_plain
@@ -82,8 +83,10 @@ async def test_honest_low_precision_passes(long_model, options, config):
     assert checks[1].detail.startswith("2118 tokens")
 
 
-async def test_a_checkpoint_that_was_stored_in_4_bits_passes(long_model):
-    assert await failed(Faulty(quantizer(4), "int8"), long_model, [KL]) == []
+async def test_only_another_runtime_may_call_a_checkpoint_of_4_bits_int8(long_model):
+    another_runtime = WatchedBackend(Faulty(quantizer(4), "int8"), 60)
+    assert await failed(another_runtime, long_model, [KL]) == []
+    assert await failed(Faulty(quantizer(4), "int8"), long_model, [KL]) == [KL]
 
 
 async def test_experts_excuse_a_changed_route_and_not_a_fault(tmp_path):
