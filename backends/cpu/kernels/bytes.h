@@ -34,6 +34,7 @@ INLINE void add_byte_products(Words sums[2], const uint32_t *inputs, const Words
     UNROLLED for (int half = 0; half < 2; half++) {
         __m512i products = _mm512_maddubs_epi16((__m512i)weights[half], _mm512_set1_epi32(*inputs));
         sums[half] = (Words)_mm512_add_epi16((__m512i)sums[half], products);
+        __asm__("" : "+v"(sums[half]));  // or the compiler makes every product first, and spills them
     }
 #elif defined(__AVX2__)
     // This needs all 16 registers, and left to itself the compiler spills the sums.
