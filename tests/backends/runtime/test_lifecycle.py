@@ -10,7 +10,6 @@ import pytest
 from slotserve.backends import BackendError, LoadConfig
 from slotserve.backends.cpu import CpuBackend
 from slotserve.backends.torch import TorchBackend
-from slotserve.backends.torch.device import Device
 from slotserve.backends.torch.options import TorchOptions
 from tests.support.engines import running_engine
 
@@ -47,7 +46,10 @@ async def test_a_load_that_ends_after_the_close_keeps_no_weights(plain_model):
     assert backend.model() is None
 
 
+@pytest.mark.slow
 async def test_torch_reports_a_device_that_dies_while_idle(plain_model, monkeypatch):
+    from slotserve.backends.torch.device import Device
+
     backend = TorchBackend(TorchOptions(device="cpu"))
     backend.check_seconds = 0.01
     async with running_engine(backend, plain_model, threads=1, kv_cache_tokens=64):
