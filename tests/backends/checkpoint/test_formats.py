@@ -1,6 +1,7 @@
 """Each quantized format against its own tools: the decoded weights, and then the served model."""
 
 import json
+import re
 import shutil
 from functools import cache, partial
 
@@ -177,12 +178,11 @@ async def test_streaming_and_what_widening_costs(saved, caplog):
     assert wide / 8 < packed < wide / 4
 
 
-@pytest.mark.parametrize(
-    ("settings", "dtype"), [({}, "float32"), ({"dtype": "bfloat16"}, "bfloat16"), ({"quantization": "int8"}, "int8")]
-)
-async def test_what_cpu_widens_to(saved, caplog, settings, dtype):
+@pytest.mark.parametrize("settings", [{}, {"dtype": "float32"}, {"dtype": "bfloat16"}, {"quantization": "int8"}])
+async def test_cpu_widens_only_when_asked_for_float32(saved, caplog, settings):
     async with running_engine(cpu(), saved("mixed experts").folder, kv_cache_tokens=256, **settings):
-        assert f"widened to {dtype}" in caplog.text
+        widened = re.findall(r"widened to (\w+)", caplog.text)
+    assert widened == (["float32"] if settings.get("dtype") == "float32" else [])
 
 
 @pytest.mark.parametrize("backend", [partial(cpu, isa="numpy"), torch_backend])

@@ -48,9 +48,9 @@ async def test_bad_fused_kernels_fall_back(model, cuda, monkeypatch, warnings):
     await assert_matches_transformers(backend("cuda"), *model, lengths=(5,), **SMALL)
     assert [text.split(" failed")[0] for text in warnings()] == [
         "Triton rotary with the cache write",
-        "Triton add and norm",
         "Triton router",
         "Triton experts with silu",
+        "Triton add and norm",
     ]
 
 
