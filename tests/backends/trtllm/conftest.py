@@ -12,7 +12,8 @@ VERSIONS = {"1.1": "1.1.0", "1.2": "1.2.1", "early 1.3": "1.3.0rc20", "1.3": "1.
 
 
 def _forget_library():
-    for name in [name for name in sys.modules if name.partition(".")[0] == "tensorrt_llm"]:
+    # A copy, since a thread that a test left hanging may still import.
+    for name in [name for name in sys.modules.copy() if name.partition(".")[0] == "tensorrt_llm"]:
         del sys.modules[name]
 
 
