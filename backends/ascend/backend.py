@@ -67,7 +67,9 @@ class AscendBackend(ParallelBackend):
 
         from .ops import AscendOps
 
-        return AscendOps(npu, precision, architecture.vocab_size, self.options, config.expert_parallel)
+        ops = AscendOps(npu, precision, architecture.vocab_size, self.options, config.expert_parallel)
+        ops.quantization = config.quantization
+        return ops
 
     def create_arrays(self, ops: Ops) -> Arrays:
         from .ops import AscendOps

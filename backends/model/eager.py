@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checkpoint import Weight
-from .ops import Activation, Experts, ExpertWeights, Function, Ops, Router, Routing, Tensor
+from .ops import Activation, Experts, ExpertWeights, Function, Ops, QuantizedExperts, Router, Routing, Tensor
 
 
 class Choices(NamedTuple):
@@ -85,10 +85,16 @@ class EagerOps(Ops):
         return route
 
     def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
-        gate, held = self.gate(activation, weights.down.shape[2]), weights.held
         gate_ups = [self.resident_product(matrix) for matrix in self.weight(weights.gate_up)]
         downs = [self.resident_product(matrix) for matrix in self.weight(weights.down)]
+        return self._one_by_one(gate_ups, self.gate(activation, weights.down.shape[2]), downs, weights.held)
 
+    def packed_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
+        """As `quantized_experts`, by a `quantized_linear` for each matrix. The host groups the tokens."""
+        gate_ups, downs = ([self.quantized_linear(each) for each in stack] for stack in (weights.gate_up, weights.down))
+        return self._one_by_one(gate_ups, self.gate(activation, weights.down[0].shape[1]), downs, weights.held)
+
+    def _one_by_one(self, gate_ups: list[Function], gate: Function, downs: list[Function], held: range) -> Experts:
         def mlp(index: int, rows: Tensor) -> Tensor:
             return downs[index](gate(gate_ups[index](rows)))
 

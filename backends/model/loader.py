@@ -82,7 +82,7 @@ class Loader:
         """Loads this rank's part of a site, and lists it in `linears`."""
         order = self._order(list(site.outputs.values()))
         bias = self.bias(prefix, site)[order] if site.bias else None
-        product = self.place_linear(take_rows(self.matrix(prefix, site), order), bias)
+        product = self.place_linear(take_rows(self.ops.quantize(self.matrix(prefix, site)), order), bias)
         edges = [0, *accumulate(map(self.width, site.outputs.values()))]
         modules = {f"{prefix}.{name}": range(edges[i], edges[i + 1]) for i, name in enumerate(site.outputs)}
         if site.fused:
@@ -229,7 +229,7 @@ class Loader:
         for expert in set(range(site.expert_axis.count)).difference(held):
             for module in filter(None, (*site.outputs, site.fused)):
                 self.declare(_name(prefix, module, expert, "weight"))
-        matrices = (self.matrix(prefix, site, expert) for expert in held)
+        matrices = (self.ops.quantize(self.matrix(prefix, site, expert)) for expert in held)
         first = next(matrices)
         if not isinstance(first, np.ndarray):
             return [first, *matrices]

@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from ..batch import Batch, Ints
 from ..checkpoint import Matrix, Weight
-from ..checkpoint.quantized import Quantized, dense, parts
+from ..checkpoint.quantized import Quantized, dense, join, parts
+from ..checkpoint.quantized.rounding import round_to_int4, round_to_int8
 
 Tensor = Any  # `[tokens, features]`, in the backend's own type
 Step = Any  # whatever `Ops.prepare` makes of a batch
@@ -122,6 +124,8 @@ class Ops(ABC):
     precision: str = "float32"  # of the arithmetic; see `Limits.precision`
     cache_share: float  # the part of free memory that the KV cache takes by default
     step_overhead_tokens: float = 128  # a step's fixed cost, as the number of tokens that take as long to compute
+    quantization: str | None = None  # what `quantize` rounds to: int8 or int4
+    int4_group_size = 32
     widened_weights = 0  # how many `widen` has been given
     widened_bytes = 0  # and what they took while packed
 
@@ -153,6 +157,15 @@ class Ops(ABC):
         """As `linear`, for the matrix that gives the logits, which suffers more than the others from rounding."""
         return self.linear(weight)
 
+    def quantize(self, matrix: Matrix) -> Matrix:
+        """A layer's matrix, with its plain parts rounded if `quantization` is set."""
+        if self.quantization is None:
+            return matrix
+        rounded = (
+            round_to_int8 if self.quantization == "int8" else partial(round_to_int4, group_size=self.int4_group_size)
+        )
+        return join([part if isinstance(part, Quantized) else rounded(part) for part in parts(matrix)])
+
     def quantized_embedding(self, matrix: Matrix, scale: float) -> Embedding:
         """As `embedding`. This and the next two widen the weights, unless a backend can keep them packed."""
         return self.embedding(self.widen(matrix), scale)
@@ -162,6 +175,11 @@ class Ops(ABC):
 
     def quantized_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
         return self.experts(self.widen_experts(weights), activation)
+
+    @property
+    def coarsest_precision(self) -> str:
+        """`Limits.precision`, once the model is built."""
+        return self.quantization or self.precision
 
     @property
     def weight_dtype(self) -> str:

@@ -40,6 +40,8 @@ class PaddleBackend(StepBackend):
     Options = PaddleOptions
     options: PaddleOptions
 
+    honours = StepBackend.honours | {"quantization"}
+
     def create_worker(self) -> Worker:
         return _LastingWorker()
 
@@ -79,6 +81,7 @@ class PaddleBackend(StepBackend):
         else:
             ops = PaddleOps(self._device, precision)
         ops.cache_share = self.options.cache_share or ops.cache_share
+        ops.quantization = config.quantization
         if architecture.gives_logits:
             ops.arrays = checked_arrays(architecture.vocab_size)
         return ops

@@ -285,7 +285,7 @@ def _allocate(config: LoadConfig, plan: ModelPlan, runners: Sequence[Runner], ma
         max_num_batched_tokens=cache.max_tokens,
         block_size=ops.block_size,
         cache_groups=groups,
-        precision=ops.precision,
+        precision=ops.coarsest_precision,
         whole_prompts=plan.whole_prompts,
     )
 

@@ -43,7 +43,8 @@ class TorchBackend(ParallelBackend):
         device = self._device
         ops = device.create_ops(device.precision(config.dtype, architecture))
         ops.cache_share = self.options.cache_share or device.cache_share
-        ops.packed_weights = self.options.packed_weights
+        ops.packed_weights = self.options.packed_weights or config.quantization is not None
+        ops.quantization = config.quantization
         if architecture.gives_logits:
             ops.arrays = device.create_arrays(architecture.vocab_size)
         logger.info("running on %s in %s", device.place, ops.precision)

@@ -21,8 +21,10 @@ from ..model import (
     AttentionShape,
     EagerOps,
     Embedding,
+    Experts,
     Function,
     LookupKey,
+    QuantizedExperts,
     Rotary,
     RotaryShape,
     Weight,
@@ -91,6 +93,9 @@ class TorchOps(EagerOps):
             return result if offset is None else result + offset
 
         return project
+
+    def quantized_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
+        return (self.packed_experts if self.packed_weights else super().quantized_experts)(weights, activation)
 
     def _packed(self, matrix: Quantized) -> Function:
         """A few rows of the first matrix of each layout are checked."""

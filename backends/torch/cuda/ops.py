@@ -15,6 +15,7 @@ from ...model import (
     Experts,
     ExpertWeights,
     Function,
+    QuantizedExperts,
     Rotary,
     RotaryShape,
     Router,
@@ -59,6 +60,9 @@ class TritonOps(TorchOps):
         if not isinstance(made, TritonExperts):
             self.graph_obstacle = "the portable experts are grouped on the host"
         return made
+
+    def quantized_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
+        return self.experts(self.widen_experts(weights), activation)  # no graph could hold the packed ones
 
     def attention(self, shape: AttentionShape) -> Attention:
         def fused(shape: AttentionShape) -> TritonAttention:

@@ -42,6 +42,7 @@ class ParallelBackend(StepBackend):
 
     honours = StepBackend.honours | {
         "async_scheduling",
+        "quantization",
         "tensor_parallel_size",
         "pipeline_parallel_size",
         "expert_parallel",

@@ -34,9 +34,10 @@ class Stage(Decoder):
         ops = self.ops
         experts = " with whole experts" if layout.expert_parallel else ""
         contexts = f", contexts over {layout.dcp_size} in runs of {layout.interleave}" if layout.dcp_size > 1 else ""
+        rounded = f" with {ops.quantization} weights" if ops.quantization else ""
         return (
             f"{layout.pp_size} stage(s) of {layout.tp_size} rank(s){experts}{contexts}, "
-            f"on {ops.device.type} in {ops.precision}, with blocks of {ops.block_size}"
+            f"on {ops.device.type} in {ops.precision}{rounded}, with blocks of {ops.block_size}"
         )
 
     @property

@@ -117,7 +117,6 @@ async def test_gemma_avoids_float16_even_if_it_is_stored_so(npu, tmp_path, caplo
         ("310P", {"dtype": "float32"}, "310P cannot run the model in float32; use --dtype float16$"),
         ("A2", {"dtype": "float32"}, "use --dtype bfloat16 or float16"),
         ("310P", {"max_num_seqs": 2001}, "at most 2000 sequences; lower --max-num-seqs"),
-        ("A2", {"quantization": "int8"}, "--quantization"),
     ],
 )
 async def test_refusals(npu, fusable, config, problem):

@@ -77,7 +77,6 @@ async def test_threads_reach_the_math_library(tiny_llama, threads):
     [
         ({}, {"dtype": "bfloat16"}, "on cpu cannot run the model in bfloat16; use --dtype float32"),
         ({}, {"dtype": "float16"}, "on cpu cannot run the model in float16; use --dtype float32"),
-        ({}, {"quantization": "int8"}, "does not support --quantization"),
         ({"device": "gpu"}, {}, "needs Paddle's GPU build.*paddlepaddle.org.cn"),
         ({"flash_attention": True}, {}, "flash_attention needs .* this is float32 on cpu"),
         ({"cuda_graphs": True}, {}, "cuda_graphs needs .* this is float32 on cpu"),

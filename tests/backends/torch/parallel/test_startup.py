@@ -49,7 +49,6 @@ async def test_a_size_that_does_not_divide(checkpoint, family, changes, config, 
         ({"gpu_weights_percent": 0.5}, "--gpu-weights-percent"),
         ({"speculation": Speculation("draft", Path("draft"))}, "--speculative draft"),
         ({"speculation": Speculation("medusa", Path("heads"))}, "--speculative medusa"),
-        ({"quantization": "int8"}, "--quantization"),
         ({"expert_parallel": True}, "needs a mixture of experts"),
     ],
 )

@@ -22,7 +22,6 @@ from .test_refusals import refusal
     [
         (on_cpu, {"tensor_parallel_size": 4}, "does not divide this model"),
         (on_cpu, {"tensor_parallel_size": 2, "lora_dir": "."}, "does not work on a model that is split"),
-        (on_cpu, {"quantization": "int8"}, "does not support --quantization"),
         (lambda: TorchBackend(TorchOptions(device="cpu", triton=True)), {}, "need a CUDA device"),
         (PaddleBackend, {"dtype": "float16", "threads": 1}, "use --dtype float32"),
     ],
