@@ -16,6 +16,7 @@ from .adapter_patterns import first_matches
 from .container import Weights
 from .fields import Fields
 from .quantized import Weight
+from .side_models import is_side_model
 from .weights import open_file
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -25,8 +26,6 @@ MAX_CONFIG_DEPTH = 16
 MAX_HEADER_BYTES = 2 * 2**20  # several times what a model of 126 layers needs
 
 _TENSOR = re.compile(r"base_model\.model\.(?:.*\.)?(layers\.\d+\.[\w.]{1,200})\.lora_([AB])\.weight")
-# peft matches names such as q_proj in a multimodal model's vision tower too. Text never passes through those.
-_VISION = re.compile(r"\.(vision_tower|multi_modal_projector)\.")
 _UNSUPPORTED = (
     "use_dora",
     "lora_bias",
@@ -61,7 +60,7 @@ def check_limits(folder: Path) -> None:
     """Refuses files that would cost too much to read. It needs no model, so it can run beside the device's steps."""
     config = _read_config(folder / CONFIG)
     with _open_weights(folder / WEIGHTS) as weights:
-        _own_alphas(config, (module for module, _ in map(_module_of, _text_tensors(weights)) if module))
+        _own_alphas(config, (_peft_name(name) for name in _text_tensors(weights) if _TENSOR.fullmatch(name)))
 
 
 def check_adapter_config(folder: Path) -> None:
@@ -87,14 +86,14 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], largest: f
                     f"{folder / WEIGHTS}: tensor {name} adapts no attention or MLP matrix of this model"
                 )
             pairs.setdefault(module, {})[half] = name
-        alphas = _own_alphas(config, pairs)
+        alphas = _own_alphas(config, map(_peft_name, _text_tensors(weights)))
         for module, names in pairs.items():
             if len(names) < 2 or not 0 < (rank := (*weights.shape(names["A"]), 0)[0]) <= MAX_RANK:
                 raise CheckpointError(f"{folder / WEIGHTS}: {module} needs lora_A and lora_B, of rank 1 to {MAX_RANK}")
             outputs, inputs = shapes[module]
             down = weights.read(names["A"], rank, inputs).astype(np.float32)
             up = weights.read(names["B"], outputs, rank).astype(np.float32)
-            scaling = alphas.get(module, usual_alpha) / rank**rank_power
+            scaling = alphas.get(_peft_name(names["A"]), usual_alpha) / rank**rank_power
             # An infinity would spoil other adapters' rows too.
             if not (float(np.abs(down).max()) <= largest and float(np.abs(up).max()) * abs(scaling) <= largest):
                 raise CheckpointError(f"{folder / WEIGHTS}: {module} holds values too large for the model's dtype")
@@ -105,13 +104,19 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], largest: f
 
 
 def _text_tensors(weights: Weights) -> list[str]:
-    return [name for name in weights.names if not _VISION.search(name)]
+    """peft matches names such as q_proj in a multimodal model's towers too."""
+    return [name for name in weights.names if not is_side_model(name)]
 
 
 def _module_of(tensor: str) -> tuple[str, str]:
     """The model's name for the module that a tensor adapts, and A or B. Both are empty for any other tensor."""
     match = _TENSOR.fullmatch(tensor)
     return (f"model.{match[1]}", match[2]) if match else ("", "")
+
+
+def _peft_name(tensor: str) -> str:
+    """What peft calls that module, under whatever prefix the model was loaded with. Its patterns match this."""
+    return tensor.removeprefix("base_model.model.").rsplit(".", 2)[0]
 
 
 def _refuse_other_kinds(config: Fields) -> None:

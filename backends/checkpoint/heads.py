@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .config import read_config
 from .sentence import SENTENCE_CONFIG, other_sentence_kind
+from .side_models import is_side_model
 from .weights import tensor_names
 
 SETFIT_CONFIG = "config_setfit.json"
@@ -24,9 +25,7 @@ _GENERATING = re.compile(r"(ForCausalLM|ForConditionalGeneration|LMHeadModel)$")
 _BARE = re.compile(r"(?!.*For[A-Z]).*Model$")
 
 _HEAD_TENSOR = re.compile(r"(classifier|pre_classifier|score|qa_outputs|v_head|value_head|reward_head|linear)\.")
-_BODY_TENSOR = re.compile(
-    r"(model|embeddings|encoder|transformer|pooler|vision_tower|multi_modal_projector)\.|lm_head\.weight$"
-)
+_BODY_TENSOR = re.compile(r"(model|embeddings|encoder|transformer|pooler)\.|lm_head\.weight$")
 
 
 def task_head(folder: Path) -> str | None:
@@ -61,7 +60,7 @@ def other_head(folder: Path, *, encoder: bool) -> str | None:
             return f"whatever head its own class adds ({name})"
     if not classes:
         for name in tensor_names(folder):
-            if not _BODY_TENSOR.match(name):
+            if not (_BODY_TENSOR.match(name) or is_side_model(name)):
                 return f"a head (tensor {name})"
     return None
 

@@ -13,6 +13,7 @@ from .fields import Fields
 from .formats import QuantizedWeights, read_format
 from .gguf import GgufWeights, is_gguf
 from .safetensors import Safetensors, plain_name
+from .stacked import Unstacked
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -36,9 +37,10 @@ def open_weights(folder: Path) -> Iterator[Weights]:
     if not source.exists():
         raise CheckpointError(f"{folder}: no {SINGLE_FILE} or {INDEX}")
     paths = [folder / name for name in shard_names(source)] if source.suffix == ".json" else [source]
-    stored_as = read_format(Fields.read(folder / "config.json", optional=True))
+    config = Fields.read(folder / "config.json", optional=True)
+    stored_as, alternating = read_format(config), config.values.get("model_type") == "gpt_oss"
     with ExitStack() as stack:
-        files = Safetensors(source, {path: stack.enter_context(_open(path)) for path in paths})
+        files = Unstacked(source, {path: stack.enter_context(_open(path)) for path in paths}, alternating=alternating)
         yield files if stored_as is None else QuantizedWeights(files, stored_as)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+from ..checkpoint.side_models import is_side_model
 from .architecture import Architecture, Transformer
 from .layers import LayerSpec, Residual, RmsNorm
 from .linear import ForwardContext, Updates, unchanged
@@ -10,15 +11,14 @@ from .loader import Loader
 from .ops import Function, Step, Tensor, Window
 from .site import Axis
 
-# Multimodal models that are built on a decoder keep these beside its layers.
-_VISION = ("model.vision_", "model.visual.", "model.multi_modal_projector.", "model.mm_projector.", "model.image_")
-
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec(Architecture):
     layers: tuple[LayerSpec, ...]
     norm: RmsNorm  # the kind of every norm in the model
-    tied_embeddings: bool
+    tied_embeddings: bool | None  # None where that depends on whether the checkpoint has a head
+    embedding_name: str = "model.embed_tokens"
+    norm_name: str = "model.norm"  # of the one after the last layer
     has_head: bool = True  # False where only hidden states are wanted
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
@@ -70,15 +70,16 @@ class Decoder(Transformer):
         return self.ops.scale(result, scale) if scale != 1 and self.architecture.has_head else result
 
     def _load_ends(self, spec: DecoderSpec, loader: Loader) -> None:
-        self.embedding = loader.embedding("model.embed_tokens", spec.vocab_size, spec.hidden_size, spec.embedding_scale)
-        self.norm = spec.norm.build(loader, "model.norm", Axis(spec.hidden_size))
+        self.embedding = loader.embedding(spec.embedding_name, spec.vocab_size, spec.hidden_size, spec.embedding_scale)
+        self.norm = spec.norm.build(loader, spec.norm_name, Axis(spec.hidden_size))
         self._project: Function = unchanged
         if spec.has_head:
-            if spec.tied_embeddings:
-                loader.skip_tied_copy("lm_head.weight", "model.embed_tokens.weight")
+            if spec.tied_embeddings or (spec.tied_embeddings is None and "lm_head.weight" not in loader.weights):
+                loader.skip_tied_copy("lm_head.weight", f"{spec.embedding_name}.weight")
                 self._project = self.embedding.as_head()
             else:
                 self._project = loader.output_head("lm_head", spec.vocab_size, spec.hidden_size)
             loader.refuse_undeclared("lm_head.")
         # Each layer checks its own tensors. Any numbered past the last predict further tokens, and are not run.
-        loader.refuse_undeclared("model.", skipping=("model.layers.", *_VISION))
+        outside = (name for name in loader.weights.names if not name.startswith("model.layers."))
+        loader.refuse_undeclared("model.", skipping=("model.layers.", *filter(is_side_model, outside)))

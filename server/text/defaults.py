@@ -30,7 +30,8 @@ def read_defaults(folder: Path, tokenizer_end_id: int | None) -> GenerationDefau
         raise CheckpointError(f"{generation.file}: {error}") from None
 
     end_ids = set() if tokenizer_end_id is None else {tokenizer_end_id}
-    for config in (generation, read_text_settings(folder, "config.json")):
+    model = read_text_settings(folder, "config.json")
+    for config in (generation, model, model.section("text_config")):
         listed = config.get("eos_token_id", int | list[int], [])
         end_ids.update([listed] if isinstance(listed, int) else listed)
         if len(end_ids) > MAX_END_IDS:

@@ -1,6 +1,16 @@
+import re
+
 import peft
 import torch
 from transformers import AutoModelForCausalLM
+
+_REFUSED = re.compile(r"\.(gate|router|router\.proj|kv_b_proj)$")  # routers, and a matrix that attention folds
+
+
+def dense_projections(model):
+    """Full names for `target_modules`, since "all-linear" would adapt routers and experts too."""
+    names = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    return [name for name in names if ".layers." in name and not _REFUSED.search(name)]
 
 
 def save_adapter(folder, base, seed, **config):

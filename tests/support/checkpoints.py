@@ -64,6 +64,34 @@ FAMILIES = {
     },
 }
 
+# What a family's entry cannot keep for one use of `settings_for`, where the rules there do not do.
+EXCEPTIONS = {
+    ("qwen3_moe", "defaults"): {"num_local_experts": 9, "moe_intermediate_size": 28},
+}
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_k", "top_k_experts")
+
+
+def settings_for(family, use):
+    """A family's entry, fitted to a `use`.
+
+    "split": its sizes divide among 2 or 6 ranks. "npu": fused operators take them, and every expert is chosen, since
+    float16 would flip a close choice between two. "defaults": only a shape, with all else left to the family.
+    """
+    settings = {**FAMILIES[family]}
+    expert_sizes = [name for name in settings if name.endswith("_intermediate_size")]
+    if use == "split":
+        settings |= {"intermediate_size": 96, **dict.fromkeys(expert_sizes, 24)}
+    elif use == "npu":
+        settings |= {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 64}
+        for count in filter(None, map(settings.get, _EXPERT_COUNTS)):
+            settings |= {name: count for name in _EXPERTS_PER_TOKEN if name in settings}
+        if "n_group" in settings:
+            settings["topk_group"] = settings["n_group"]
+    else:
+        settings = {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4}
+    return settings | EXCEPTIONS.get((family, use), {})
+
 
 def save_tiny(folder, family, *, dtype="float32", shard=None, seed=0, **config):
     """Returns the model in float32, with its weights rounded as they were stored."""
@@ -77,6 +105,10 @@ def save_tiny(folder, family, *, dtype="float32", shard=None, seed=0, **config):
         # The usual start, with plain norms and tiny matrices, would hide most mistakes.
         noise = torch.randn_like(weight) * (0.15 if weight.ndim > 1 else 0.2)
         weight.copy_(weight + noise if "norm" in name else noise)
+    saved = model.state_dict()
+    for name, buffer in model.named_buffers():  # such as a router's bias, which starts at zero
+        if name in saved and buffer.is_floating_point():
+            buffer += torch.randn_like(buffer) * 0.2
     model.to(getattr(torch, dtype)).save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 

@@ -7,6 +7,7 @@ from ...checkpoint import Fields, read_config
 from ...checkpoint.formats import read_format
 from ..architecture import Architecture
 from . import bert, gemma, glm, llama, mistral, olmo, qwen
+from .nesting import WRAPPERS, text_config
 
 FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "llama": llama.llama,
@@ -15,7 +16,6 @@ FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
-    "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
     "phi3": llama.phi3,
     "glm": glm.glm,
@@ -38,8 +38,9 @@ def read_architecture(folder: Path) -> Architecture:
 
 
 def architecture_of(config: Fields) -> Architecture:
-    family = config.get("model_type", str)
+    text = text_config(config)
+    family = text.get("model_type", str)
     if family not in FAMILIES:
-        raise config.error("model_type", f"is {family!r}; supported: {', '.join(FAMILIES)}")
+        raise text.error("model_type", f"is {family!r}; supported: {', '.join([*FAMILIES, *WRAPPERS])}")
     read_format(config)  # so that one that cannot be honoured is refused before the weights are fetched
-    return FAMILIES[family](config)
+    return FAMILIES[family](text)

@@ -24,6 +24,7 @@ def read_decoder(config: Fields, layers: Iterable[LayerSpec]) -> DecoderSpec:
         raise config.error("is_causal", "is false, and a decoder that attends both ways is not supported")
     layers = tuple(layers)
     stretched = [layer.mixer.rope.max_length or 0 for layer in layers if layer.mixer.rope]
+    leaves_tying_open = config.values.get("tie_word_embeddings", False) is None
     return DecoderSpec(
         vocab_size=config.count("vocab_size"),
         max_length=max([config.count("max_position_embeddings"), *stretched]),
@@ -31,7 +32,7 @@ def read_decoder(config: Fields, layers: Iterable[LayerSpec]) -> DecoderSpec:
         dtype=saved_dtype(config),
         layers=layers,
         norm=RmsNorm(config.number("rms_norm_eps", 1e-6)),
-        tied_embeddings=config.flag("tie_word_embeddings"),
+        tied_embeddings=None if leaves_tying_open else config.flag("tie_word_embeddings"),
     )
 
 

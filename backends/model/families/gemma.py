@@ -6,19 +6,13 @@ from ...checkpoint import Fields
 from ..decoder import DecoderSpec
 from ..layers import LayerSpec, NormNames
 from ..rope import read_rope
-from .common import read_attention, read_decoder, read_mlp, read_windows, rope_section, saved_dtype
+from .common import read_attention, read_decoder, read_mlp, read_windows, rope_section
 
 _NORMS = NormNames(
     after_mixer="post_attention_layernorm",
     before_mlp="pre_feedforward_layernorm",
     after_mlp="post_feedforward_layernorm",
 )
-
-
-def gemma3(config: Fields) -> DecoderSpec:
-    tied = config.flag("tie_word_embeddings", True)
-    text = config.section("text_config").with_defaults(tie_word_embeddings=tied, dtype=saved_dtype(config))
-    return gemma3_text(text)
 
 
 def gemma3_text(config: Fields) -> DecoderSpec:

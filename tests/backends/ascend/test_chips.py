@@ -20,7 +20,7 @@ from slotserve.server.contract import verify_backend
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_matches_transformers
 from tests.support.attention import VARIANTS, assert_attention_matches
-from tests.support.checkpoints import FAMILIES, save_tiny
+from tests.support.checkpoints import FAMILIES, save_tiny, settings_for
 from tests.support.contract import assert_contract
 from tests.support.engines import generate, running_engine
 from tests.support.quantized import save_modelslim
@@ -88,9 +88,7 @@ async def test_real_model(npu, chip, real_model, fallbacks):
 @both_chips
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_family(npu, chip, family, tmp_path, fallbacks):
-    settings = {**FAMILIES[family], **FUSABLE}
-    if experts := settings.get("num_experts") or settings.get("num_local_experts"):
-        settings["num_experts_per_tok"] = experts  # all of them, since float16 would flip a close choice between two
+    settings = settings_for(family, "npu")
     oracle = save_tiny(tmp_path, family, dtype="float16", **settings)
     await assert_matches_transformers(Watched(npu), tmp_path, oracle, tolerance=0.1, dtype="float16")
     if chip == "310P" and "sliding_window" in settings:

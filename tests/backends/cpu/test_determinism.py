@@ -6,6 +6,7 @@ import random
 import pytest
 
 from slotserve.backends.cpu.library import built_levels
+from slotserve.backends.model.families import read_architecture
 from tests.support.checkpoints import FAMILIES, save_tiny
 from tests.support.engines import cpu, generate, running_engine
 
@@ -61,3 +62,10 @@ async def test_the_real_model(real_model):
 async def test_every_instruction_level(tmp_path, level, family, dtype):
     save_tiny(tmp_path, family, dtype=dtype, **FAMILIES[family])
     assert await assert_one_answer(tmp_path, lambda: cpu(isa=level)) > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_every_family(tmp_path, family):
+    save_tiny(tmp_path, family, **FAMILIES[family])
+    preemptions = await assert_one_answer(tmp_path, chunks=(7,))
+    assert preemptions or all(window.size for window in read_architecture(tmp_path).windows)  # those free their blocks

@@ -6,7 +6,7 @@ import pytest
 
 from slotserve.backends.cpu.library import built_levels
 from tests.support.agreement import assert_matches_transformers
-from tests.support.checkpoints import FAMILIES, SHAPE, edit_json, save_tiny
+from tests.support.checkpoints import FAMILIES, SHAPE, edit_json, save_tiny, settings_for
 from tests.support.engines import cpu
 
 ROPES = {
@@ -117,9 +117,7 @@ async def test_exaone4_in_the_layouts_of_its_releases(tmp_path, window, pattern)
 
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_a_familys_defaults_are_those_of_transformers(tmp_path, family):
-    shape = {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4}
-    if family == "qwen3_moe":
-        shape |= {"num_local_experts": 9, "moe_intermediate_size": 28}
+    shape = settings_for(family, "defaults")
     oracle = save_tiny(tmp_path, family, **shape)
     config = json.loads((tmp_path / "config.json").read_text())
     edit_json(tmp_path / "config.json", remove=set(config) - {"model_type", *SHAPE, *shape})

@@ -24,13 +24,13 @@ def job(number):
 
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_a_mixed_batch_equals_peft(tmp_path, backend, family):
-    from tests.support.adapters import save_adapter
+    from tests.support.adapters import dense_projections, save_adapter
 
     base = tmp_path / "base"
-    has_experts = "num_experts_per_tok" in FAMILIES[family]  # peft would adapt those too, which is refused
+    plain = save_tiny(base, family, **FAMILIES[family])
     oracles = [
-        save_tiny(base, family, **FAMILIES[family]),
-        save_adapter(tmp_path / "a", base, 1, target_modules=r".*self_attn\.\w_proj" if has_experts else "all-linear"),
+        plain,
+        save_adapter(tmp_path / "a", base, 1, target_modules=dense_projections(plain)),
         save_adapter(
             tmp_path / "b",
             base,

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tests.support.checkpoints import FAMILIES, save_tiny
+from tests.support.checkpoints import save_tiny, settings_for
 from tests.support.threads import one_thread  # noqa: F401
 
 
@@ -12,9 +12,7 @@ def checkpoint(tmp_path_factory):
 
     @functools.cache
     def make(family, **changes):
-        config = {**FAMILIES[family], "intermediate_size": 96, **changes}
-        if "num_experts" in config:
-            config["moe_intermediate_size"] = 24
+        config = settings_for(family, "split") | changes
         folder = tmp_path_factory.mktemp(family)
         return folder, save_tiny(folder, family, **config)
 

@@ -1,0 +1,26 @@
+"""Multimodal models, which keep their decoder's config in `text_config`."""
+
+from dataclasses import replace
+from typing import Any
+
+from ...checkpoint import Fields
+
+# Each one's `model_type`, and its decoder's where that is left out. Only models whose text needs nothing from the
+# rest belong here: some others add cross-attention, or let a prompt attend both ways.
+WRAPPERS = {
+    "gemma3": "gemma3_text",
+}
+
+
+def text_config(config: Fields) -> Fields:
+    """The decoder's config, with what it leaves to the one around it."""
+    if (wrapper := config.get("model_type", str)) not in WRAPPERS:
+        return config
+    text = config.section("text_config")
+    tying = "tie_word_embeddings"
+    values: dict[str, Any] = {"model_type": text.get("model_type", str, WRAPPERS[wrapper])}
+    for part in (config, text):
+        values |= {name: part.values[name] for name in ("dtype", "torch_dtype", tying) if name in part}
+    if tying in config and tying in text and config.flag(tying) != text.flag(tying):
+        values[tying] = None  # releases of transformers differ on which one counts, so the tensors decide
+    return replace(text, values={**text.values, **values})
