@@ -14,6 +14,7 @@ Ints = NDArray[np.int32]
 FinishReason = Literal["stop", "length"]
 
 PENDING = -1  # in `Batch.tokens`: the id that a step still in flight is drawing for this slot
+EMPTY_STATE = 0  # in `Batch.state_sources`: the zeros that a sequence starts from, which are never written
 
 
 def _none() -> Ints:
@@ -40,6 +41,10 @@ class Batch:
     cache_salts: Mapping[int, str] = field(default_factory=dict)
     # Set by `StepBackend`, where a token is `PENDING`: all of `tokens` as int64 on the device, with those filled in.
     device_tokens: Any = None
+    # [sequences], where `Limits.states` is set: the state before each one's tokens, and where the state after them
+    # goes. Most often the two are the same. Sequences may share a source, but a target is no other's source or target.
+    state_sources: Ints = field(default_factory=_none)
+    state_targets: Ints = field(default_factory=_none)
 
     @cached_property
     def token_sequences(self) -> Ints:

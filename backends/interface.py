@@ -71,6 +71,7 @@ class Speculation:
     kind: Literal["ngram", "draft", "medusa"]
     path: Path | None = None  # the draft model's folder, or the Medusa heads'
     max_draft: int = 8  # tokens proposed at once
+    optional: bool = field(default=False, compare=False)  # nobody asked for it, so it gives way where it cannot work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +163,7 @@ class Limits:
     precision: str = "float32"  # or float16, bfloat16, int8 or int4: how far `slotserve verify` lets logprobs stray
     steps_in_flight: int = 1  # how many calls of `step` may be open at once
     pipelined: bool = False  # those steps run side by side, so none can take a token that another is drawing
+    states: int = 0  # of recurrent layers, numbered from 1: none, or two or more for each sequence, and no `lookahead`
 
 
 class Backend(ABC):

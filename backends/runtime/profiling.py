@@ -4,6 +4,7 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -48,8 +49,8 @@ class ProfiledRunner(Runner, ABC):
     def free_memory(self) -> int:
         """What the largest steps leave. Whatever a subclass's `allocate` holds beside the cache is not counted."""
         blocks, batches = self.largest_steps()
-        self.allocate([blocks] * len(self.model.windows))
-        peak = self.peak_memory(lambda: self._run(batches))
+        self.allocate([blocks] * len(self.model.block_bytes))
+        peak = self.peak_memory(lambda: self._run(_within_states(batch, blocks) for batch in batches))
         logger.info("the largest step takes %.0f MiB", peak / 2**20)
         return max(self.device_memory() + blocks * sum(self.model.block_bytes) - peak, 0)
 
@@ -59,7 +60,7 @@ class ProfiledRunner(Runner, ABC):
         rows = self.max_logit_rows
         decoding = [(min(length, DECODE_CONTEXT) - 1, 1)] * rows
         steps = [prompt_chunks(self.max_tokens, length), decoding + prompt_chunks(self.max_tokens - rows, length)]
-        if length > DECODE_CONTEXT:
+        if length > DECODE_CONTEXT and self.model.attentions:
             # A few full contexts fill the working set, where a small batch of short ones cannot.
             narrowest = min(shape.kv_heads * shape.head_size for shape, _ in self.model.attentions)
             steps.append([(length - 1, 1)] * min(2 * WORKING_ELEMENTS // (length * narrowest) + 1, rows))
@@ -87,6 +88,11 @@ class ProfiledRunner(Runner, ABC):
             outputs = self.head(hidden, rows % len(batch.tokens))
             if self.model.architecture.gives_logits:
                 sampler.sample(outputs, rows, np.full_like(rows, length))
+
+
+def _within_states(batch: Batch, states: int) -> Batch:
+    """States are large, so the sequences of a step that only measures go round and round a few."""
+    return replace(batch, state_sources=batch.state_sources % states, state_targets=batch.state_targets % states)
 
 
 def prompt_chunks(tokens: int, context: int) -> list[tuple[int, int]]:

@@ -16,6 +16,10 @@ logger = logging.getLogger(__name__)
 # ones need as many there as anywhere, and so does keeping a prefix cached.
 _LEAST_SHARE = 1 / 6
 _RAGGED_BLOCKS = 2  # a window starts and ends partway through blocks, and so do the sink tokens
+# A running sequence needs two recurrent states at times. The rest of its share are snapshots for the prefix cache.
+_NEEDED_STATES = 2
+_AMPLE_STATES = 4
+_LEAST_AMPLE_STATES = 32  # since even one caller at a time has several conversations
 
 
 class CacheRoom(NamedTuple):
@@ -40,6 +44,33 @@ def context_length(config: LoadConfig, trained_length: int) -> int:
     return config.max_model_len or trained_length
 
 
+def plan_states(config: LoadConfig, sequences: int, rooms: Sequence[CacheRoom], share: float) -> tuple[int, int]:
+    """How many recurrent states to allocate beside the empty one, and how many sequences they allow.
+
+    A state is the last kind of block in each of `rooms`. States take up to half of `share` of what is free, unless
+    `--max-num-seqs` needs more.
+    """
+    tightest = max(rooms, key=lambda room: room.block_bytes[-1] / max(room.free, 1))
+    size = tightest.block_bytes[-1]
+    fitting = int(tightest.free * share) // size - 1
+    needed = _NEEDED_STATES * (config.max_num_seqs or 1)
+    if needed > fitting:
+        raise StartupError(
+            f"the recurrent states of {needed // _NEEDED_STATES} sequence(s) need {(needed + 1) * size / 2**20:.0f} "
+            f"MiB, and the cache has {tightest.free * share / 2**20:.0f}; lower --max-num-seqs or use a smaller model"
+        )
+    states = max(min(max(_AMPLE_STATES * sequences, _LEAST_AMPLE_STATES), fitting // 2), needed)
+    if states < _NEEDED_STATES * sequences:
+        sequences = states // _NEEDED_STATES
+        logger.warning("there is room for the recurrent states of only %d sequences at once", sequences)
+    return states, sequences
+
+
+def beside_states(room: CacheRoom, states: int, share: float) -> CacheRoom:
+    """The room for KV blocks alone. The states come out of the `share` of it that the cache may take."""
+    return CacheRoom(room.free - math.ceil(states * room.block_bytes[-1] / share), room.block_bytes[:-1])
+
+
 def plan_cache(
     config: LoadConfig,
     *,
@@ -55,6 +86,7 @@ def plan_cache(
 
     It takes the memory of `--kv-cache-tokens` tokens in every layer, or else `share` of what is free.
     """
+    rooms = [room for room in rooms if any(room.block_bytes)]  # a pipeline's stage may have no attention
     held = [min(size + sink_tokens, length) if size else length for size, sink_tokens in windows]  # by one sequence
     ragged = _RAGGED_BLOCKS if max(held) < length else 0  # not counted as usable
     ample = sequences * math.ceil(length / block_size) + ragged

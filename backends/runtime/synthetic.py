@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..batch import Batch
+from ..batch import EMPTY_STATE, Batch
 
 Chunks = Sequence[tuple[int, int]]  # for each sequence, its first position in the step and its number of tokens
 
@@ -13,9 +13,13 @@ TRIAL_SEQUENCES = 3
 
 
 def synthetic_batch(chunks: Chunks, tables: ArrayLike, groups: int, tokens: ArrayLike | None = None) -> Batch:
-    """A batch in which nothing is drawn. Every cache group has the same `tables`, a row for each sequence."""
+    """A batch in which nothing is drawn. Every cache group has the same `tables`, a row for each sequence.
+
+    Sequence i has state i + 1.
+    """
     positions = np.concatenate([np.arange(first, first + count, dtype=np.int32) for first, count in chunks])
     nothing = np.zeros(0, np.int32)
+    states = np.arange(1, len(chunks) + 1, dtype=np.int32)
     return Batch(
         slots=np.arange(len(chunks), dtype=np.int32),
         starts=np.cumsum([0, *(count for _, count in chunks)], dtype=np.int32),
@@ -25,6 +29,8 @@ def synthetic_batch(chunks: Chunks, tables: ArrayLike, groups: int, tokens: Arra
         draw_at=nothing,
         score_at=nothing,
         changed_slots=nothing,
+        state_sources=np.where([first for first, _ in chunks], states, np.int32(EMPTY_STATE)),
+        state_targets=states,
     )
 
 

@@ -7,15 +7,14 @@ import numpy as np
 
 from ...backends import PENDING, Batch, Limits
 from ...backends.batch import Ints
+from .cache import Cache
 from .scheduler import Plan
 from .sequence import Sequence
 
 _PENDING = array("i", [PENDING])
 
 
-def build_batch(
-    plan: Plan, changed_slots: Collection[int], copies: list[tuple[int, int, int]], limits: Limits
-) -> Batch:
+def build_batch(plan: Plan, changed_slots: Collection[int], cache: Cache, limits: Limits) -> Batch:
     """The planned tokens of all sequences end to end, with the indices at which to draw and to score."""
     tokens = array("i")
     positions = array("i")
@@ -34,6 +33,7 @@ def build_batch(
         if count and end >= sequence.length:
             draw_at.append(len(tokens) - 1)
     assigned = [sequence for sequence in plan if sequence.slot in changed_slots] if changed_slots else []
+    states = [cache.states.launch(sequence, count) for sequence, count in plan.items()] if cache.states else []
     return Batch(
         slots=_ints([sequence.slot for sequence in plan]),
         starts=_ints(starts),
@@ -45,7 +45,9 @@ def build_batch(
         changed_slots=_ints([sequence.slot for sequence in assigned]),
         adapters=_ints([sequence.job.adapter.number for sequence in plan]),
         lookahead=_ints([_lookahead(sequence, limits) for sequence in plan] if limits.lookahead else []),
-        block_copies=np.array(copies, np.int32).reshape(-1, 3),
+        block_copies=np.array(cache.take_copies(), np.int32).reshape(-1, 3),
+        state_sources=_ints([source + 1 for source, _ in states]),  # so that `NO_BLOCK` becomes `EMPTY_STATE`
+        state_targets=_ints([target + 1 for _, target in states]),
         grammars={sequence.slot: sequence.job.grammar for sequence in assigned if sequence.job.grammar},
         cache_salts={sequence.slot: sequence.job.cache_salt for sequence in assigned if sequence.job.cache_salt},
     )

@@ -11,7 +11,7 @@ from ...backends.batch import Ints
 
 NO_BLOCK = -1  # stands in a table for a block that is not cached, or has fallen behind the attention window
 # Unheld partial blocks that are worth keeping. Each round of a beam search leaves some, which only the next one reads.
-_IDLE_TAILS = 64
+IDLE_TAILS = 64
 
 
 class BlockPool:
@@ -20,8 +20,9 @@ class BlockPool:
     Holders are counted in an array, so that sharing or leaving a long prefix costs no Python for each block.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, idle_tails: int = IDLE_TAILS) -> None:
         self.size = size
+        self._most_idle_tails = idle_tails
         self.free = size  # blocks that nobody holds
         self._holders = np.zeros(size, np.int32)
         self._blank: list[int] = []  # freed with nothing worth keeping
@@ -47,15 +48,13 @@ class BlockPool:
         """Take a block to write to: a blank one, else one never used, else a cached one that nobody holds."""
         if self._blank:
             block = self._blank.pop()
-        elif self._untouched < self.size and len(self._idle_tails) <= _IDLE_TAILS:
+        elif self._untouched < self.size and len(self._idle_tails) <= self._most_idle_tails:
             block = self._untouched
             self._untouched += 1
         else:  # evict a cached block; idle tails go first once there are too many
-            tail_first = len(self._idle_tails) > _IDLE_TAILS or not self._idle
+            tail_first = len(self._idle_tails) > self._most_idle_tails or not self._idle
             block, _ = (self._idle_tails if tail_first else self._idle).popitem(last=False)
-            self._full.discard(block)
-            for digest in self._digests.pop(block):
-                del self._by_digest[digest]
+            self._unpublish(block)
         self._holders[block] = 1
         self.free -= 1
         return block
@@ -76,6 +75,13 @@ class BlockPool:
             if full:
                 self._full.add(block)
 
+    def discard(self, digest: bytes) -> None:
+        """Make a cached block blank, unless somebody holds it."""
+        if (block := self.find(digest)) in self._idle:
+            del self._idle[block]
+            self._unpublish(block)
+            self._blank.append(block)
+
     def release(self, table: Sequence[int]) -> None:
         """Let go of blocks. Of the cached ones that this leaves unheld, the first is evicted first."""
         blocks = _present(table)
@@ -86,6 +92,11 @@ class BlockPool:
                 (self._idle if block in self._full else self._idle_tails)[block] = None
             else:
                 self._blank.append(block)
+
+    def _unpublish(self, block: int) -> None:
+        self._full.discard(block)
+        for digest in self._digests.pop(block):
+            del self._by_digest[digest]
 
 
 def _present(table: Sequence[int]) -> Ints:

@@ -10,6 +10,7 @@ from hashlib import blake2b
 from ...backends import CacheGroup, Limits
 from .blocks import NO_BLOCK, BlockPool
 from .sequence import Sequence, Shortage
+from .states import States
 
 
 class _Group:
@@ -48,7 +49,8 @@ class _Group:
 class Cache:
     """The KV blocks of every cache group. Groups may differ in size, and a sequence must fit in each.
 
-    With no groups, as for a backend that keeps its own cache, everything fits and nothing is shared.
+    With no groups, as for a backend that keeps its own cache, everything fits and nothing is shared. A model with
+    recurrent layers has `states` too, and can resume only where they have a snapshot.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -58,6 +60,7 @@ class Cache:
         self._shares = bool(self._groups) and not limits.whole_prompts
         self._windowed = any(group.window for group in limits.cache_groups)
         self._copies: list[tuple[int, int, int]] = []
+        self.states = States(limits) if limits.states else None
 
     @property
     def usage(self) -> float:
@@ -68,19 +71,19 @@ class Cache:
         """How many of the sequence's leading tokens need not be computed."""
         whole, rest = divmod(sequence.skippable, self._block_size)
         digests = self._digests(sequence, range(whole))
-        # Groups evict on their own, so the prefix must end at a point from which all of them can resume.
-        points = [{0, *group.resumable(digests)} for group in self._groups]
-        blocks = max(set.intersection(*points)) if points else 0
-        if blocks == whole and rest and self._shares:
+        points = self._resumable(digests)
+        if points[0] == whole and rest and self._shares:
             tail = self._tail_digest(sequence, sequence.skippable)
             # The copy needs a block beside its source, and a sequence that is short of room must manage without.
-            if all(
+            if self._has_state(tail) and all(
                 group.pool.find(tail) != NO_BLOCK
                 and group.pool.free > self._wanted(group, sequence, sequence.skippable, digests)
                 for group in self._groups
             ):
                 return sequence.skippable
-        return blocks * self._block_size
+        return (
+            next(blocks for blocks in points if not blocks or self._has_state(digests[blocks - 1])) * self._block_size
+        )
 
     def completed_by(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
         """The digests that computing tokens `start` to `end` publishes: of full blocks, then of a shared tail."""
@@ -103,6 +106,8 @@ class Cache:
 
     def attach(self, sequence: Sequence, cached: int) -> bool:
         """Give a sequence its cached prefix, unless the rest of its tokens would not fit beside the others."""
+        if self.states and not self.states.has_room:
+            return False
         whole, rest = divmod(cached, self._block_size)
         digests = self._digests(sequence, range(whole))
         for number, group in enumerate(self._groups):
@@ -119,6 +124,9 @@ class Cache:
                 group.pool.hold([source])
                 table.append(group.pool.take())
                 self._copies.append((number, source, table[whole]))
+        if self.states:
+            fork = self._resumable(self._digests(sequence, range(sequence.skippable // self._block_size)))[0]
+            self.states.attach(sequence, self._digest_at(sequence, cached) if cached else None, fork * self._block_size)
         return True
 
     def take_copies(self) -> list[tuple[int, int, int]]:
@@ -131,6 +139,8 @@ class Cache:
 
     def grow(self, sequence: Sequence, count: int) -> bool:
         """Make room for `count` tokens after those in flight, in every group or in none."""
+        if self.states and not self.states.reserve(sequence):
+            return False
         end = sequence.computed + sequence.in_flight + count
         if not self._groups or end <= len(sequence.tables[0]) * self._block_size:
             return True
@@ -145,6 +155,8 @@ class Cache:
         """Record progress: publish the blocks it filled, and give back those it left behind a window."""
         before = sequence.computed
         sequence.computed = computed
+        if self.states and self.states.commit(sequence):
+            self.states.publish(sequence, self._digest_at(sequence, computed))
         size = self._block_size
         if before // size == computed // size and before >= sequence.job.shared_tokens and not self._windowed:
             return  # the usual case in decoding: there is nothing to publish or give back
@@ -160,8 +172,18 @@ class Cache:
     def release(self, sequence: Sequence) -> None:
         for group, table in zip(self._groups, sequence.tables, strict=True):
             group.pool.release(table[::-1])  # so that a prefix outlives its continuations
+        if self.states:
+            self.states.release(sequence)
         sequence.tables = []
         sequence.computed = 0
+
+    def _resumable(self, digests: list[bytes]) -> list[int]:
+        """The counts of leading blocks after which every group can resume, since each evicts alone. Longest first."""
+        points = [{0, *group.resumable(digests)} for group in self._groups]
+        return sorted(set.intersection(*points), reverse=True) if points else [0]
+
+    def _has_state(self, digest: bytes) -> bool:
+        return self.states is None or self.states.pool.find(digest) != NO_BLOCK
 
     def _wanted(self, group: _Group, sequence: Sequence, cached: int, digests: list[bytes]) -> int:
         """How many free blocks of a group it takes to compute the rest of the sequence, after `cached` tokens."""
@@ -200,6 +222,11 @@ class Cache:
             shared += digests[:in_prompt]
             own += digests[in_prompt:]
         return shared[blocks.start : blocks.stop] + own[max(blocks.start - split, 0) : max(blocks.stop - split, 0)]
+
+    def _digest_at(self, sequence: Sequence, tokens: int) -> bytes:
+        """The digest of the block, full or not, in which the first `tokens` of a sequence end."""
+        whole, rest = divmod(tokens, self._block_size)
+        return self._tail_digest(sequence, tokens) if rest else self._digests(sequence, range(whole - 1, whole))[0]
 
     def _tail_digest(self, sequence: Sequence, tokens: int) -> bytes:
         """The digest of the partly filled block in which the first `tokens` of a sequence end."""

@@ -101,7 +101,7 @@ class Engine:
         self._ended = [sequence for sequence in self._ended if sequence.in_flight]
 
     def _launch(self, plan: Plan) -> None:
-        batch = build_batch(plan, self._changed_slots, self.scheduler.cache.take_copies(), self.limits)
+        batch = build_batch(plan, self._changed_slots, self.scheduler.cache, self.limits)
         results = asyncio.create_task(self.stats.timed_step(self._backend, batch, self._slots))
         self._in_flight.append(_Step(plan, results))
         for sequence, count in plan.items():

@@ -19,7 +19,7 @@ class Scheduler:
     """Shares each step's budget of tokens: first among the running sequences, then among those that wait.
 
     A sequence is admitted only while a step has tokens to spare. So every running sequence advances at every step,
-    unless it must wait for a step in flight, and at most one, the newest, is partway through its prompt.
+    unless it must wait for a step in flight, and at most one, the newest, has more of its prompt left than fits.
     """
 
     def __init__(
@@ -62,6 +62,8 @@ class Scheduler:
         if self._limits.lookahead:
             for sequence, count in plan.items():  # where this finds no room, the backend drafts less
                 self.cache.grow(sequence, count + sequence.draft_room(self._limits))
+        if states := self.cache.states:  # the tokens that a cut leaves over go to nobody, so they fit the next step
+            return {sequence: states.cut(sequence, count) for sequence, count in plan.items()}
         return plan
 
     def remove(self, sequence: Sequence) -> None:

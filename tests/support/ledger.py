@@ -115,11 +115,14 @@ class LedgerBackend(Backend):
         self.occupied.update(batch.changed_slots.tolist())
         assert self.occupied >= set(batch.slots.tolist()), "a slot runs after its release"
         assert (batch.starts[1:] > batch.starts[:-1]).all(), "a running sequence did not advance"
-        assert set(batch.starts[1:-1] - 1) <= set(batch.draw_at), "a half-read prompt is not the newest sequence"
+        self._check_order(batch)
         if limits.steps_in_flight == 1:
             assert self.occupied == set(batch.slots.tolist()), "a running sequence was left out"
         if limits.steps_in_flight == 1 or limits.pipelined or limits.lookahead:
             assert PENDING not in batch.tokens
+
+    def _check_order(self, batch):
+        assert set(batch.starts[1:-1] - 1) <= set(batch.draw_at), "a half-read prompt is not the newest sequence"
 
     def _fill_in(self, batch, rows):
         """Writes the ids that were still being drawn at the launch. Gives the slots where such a draw gave none."""
