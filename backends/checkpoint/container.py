@@ -26,20 +26,24 @@ class Weights(ABC):
     def load(self, name: str, part: tuple[slice, ...]) -> Weight | Quantized:
         """A `part` of a tensor that exists, as `cut` gives it. A plain one must be the caller's to keep and change."""
 
+    def view(self, name: str, part: tuple[slice, ...]) -> Weight | Quantized:
+        """As `load`, for a caller that repacks it at once. It may be read-only, and lie in the file's own pages."""
+        return self.load(name, part)
+
     def error(self, name: str, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.source}: tensor {name} {problem}")
 
     def __contains__(self, name: str) -> bool:
         return name in self.names
 
-    def matrix(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Weight | Quantized:
-        """The tensor of that shape, or only a `part` of it, in the form it is stored in."""
+    def matrix(self, name: str, *shape: int, part: tuple[slice, ...] = (), view: bool = False) -> Weight | Quantized:
+        """The tensor of that shape, or only a `part` of it, in the form it is stored in. It may be a `view`."""
         if name not in self:
             raise self.error(name, "is missing")
         if self.shape(name) != shape:
             raise self.error(name, f"is {list(self.shape(name))}; the model's config.json implies {list(shape)}")
         try:
-            return self.load(name, part)
+            return self.view(name, part) if view else self.load(name, part)
         except SplitGroupError as error:
             raise self.error(name, f"cannot be split between this many ranks: {error}") from None
 

@@ -6,12 +6,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # this also gives NumPy the bfloat16 type that safetensors asks it for
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import CheckpointError
 from .container import Weights
+from .mapping import MappedFile
 from .quantized import Weight
 
 FLOATS = ("BF16", "F16", "F32")
@@ -48,7 +49,7 @@ class Safetensors(Weights):
             for path, file in files.items()
             for name in file.keys()  # noqa: SIM118  # not a mapping
         }
-        self._offsets: dict[Path, dict[str, int]] = {}
+        self._files: dict[Path, tuple[MappedFile, dict[str, int]]] = {}  # with where each tensor starts
 
     @property
     def names(self) -> Collection[str]:
@@ -61,24 +62,14 @@ class Safetensors(Weights):
         return str(self._header(name).get_dtype())
 
     def load(self, name: str, part: tuple[slice, ...]) -> Weight:
-        self.require(name, FLOATS)
-        _, file, stored_name = self._places[name]
-        is_whole = all(cut == slice(0, size) for cut, size in zip(part, self.shape(name), strict=False))
-        tensor: Weight = file.get_tensor(stored_name) if is_whole else self._header(name)[part]
-        return tensor
+        return self.view(name, part).copy()
+
+    def view(self, name: str, part: tuple[slice, ...]) -> Weight:
+        return self.mapped(name, FLOATS)[(*part, ...)]
 
     def array(self, name: str, dtypes: Collection[str], index: int | None = None) -> NDArray[Any]:
-        """A tensor in one of `dtypes`, or one `index` of it. The library cannot give FP8 to NumPy, so this reads it."""
-        self.require(name, dtypes)
-        path, _, stored_name = self._places[name]
-        if path not in self._offsets:
-            self._offsets[path] = _read_offsets(path)
-        dtype = np.dtype(_DTYPES[self.dtype(name)])
-        shape = self.shape(name) if index is None else self.shape(name)[1:]
-        size = math.prod(shape) * dtype.itemsize
-        offset = self._offsets[path][stored_name] + (index or 0) * size
-        stored: NDArray[Any] = np.fromfile(path, np.uint8, size, offset=offset).view(dtype)
-        return stored.reshape(shape)
+        """A tensor in one of `dtypes`, or one `index` of it."""
+        return self.mapped(name, dtypes)[... if index is None else (index, ...)].copy()
 
     def require(self, name: str, dtypes: Collection[str]) -> None:
         if self.dtype(name) not in dtypes:
@@ -89,6 +80,18 @@ class Safetensors(Weights):
             return super().error(name, problem)
         path, _, stored_name = self._places[name]
         return CheckpointError(f"{path}: tensor {stored_name} {problem}")
+
+    def mapped(self, name: str, dtypes: Collection[str]) -> NDArray[Any]:
+        """The library only checks the header. It cannot give FP8 to NumPy, and keeps every page that it has read."""
+        self.require(name, dtypes)
+        path, _, stored_name = self._places[name]
+        if path not in self._files:
+            self._files[path] = MappedFile(path), _read_offsets(path)
+        file, offsets = self._files[path]
+        dtype, shape = np.dtype(_DTYPES[self.dtype(name)]), self.shape(name)
+        return (
+            file.view(stored_name, offsets[stored_name], math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        )
 
     def _header(self, name: str) -> Any:
         if name not in self._places:

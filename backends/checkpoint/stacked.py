@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import CheckpointError
-from .quantized import Weight
-from .safetensors import FLOATS, Safetensors
+from .safetensors import Safetensors
 
 _MAX_EXPERTS = 4096
 # What follows a stack's name, and what the same tensor is called in a module of its own.
@@ -54,13 +53,10 @@ class Unstacked(Safetensors):
     def dtype(self, name: str) -> str:
         return super().dtype(self._stored(name))
 
-    def load(self, name: str, part: tuple[slice, ...]) -> Weight:
-        return np.array(self.array(name, FLOATS)[part], order="C") if name in self._pieces else super().load(name, part)
-
-    def array(self, name: str, dtypes: Collection[str], index: int | None = None) -> NDArray[Any]:
+    def mapped(self, name: str, dtypes: Collection[str]) -> NDArray[Any]:
         if (piece := self._pieces.get(name)) is None:
-            return super().array(name, dtypes, index)
-        return np.ascontiguousarray(_arranged(super().array(piece.stack, dtypes, piece.expert), piece))
+            return super().mapped(name, dtypes)
+        return _arranged(super().mapped(piece.stack, dtypes)[piece.expert], piece)
 
     def error(self, name: str, problem: str) -> CheckpointError:
         if name in self._pieces:

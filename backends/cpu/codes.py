@@ -1,6 +1,7 @@
 """Quantized matrices, rearranged at load as the kernels read them. They stay packed."""
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from ..checkpoint.quantized import E4M3, Quantized, Runs, Scales, integers
 from ..model import Weight
 from .library import Library
-from .panels import Packer, padded
+from .panels import Packer, Rows, padded, rows_of
 
 GROUP = 32  # of bytes.h
 _CACHE_LINE = 64
@@ -75,9 +76,15 @@ class CodesPacker:
         self._library = library
         self._packer = packer
 
-    def pack(self, matrix: Quantized) -> Codes | None:
-        """None if no kernel takes its table, or its groups are no multiple of 16."""
-        outputs, inputs = matrix.shape
+    def pack(self, *pieces: Quantized) -> Codes | None:
+        """The rows of `pieces`, which have one layout. All but the last must be whole panels.
+
+        None if no kernel takes their table, or their groups are no multiple of 16.
+        """
+        if pieces[0].zeros and len(pieces) > 1:  # how these are held depends on all of them
+            pieces = (Quantized.concatenate(pieces),)
+        matrix = pieces[0]
+        outputs, inputs = sum(piece.shape[0] for piece in pieces), matrix.inputs
         table = matrix.table
         zeros = matrix.zeros
         if zeros and zeros.values.min() == zeros.values.max():  # as symmetric GPTQ stores them
@@ -98,52 +105,46 @@ class CodesPacker:
             levels.zero,
             levels.unit,
             levels.table,
-            *self._both_levels(matrix.scales, inputs),
-            self._runs(zeros and _narrowed(zeros), inputs),
-            *self._both_levels(matrix.offsets, inputs),
+            *self._both_levels([piece.scales for piece in pieces], inputs),
+            self._runs([_narrowed(zeros)] if zeros else [], inputs),
+            *self._both_levels([piece.offsets for piece in pieces if piece.offsets], inputs),
             None if matrix.input_order is None else np.array(matrix.input_order, np.int32),
         )
-        low = _bit_rows(matrix.codes, inputs, 8 if matrix.bits == 8 else 4)
-        high = (None, 0) if matrix.high_bits is None else _bit_rows(matrix.high_bits, inputs, matrix.bits - 4)
-        self._library.call("pack_codes", low, high, levels.flip, codes)
+        low_run, high_run = matrix.interleaving or (0, 0)
+        for piece, first_panel in zip(pieces, self._packer.first_panels(pieces), strict=True):
+            low, high = _bit_rows(piece.codes, inputs, low_run), _bit_rows(piece.high_bits, inputs, high_run)
+            self._library.call("pack_codes", low, high, first_panel, levels.flip, codes)
         return codes
 
-    def quantize_int4(self, weight: Weight) -> Codes:
-        outputs, inputs = weight.shape
+    def quantize_int4(self, *pieces: Weight) -> Codes:
+        outputs, inputs = sum(map(len, pieces)), pieces[0].shape[1]
         scales = self._empty_runs(outputs, inputs, GROUP, np.dtype(np.float16))
         codes = Codes(*self._planes(outputs, inputs, 4), outputs, inputs, Coding.BITS4, GROUP, 8, 1.0, None, scales)
-        self._library.call("quantize_int4", self._packer.pack_exactly(weight), codes)
+        self._packer.fill("quantize_int4", pieces, codes)
         return codes
 
     def _planes(self, outputs: int, inputs: int, bits: int) -> tuple[NDArray[np.uint8], int]:
         plane_bytes = padded(padded(outputs, self._library.panel) * padded(inputs, GROUP) // 8, _CACHE_LINE) + _STAGGER
         return self._packer.reserve(bits * plane_bytes), plane_bytes
 
-    def _both_levels(self, scales: Scales | None, inputs: int) -> tuple[PanelRuns, PanelRuns]:
-        if scales is None:
-            return PanelRuns(), PanelRuns()
-        coarse = scales.coarse
-        if coarse and scales.divide:
-            coarse = Runs(1 / coarse.values.astype(np.float32), coarse.length)
-        return self._runs(scales.fine, inputs), self._runs(coarse, inputs)
+    def _both_levels(self, pieces: Sequence[Scales], inputs: int) -> tuple[PanelRuns, PanelRuns]:
+        coarse = [scales.coarse for scales in pieces if scales.coarse]
+        if coarse and pieces[0].divide:
+            coarse = [Runs(1 / runs.values.astype(np.float32), runs.length) for runs in coarse]
+        return self._runs([scales.fine for scales in pieces], inputs), self._runs(coarse, inputs)
 
-    def _runs(self, runs: Runs | None, inputs: int) -> PanelRuns:
-        if runs is None:
+    def _runs(self, pieces: Sequence[Runs], inputs: int) -> PanelRuns:
+        if not pieces:
             return PanelRuns()
-        outputs, count = runs.values.shape
-        dtype = runs.values.dtype
+        arrays = [runs.values for runs in pieces]
+        dtype = arrays[0].dtype
         if dtype not in _RUN_TYPES:
             dtype = np.dtype(_HELD_AS.get(dtype.name, np.float32))
-        packed = self._empty_runs(outputs, inputs, padded(inputs, GROUP) if count == 1 else runs.length, dtype)
-        panel = self._library.panel
-        values = runs.values if runs.values.dtype == dtype else runs.values.astype(np.float32).astype(dtype)
-        if outputs % panel:
-            values = np.concatenate([values, np.zeros((-outputs % panel, count), dtype)])
-        halves = values.view(f"u{dtype.itemsize}").reshape(-1, 2, panel // 2, count)
-        # See `place_in_panel` of tile.h.
-        source = halves.transpose((0, 3, 2, 1) if dtype == ml_dtypes.bfloat16 else (0, 3, 1, 2))
-        assert packed.data is not None
-        packed.data.view(source.dtype).reshape(len(source), -1, *source.shape[2:])[:, :count] = source
+            arrays = [values.astype(np.float32).astype(dtype) for values in arrays]
+        length = padded(inputs, GROUP) if arrays[0].shape[1] == 1 else pieces[0].length
+        packed = self._empty_runs(sum(map(len, arrays)), inputs, length, dtype)
+        for values, first_panel in zip(arrays, self._packer.first_panels(arrays), strict=True):
+            self._library.call("pack_runs", values, values.strides, values.shape, dtype.itemsize, first_panel, packed)
         return packed
 
     def _empty_runs(self, outputs: int, inputs: int, length: int, dtype: np.dtype[Any]) -> PanelRuns:
@@ -176,11 +177,10 @@ def _narrowed(zeros: Runs) -> Runs:
     return Runs(narrow, zeros.length) if np.array_equal(narrow, zeros.values) else zeros
 
 
-def _bit_rows(rows: NDArray[np.uint8], inputs: int, bits: int) -> tuple[NDArray[np.uint8], int]:
+def _bit_rows(fields: NDArray[np.uint8] | None, inputs: int, run: int) -> tuple[Rows, int, int, int]:
     """`BitRows` of codes.c."""
-    missing = padded(inputs, GROUP) * bits // 8 - rows.shape[1]
-    if missing > 0:
-        rows = np.pad(rows, ((0, 0), (0, missing)))
-    if rows.strides[1] != 1:
-        rows = np.ascontiguousarray(rows)
-    return rows, rows.strides[0]
+    if fields is None:
+        return Rows(), 0, 0, 0
+    rows = rows_of(fields if fields.ndim == 3 else fields[:, None])
+    assert rows.data is not None
+    return rows, rows.data.strides[1], padded(inputs, GROUP) // GROUP // rows.data.shape[1], run

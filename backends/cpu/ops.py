@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..batch import Batch, Ints
 from ..checkpoint import Matrix as Stored
-from ..checkpoint.quantized import Quantized, parts
+from ..checkpoint.quantized import Quantized, alike_parts, join
 from ..errors import StartupError
 from ..machine import host
 from ..model import (
@@ -53,6 +53,7 @@ class KernelOps(Ops):
 
     cache_share = 0.5
     step_overhead_tokens = 6
+    repacks = True
     program: Program
 
     def __init__(
@@ -117,7 +118,7 @@ class KernelOps(Ops):
         return self.quantized_linear(weight, bias)
 
     def quantized_linear(self, matrix: Stored, bias: Weight | None = None) -> Function:
-        packed = [self._pack(part) for part in parts(matrix)]
+        packed = [self._pack(pieces) for pieces in alike_parts(matrix)]
         offsets = None if bias is None else np.pad(bias.astype(np.float32), (0, self.library.panel))
         return lambda tensor: self.project(tensor, packed, offsets)
 
@@ -228,16 +229,20 @@ class KernelOps(Ops):
     def to_float(self, tensor: Matrix) -> Any:
         return tensor.values()
 
-    def _pack(self, part: Weight | Quantized) -> Panels | Codes:
-        if isinstance(part, Quantized) and (codes := self._keep_packed(part)):
+    def _pack(self, pieces: list[Any]) -> Panels | Codes:
+        """One matrix, from a run of `alike_parts`. They are joined first only if the kernels cannot take them apart."""
+        is_mixed = len({getattr(piece, "dtype", None) for piece in pieces}) > 1
+        if is_mixed or any(piece.shape[0] % self.library.panel for piece in pieces[:-1]):
+            pieces = [join(pieces)]
+        if isinstance(pieces[0], Quantized) and (codes := self._keep_packed(*pieces)):
             return codes
-        weight = self.widen(part)
-        return self._codes.quantize_int4(weight) if self._int4 else self._packer.pack(weight)
+        weights = map(self.widen, pieces)
+        return self._codes.quantize_int4(*weights) if self._int4 else self._packer.pack(*weights)
 
-    def _keep_packed(self, matrix: Quantized) -> Codes | None:
+    def _keep_packed(self, *pieces: Quantized) -> Codes | None:
         """None if it is to be widened, as when the kernels cannot read it, or read it wrongly."""
-        codes = None if self._widens else self._codes.pack(matrix)
-        if codes is None or not self._check.passes(matrix, codes):
+        codes = None if self._widens else self._codes.pack(*pieces)
+        if codes is None or not self._check.passes(pieces[0], codes):
             return None
         if codes.coding is not Coding.E4M3 and not self._int4:
             self.precision = "int8"  # which the inputs are rounded to

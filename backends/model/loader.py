@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import Matrix, Weight, Weights
-from ..checkpoint.quantized import dense, join, take_rows
+from ..checkpoint.quantized import chain, dense, join, take_rows
 from ..machine.threads import check_interrupt
 from .linear import AnyLayer, Linear, unchanged
 from .ops import (
@@ -140,11 +140,11 @@ class Loader:
         return self._join(prefix, site, expert, "weight", site.inputs)
 
     def bias(self, prefix: str, site: Site) -> Weight:
-        return dense(self._join(prefix, site, 0, "bias"))
+        return dense(self._join(prefix, site, 0, "bias")).copy()
 
     def read(self, name: str, *axes: Axis) -> Weight:
         """This rank's part of one tensor, which must have the shape that `axes` give."""
-        return dense(self._read_stored(name, *axes))
+        return np.require(dense(self._read_stored(name, *axes)), requirements="W")  # a view of the file is copied
 
     def declare(self, name: str) -> None:
         """Marks a tensor as known to the model, whether or not this rank reads it."""
@@ -195,7 +195,8 @@ class Loader:
     def _read_stored(self, name: str, *axes: Axis) -> Matrix:
         """As `read`, but a quantized matrix stays so."""
         self.declare(name)
-        return self.weights.matrix(name, *(axis.features for axis in axes), part=tuple(map(self._cut, axes)))
+        shape = (axis.features for axis in axes)
+        return self.weights.matrix(name, *shape, part=tuple(map(self._cut, axes)), view=self.ops.repacks)
 
     def _cut(self, axis: Axis, offset: int = 0) -> slice:
         held = self.held(axis)
@@ -210,7 +211,7 @@ class Loader:
                 self._read_stored(_name(prefix, name, expert, kind), axis, *inputs)
                 for name, axis in site.outputs.items()
             ]
-        return join(pieces)
+        return chain(pieces) if self.ops.repacks and inputs else join(pieces)
 
     def _read_fused(self, name: str, outputs: list[Axis], inputs: Sequence[Axis]) -> list[Matrix]:
         """This rank's part of each of the outputs, which lie one after another in one tensor."""

@@ -126,6 +126,7 @@ class Ops(ABC):
     step_overhead_tokens: float = 128  # a step's fixed cost, as the number of tokens that take as long to compute
     quantization: str | None = None  # what `quantize` rounds to: int8 or int4
     int4_group_size = 32
+    repacks = False  # it copies every matrix into a layout of its own, and so takes them in parts, by `Weights.view`
     widened_weights = 0  # how many `widen` has been given
     widened_bytes = 0  # and what they took while packed
 

@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..quantized import E2M1, Quantized, Runs, Scales, Weight, integers, unpack_bits
-from ..quantized.form import Bytes, Floats
+from ..quantized.form import Bytes, Floats, deinterleave
 
 Blocks = NDArray[np.void]  # [rows, blocks in a row], with a field for each part of a block
 
 _IQ4: Floats = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
-_WORDS_AT_ONCE = 2**16  # so that the temporaries stay in the processor's cache
 
 
 class TensorType(NamedTuple):
@@ -27,59 +26,43 @@ class TensorType(NamedTuple):
 
 
 def _rows(field: NDArray[Any]) -> NDArray[Any]:
-    """A field of every block, as a contiguous `[rows, values]`."""
-    return np.ascontiguousarray(field).reshape(len(field), -1)
-
-
-def _in_order(field: Bytes, bits: int, run: int) -> Bytes:
-    """Values in the order of `pack_bits`, from ggml's: `run` bytes give their lowest `bits`, then their next, and on.
-
-    The values for one new byte lie in neighbouring bytes. A product gathers them in the top byte of that word.
-    """
-    per_byte = 8 // bits
-    word = np.dtype(f"<u{per_byte}")
-    mask = word.type(sum((2**bits - 1) << 8 * place for place in range(per_byte)))
-    gather = word.type(sum(1 << 8 * (per_byte - 1 - place) + bits * place for place in range(per_byte)))
-    words = _rows(field).view(word).reshape(-1, run // per_byte)
-    stretch = np.dtype(f"V{words.shape[1]}")  # NumPy copies one of these far faster than its few bytes
-    ordered = np.empty((len(words), per_byte), stretch)
-    step = _WORDS_AT_ONCE // words.shape[1]
-    for first in range(0, len(words), step):
-        for place in range(per_byte):
-            values = words[first : first + step] >> word.type(bits * place)
-            values &= mask
-            values *= gather
-            values >>= word.type(8 * (per_byte - 1))
-            ordered[first : first + step, place] = values.astype(np.uint8).view(stretch)[:, 0]
-    return ordered.view(np.uint8).reshape(len(field), -1)
+    """A field of every block, as `[rows, values]`."""
+    return field.reshape(len(field), -1)
 
 
 def _spread(field: Bytes, bits: int, run: int) -> Bytes:
-    """As `_in_order`, but with a byte for each value."""
-    return unpack_bits(_in_order(field, bits, run), bits)
+    """As `deinterleave`, but with a byte for each value."""
+    return unpack_bits(deinterleave(field, bits, run), bits)
 
 
-def _quantized(codes: Bytes, table: Floats, scales: Scales, **others: Any) -> Quantized:
-    inputs = scales.fine.values.shape[1] * scales.fine.length
-    return Quantized(inputs=inputs, table=table, codes=codes, scales=scales, **others)
+def _quantized(blocks: Blocks, runs: tuple[int, int], table: Floats, scales: Scales, **others: Any) -> Quantized:
+    """The codes stay in their blocks, and `runs` is their `interleaving`."""
+    return Quantized(
+        inputs=scales.fine.values.shape[1] * scales.fine.length,
+        table=table,
+        codes=blocks["codes"],
+        high_bits=blocks["high"] if _has(blocks, "high") else None,
+        interleaving=runs,
+        scales=scales,
+        **others,
+    )
+
+
+def _has(blocks: Blocks, field: str) -> bool:
+    return field in (blocks.dtype.names or ())
 
 
 def _two_levels(fine: NDArray[Any], length: int, coarse: NDArray[Any]) -> Scales:
-    return Scales(Runs(_rows(fine), length), Runs(_rows(coarse), 256))
+    return Scales(Runs(_rows(fine), length), Runs(coarse, 256))
 
 
 def _of_32(table: Floats) -> Callable[[Blocks], Quantized]:
     """The decoder of a type with one scale for its 32 weights, and perhaps an offset and fifth bits."""
 
     def decode(blocks: Blocks) -> Quantized:
-        fields = blocks.dtype.names or ()
-        return _quantized(
-            _rows(blocks["codes"]) if len(table) == 256 else _in_order(blocks["codes"], 4, 16),
-            table,
-            Scales(Runs(_rows(blocks["scale"]), 32)),
-            high_bits=_rows(blocks["high"]) if "high" in fields else None,
-            offsets=Scales(Runs(_rows(blocks["offset"]), 32)) if "offset" in fields else None,
-        )
+        offsets = Scales(Runs(blocks["offset"], 32)) if _has(blocks, "offset") else None
+        runs = (0 if len(table) == 256 else 16, 0)
+        return _quantized(blocks, runs, table, Scales(Runs(blocks["scale"], 32)), offsets=offsets)
 
     return decode
 
@@ -100,31 +83,29 @@ def _q3_k(blocks: Blocks) -> Quantized:
 def _q4_k_or_q5_k(blocks: Blocks) -> Quantized:
     # Eight scales and eight minimums of six bits. The first four of each have a byte, and lend its top two bits to
     # the last four, whose other bits share the remaining bytes. Each word here is four such bytes.
-    scales, minimums, shared = (_rows(blocks["groups"][..., word]) for word in range(3))
+    scales, minimums, shared = (blocks["groups"][..., word].copy() for word in range(3))
 
     def groups(own: NDArray[np.uint32], low: NDArray[np.uint32]) -> Bytes:
         return np.stack([own & 0x3F3F3F3F, low & 0x0F0F0F0F | own >> 2 & 0x30303030], axis=-1).view(np.uint8)
 
-    has_fifth_bits = "high" in (blocks.dtype.names or ())
     return _quantized(
-        _in_order(blocks["codes"], 4, 32),
-        integers(5 if has_fifth_bits else 4),
+        blocks,
+        (32, 32),
+        integers(5 if _has(blocks, "high") else 4),
         _two_levels(groups(scales, shared), 32, blocks["scale"]),
-        high_bits=_in_order(blocks["high"], 1, 32) if has_fifth_bits else None,
         offsets=_two_levels(groups(minimums, shared >> 4), 32, -blocks["minimum"]),
     )
 
 
 def _q6_k(blocks: Blocks) -> Quantized:
     scales = _two_levels(blocks["groups"].view(np.int8), 16, blocks["scale"])
-    high_bits = _in_order(blocks["high"], 2, 32)
-    return _quantized(_in_order(blocks["codes"], 4, 64), integers(6, 32), scales, high_bits=high_bits)
+    return _quantized(blocks, (64, 32), integers(6, 32), scales)
 
 
 def _iq4_xs(blocks: Blocks) -> Quantized:
     groups = unpack_bits(blocks["groups"], 4) | unpack_bits(blocks["groups_high"], 2) << 4
     scales = _two_levels(groups.view(np.int8) - 32, 32, blocks["scale"])
-    return _quantized(_in_order(blocks["codes"], 4, 16), _IQ4, scales)
+    return _quantized(blocks, (16, 0), _IQ4, scales)
 
 
 def _block(**fields: Any) -> np.dtype[np.void]:

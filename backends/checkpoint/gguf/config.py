@@ -146,7 +146,7 @@ class _Converter:
             raise CheckpointError(f"{self.header.path}: tensor {name} is missing")
         if tensor.shape != (pairs,):
             raise tensor.error(f"is {list(tensor.shape)}; the model's rope has {pairs} pairs")
-        return list(tensor.read(0, pairs).astype(np.float32).tolist())
+        return list(tensor.view(0, pairs).astype(np.float32).tolist())
 
     def _windows(self) -> Json:
         if not self.keys.get("attention.sliding_window", int, 0):

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import CheckpointError
+from ..mapping import MappedFile
 from .blocks import OTHER_TYPES, TYPES, TensorType
 from .header import Entry, Header, read_header
 from .paths import part_paths
@@ -16,7 +16,7 @@ from .paths import part_paths
 
 @dataclass(frozen=True)
 class Stored:
-    path: Path
+    file: MappedFile
     name: str
     shape: tuple[int, ...]
     type: TensorType
@@ -30,22 +30,15 @@ class Stored:
         """One of the matrices in a stack."""
         return replace(self, shape=self.shape[1:], position=self.position + index * (self.nbytes // self.shape[0]))
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        """The blocks of those rows. They are read and not mapped, so that they are held only while they are used."""
+    def view(self, start: int, stop: int) -> NDArray[Any]:
+        """The blocks of those rows, in the file."""
         row_bytes = self.nbytes // self.shape[0]
-        data = np.empty((stop - start) * row_bytes, np.uint8)
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.position + start * row_bytes)
-                if file.readinto(data.data) < len(data):
-                    raise self.error("was cut short while it was read")
-        except OSError as error:
-            raise self.error(f"cannot be read: {error.strerror}") from None
+        data = self.file.view(self.name, self.position + start * row_bytes, (stop - start) * row_bytes)
         shape = (stop - start, *self.shape[1:])
         return data.view(self.type.block).reshape(*shape[:-1], -1)
 
     def error(self, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self.path}: tensor {self.name} {problem}")
+        return CheckpointError(f"{self.file.path}: tensor {self.name} {problem}")
 
 
 def read_tensors(model: Path) -> tuple[Header, dict[str, Stored]]:
@@ -59,9 +52,10 @@ def read_tensors(model: Path) -> tuple[Header, dict[str, Stored]]:
         header = read_header(path)
         if (found := header.fields.get("split.no", int, 0)) != number:
             raise header.fields.error("split.no", f"is {found}, and the file's name implies {number}")
+        file = MappedFile(path)
         end = header.data.start
         for entry in sorted(header.entries, key=lambda entry: entry.offset):
-            tensor = _place(header, entry)
+            tensor = _place(file, header, entry)
             if tensor.name in tensors:
                 raise tensor.error("is there twice")
             if tensor.position < end:
@@ -73,13 +67,13 @@ def read_tensors(model: Path) -> tuple[Header, dict[str, Stored]]:
     return first, tensors
 
 
-def _place(header: Header, entry: Entry) -> Stored:
+def _place(file: MappedFile, header: Header, entry: Entry) -> Stored:
     if entry.type not in TYPES:
         found = OTHER_TYPES.get(entry.type, f"of ggml's type {entry.type}")
         supported = ", ".join(kind.name for kind in TYPES.values())
         raise CheckpointError(f"{header.path}: tensor {entry.name} is {found}; supported: {supported}")
     kind = TYPES[entry.type]
-    tensor = Stored(header.path, entry.name, entry.shape, kind, header.data.start + entry.offset)
+    tensor = Stored(file, entry.name, entry.shape, kind, header.data.start + entry.offset)
     if kind.decoder and (len(entry.shape) == 1 or entry.shape[-1] % kind.length):
         raise tensor.error(f"is {list(entry.shape)}, and {kind.name} needs rows of whole blocks of {kind.length}")
     if tensor.position + tensor.nbytes > header.data.stop:

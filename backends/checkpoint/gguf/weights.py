@@ -41,17 +41,20 @@ class GgufWeights(Weights):
         return self._tensors[name].shape
 
     def load(self, name: str, part: tuple[slice, ...]) -> Weight | Quantized:
+        tensor = self.view(name, part)
+        return tensor.detached() if isinstance(tensor, Quantized) else np.require(tensor, requirements="CW")
+
+    def view(self, name: str, part: tuple[slice, ...]) -> Weight | Quantized:
         tensor = self._tensors[name]
         rows = part[0] if part else slice(None)
         if (order := self._row_order(name)) is None:
-            blocks = tensor.read(*rows.indices(tensor.shape[0])[:2])
+            blocks = tensor.view(*rows.indices(tensor.shape[0])[:2])
         else:
             wanted = order[rows]
-            blocks = tensor.read(int(wanted.min()), int(wanted.max()) + 1).take(wanted - wanted.min(), axis=0)
+            blocks = tensor.view(int(wanted.min()), int(wanted.max()) + 1).take(wanted - wanted.min(), axis=0)
         if self._family.norm_offset and name.endswith("norm.weight") and not tensor.type.decoder:
             blocks = blocks.astype(np.float32) - np.float32(self._family.norm_offset)
-        matrix = cut(tensor.type.decode(blocks), (slice(None), *part[1:]))
-        return np.ascontiguousarray(matrix) if isinstance(matrix, np.ndarray) else matrix
+        return cut(tensor.type.decode(blocks), (slice(None), *part[1:]))
 
     def error(self, name: str, problem: str) -> CheckpointError:
         if name not in self._tensors:

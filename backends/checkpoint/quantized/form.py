@@ -16,6 +16,7 @@ E2M1: Floats = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -
 E4M3: Floats = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 _WIDENED_AT_ONCE = 2**18  # weights, so that the temporaries stay in the processor's cache
+_WORDS_AT_ONCE = 2**16  # likewise
 
 
 class SplitGroupError(ValueError):
@@ -47,6 +48,33 @@ def unpack_bits(packed: Bytes, bits: int) -> Bytes:
     for place in range(per_byte):
         values[..., place::per_byte] = (packed >> (place * bits)) & (2**bits - 1)
     return values
+
+
+def deinterleave(field: Bytes, bits: int, run: int) -> Bytes:
+    """Values in the order of `pack_bits`, from ggml's: `run` bytes give their lowest `bits`, then their next, and on.
+
+    A `run` of 0 means that they are in order already. The values for one new byte lie in neighbouring bytes, and a
+    product gathers them in the top byte of that word.
+    """
+    rows = np.ascontiguousarray(field).reshape(len(field), -1)
+    if not run:
+        return rows
+    per_byte = 8 // bits
+    word = np.dtype(f"<u{per_byte}")
+    mask = word.type(sum((2**bits - 1) << 8 * place for place in range(per_byte)))
+    gather = word.type(sum(1 << 8 * (per_byte - 1 - place) + bits * place for place in range(per_byte)))
+    words = rows.view(word).reshape(-1, run // per_byte)
+    stretch = np.dtype(f"V{words.shape[1]}")  # NumPy copies one of these far faster than its few bytes
+    ordered = np.empty((len(words), per_byte), stretch)
+    step = _WORDS_AT_ONCE // words.shape[1]
+    for first in range(0, len(words), step):
+        for place in range(per_byte):
+            values = words[first : first + step] >> word.type(bits * place)
+            values &= mask
+            values *= gather
+            values >>= word.type(8 * (per_byte - 1))
+            ordered[first : first + step, place] = values.astype(np.uint8).view(stretch)[:, 0]
+    return ordered.view(np.uint8).reshape(len(field), -1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +123,7 @@ class Scales:
 class Quantized:
     """A matrix of `[outputs, inputs]`. Its scales, zeros and offsets all have the same groups.
 
-    Its arrays may be read-only views of a file, and need not be contiguous.
+    Its arrays may be read-only, and need not be contiguous.
     """
 
     inputs: int
@@ -106,6 +134,9 @@ class Quantized:
     zeros: Runs | None = None  # integers
     offsets: Scales | None = None
     input_order: NDArray[np.int32] | None = None  # GPTQ's act-order: column j is for input `input_order[j]`
+    # Only from `Weights.view`: `codes` and `high_bits` are still `[outputs, blocks, bytes]`, with these runs for
+    # `deinterleave`.
+    interleaving: tuple[int, int] | None = None
 
     @classmethod
     def from_codes(cls, codes: Bytes, table: Floats, scales: Scales, **others: Any) -> "Quantized":
@@ -137,10 +168,21 @@ class Quantized:
             for scales in (self.scales, self.offsets)
         ]
         order = None if self.input_order is None else self.input_order.tobytes()
-        return self.inputs, self.table.tobytes(), *levels, order, *(array.dtype for array in self._arrays())
+        dtypes = [array.dtype for array in self._arrays()]
+        return self.inputs, self.table.tobytes(), *levels, order, self.interleaving, *dtypes
+
+    def detached(self) -> "Quantized":
+        """With no `interleaving`, in contiguous arrays that are no views of a file."""
+        low_run, high_run = self.interleaving or (0, 0)
+        codes = deinterleave(self.codes, 4, low_run)
+        high_bits = None if self.high_bits is None else deinterleave(self.high_bits, self.bits - 4, high_run)
+        ordered = replace(self, codes=codes, high_bits=high_bits, interleaving=None)
+        return ordered._map(lambda array: np.require(array, requirements="CW"))
 
     def unpacked(self) -> Bytes:
         """A byte for each weight's code."""
+        if self.interleaving:
+            return self.detached().unpacked()
         codes = unpack_bits(self.codes, 8 if self.bits == 8 else 4)[:, : self.inputs]
         if self.high_bits is None:
             return codes
@@ -169,7 +211,7 @@ class Quantized:
                 raise SplitGroupError(f"input {edge} lies inside a group of {self.group_size} that share a scale")
         low, high = _planes(self.unpacked()[:, start:stop], self.bits)
         narrowed = self._map_runs(lambda runs: runs.columns(start, stop))
-        return replace(narrowed, inputs=stop - start, codes=low, high_bits=high)
+        return replace(narrowed, inputs=stop - start, codes=low, high_bits=high, interleaving=None)
 
     @staticmethod
     def concatenate(matrices: Sequence["Quantized"]) -> "Quantized":

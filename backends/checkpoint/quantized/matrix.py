@@ -15,7 +15,7 @@ Weight = NDArray[Any]  # bfloat16, float16 or float32, on the host
 
 @dataclass(frozen=True, eq=False)
 class Joined:
-    """Rows in several formats, one part after another, as when v has more bits than q and k."""
+    """Rows in several parts, one after another, as when v has more bits than q and k."""
 
     parts: tuple[Weight | Quantized, ...]
 
@@ -44,14 +44,25 @@ def dense(matrix: Matrix) -> Weight:
 
 def join(matrices: Sequence[Matrix]) -> Matrix:
     """Their rows, one after another. Nothing is widened: neighbours of one layout merge, and the rest stay apart."""
-    pieces = [part for matrix in matrices for part in parts(matrix)]
-    merged = tuple(_concatenate(list(alike)) for _, alike in groupby(pieces, _layout))
-    return merged[0] if len(merged) == 1 else Joined(merged)
+    return chain([_concatenate(alike) for alike in alike_parts(chain(matrices))])
+
+
+def chain(matrices: Sequence[Matrix]) -> Matrix:
+    """As `join`, but nothing is merged, and so nothing is copied."""
+    pieces = tuple(part for matrix in matrices for part in parts(matrix))
+    return pieces[0] if len(pieces) == 1 else Joined(pieces)
+
+
+def alike_parts(matrix: Matrix) -> list[list[Any]]:
+    """Its parts, in runs of neighbours that are all plain or all of one layout."""
+    return [list(alike) for _, alike in groupby(parts(matrix), _layout)]
 
 
 def take_rows(matrix: Matrix, index: slice | NDArray[np.integer[Any]]) -> Matrix:
     if not isinstance(matrix, Joined):
         return matrix.rows(index) if isinstance(matrix, Quantized) else matrix[index]
+    if isinstance(index, slice) and index == slice(None):
+        return matrix
     rows = np.arange(matrix.shape[0])[index]
     edges = [0, *accumulate(part.shape[0] for part in matrix.parts)]
     owners = np.searchsorted(edges, rows, side="right") - 1

@@ -2,35 +2,29 @@
 #include "codes.h"
 
 #include "panels.h"
+#include "source.h"
 
 INLINE void store_planes(const Codes *codes, int64_t panel, int64_t group, int half, const Words planes[8], int bits) {
     char *to = panel_of(codes, panel) + group * PLANE_STEP + half * 4 * LANES;
     UNROLLED for (int plane = 0; plane < bits; plane++) store(to + plane * codes->plane_bytes, (Floats)planes[plane]);
 }
 
-// Rows of bits, which fill each byte from its low end. They are padded to whole groups.
+// `codes` or `high_bits` of form.py. Each block of a row holds `groups` groups.
 typedef struct {
-    const char *data;
-    int64_t stride;
+    Rows rows;
+    int64_t block_stride, groups;
+    int64_t run;  // of `interleaving` there
 } BitRows;
 
+// Some rows of a matrix, which fill its panels from `first_panel` on.
 typedef struct {
-    BitRows low, high;  // `codes` and `high_bits` of form.py
-    int64_t flip;       // bits to invert in each 8-bit code
+    BitRows low, high;
+    int64_t first_panel;
+    int64_t flip;  // bits to invert in each 8-bit code
     Codes to;
 } PackCodes;
 
-static int64_t pack_codes_tasks(const PackCodes *op, int threads) { return ceiling(op->to.outputs, PANEL); }
-
-// A group's `bits` words, for a vector of outputs. The last output stands in for any past it.
-INLINE void gather_words(const BitRows *rows, int64_t first, int64_t last, int64_t group, int bits, Words words[8]) {
-    uint32_t lanes[8][LANES];
-    _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; lane++) {
-        const char *from = rows->data + least(first + lane, last) * rows->stride + group * bits * 4;
-        UNROLLED for (int word = 0; word < bits; word++) memcpy(&lanes[word][lane], from + 4 * word, 4);
-    }
-    memcpy(words, lanes, bits * sizeof(Words));
-}
+static int64_t pack_codes_tasks(const PackCodes *op, int threads) { return ceiling(op->low.rows.count, PANEL); }
 
 // The fields of four inputs, one in each byte.
 INLINE Words spread(const Words words[8], int word, int bits) {
@@ -40,18 +34,42 @@ INLINE Words spread(const Words words[8], int word, int bits) {
     return bytes;
 }
 
+INLINE void load_words(const Rows *rows, int64_t first, int64_t offset, int count, Words words[GROUP_WORDS + LANES]) {
+    UNROLLED for (int word = 0; word < count; word += LANES) load_columns(rows, first, offset + 4 * word, words + word);
+}
+
+// A group's fields of `bits` bits, one in each byte, for a vector of outputs.
+INLINE void load_fields(const BitRows *from, int64_t first, uint32_t group, int bits, Words fields[GROUP_WORDS]) {
+    Words words[GROUP_WORDS + LANES];
+    uint32_t groups = from->groups, run = from->run, input = group % groups * GROUP;
+    int64_t block = group / groups * from->block_stride;
+    if (bits == 8 || !run) {
+        load_words(&from->rows, first, block + input * bits / 8, bits, words);
+        UNROLLED for (int word = 0; word < GROUP_WORDS; word++) fields[word] = spread(words, word, bits);
+    } else if (bits == 4 && run == GROUP / 2) {
+        load_words(&from->rows, first, block + input / 2, 4, words);
+        UNROLLED for (int word = 0; word < GROUP_WORDS; word++) fields[word] = words[word % 4] >> word / 4 * 4 & BYTES(15);
+    } else {  // a run is whole groups
+        uint32_t runs = input / run, per_byte = 8 / bits;
+        load_words(&from->rows, first, block + runs / per_byte * run + input % run, GROUP_WORDS, words);
+        UNROLLED for (int word = 0; word < GROUP_WORDS; word++)
+            fields[word] = words[word] >> runs % per_byte * bits & BYTES((1 << bits) - 1);
+    }
+}
+
 INLINE void pack_panel(const PackCodes *op, int64_t panel, int bits) {
     int low_bits = bits == 8 ? 8 : 4, high_bits = bits - low_bits;
-    for (int64_t group = 0; group < count_groups(&op->to); group++)
+    int64_t groups = count_groups(&op->to), group_bytes = ceiling(op->low.rows.stride, groups);
+    for (int64_t group = 0; group < groups; group++)
         _Pragma("GCC unroll 1") for (int half = 0; half < 2; half++) {
-            Words low[8], high[8], planes[8] = {0};
-            gather_words(&op->low, panel * PANEL + half * LANES, op->to.outputs - 1, group, low_bits, low);
-            if (high_bits) gather_words(&op->high, panel * PANEL + half * LANES, op->to.outputs - 1, group, high_bits, high);
-            UNROLLED for (int word = 0; word < GROUP_WORDS; word++) {
-                Words codes = spread(low, word, low_bits) ^ BYTES((uint32_t)op->flip);
-                put_word(planes, word, high_bits ? codes | spread(high, word, high_bits) << 4 : codes, bits);
-            }
-            store_planes(&op->to, panel, group, half, planes, bits);
+            int64_t first = panel * PANEL + half * LANES;
+            Words low[GROUP_WORDS], high[GROUP_WORDS] = {0}, planes[8] = {0};
+            fetch_next_rows(&op->low.rows, first, group * group_bytes, least(group_bytes, 2 * GROUP));
+            load_fields(&op->low, first, group, low_bits, low);
+            if (high_bits) load_fields(&op->high, first, group, high_bits, high);
+            UNROLLED for (int word = 0; word < GROUP_WORDS; word++)
+                put_word(planes, word, (low[word] ^ BYTES((uint32_t)op->flip)) | high[word] << 4, bits);
+            store_planes(&op->to, op->first_panel + panel, group, half, planes, bits);
         }
 }
 
@@ -65,13 +83,39 @@ static void pack_codes(const PackCodes *op, int64_t panel, int64_t tasks) {
 
 KERNEL(pack_codes, PackCodes);
 
+// Numbers of `[outputs][runs]`, in the type that they are held in, with any strides.
+typedef struct {
+    const char *data;
+    int64_t row_stride, run_stride, outputs, runs, bytes, first_panel;
+    Runs to;
+} PackRuns;
+
+static int64_t pack_runs_tasks(const PackRuns *op, int threads) { return ceiling(op->outputs, PANEL); }
+
+INLINE void copy_runs(const PackRuns op, int64_t panel, int64_t bytes) {
+    for (int64_t output = 0; output < least(PANEL, op.outputs - panel * PANEL); output++) {
+        const char *from = op.data + (panel * PANEL + output) * op.row_stride;
+        int64_t place = op.to.type == RUN_BFLOAT16 ? place_in_panel(output, BFLOAT16) : output;
+        char *to = op.to.data + (op.first_panel + panel) * op.to.panel_bytes + place * bytes;
+        for (int64_t run = 0; run < op.runs; run++) memcpy(to + run * PANEL * bytes, from + run * op.run_stride, bytes);
+    }
+}
+
+static void pack_runs(const PackRuns *op, int64_t panel, int64_t tasks) {
+    if (op->bytes == 1) copy_runs(*op, panel, 1);
+    else if (op->bytes == 2) copy_runs(*op, panel, 2);
+    else copy_runs(*op, panel, 4);
+}
+
+KERNEL(pack_runs, PackRuns);
+
 // `--quantization int4`: levels of -8 to 7, and a float16 scale for each group.
 typedef struct {
-    Panels from;
+    FloatRows from;
     Codes to;
 } QuantizeInt4;
 
-static int64_t quantize_int4_tasks(const QuantizeInt4 *op, int threads) { return ceiling(op->from.outputs, PANEL); }
+static int64_t quantize_int4_tasks(const QuantizeInt4 *op, int threads) { return ceiling(op->from.rows.count, PANEL); }
 
 INLINE Floats nearest_level(Floats values) {
     return (-larger(-larger(values, splat(-8)), splat(-7)) + TO_INTEGER) - TO_INTEGER;
@@ -97,12 +141,12 @@ static Floats best_scale(const Floats weights[GROUP]) {
     return best;
 }
 
-static void quantize_int4(const QuantizeInt4 *op, int64_t panel, int64_t tasks) {
-    const Panels from = op->from;
+static void quantize_int4(const QuantizeInt4 *op, int64_t task, int64_t tasks) {
+    int64_t panel = op->from.first_panel + task;
     for (int64_t group = 0; group < count_groups(&op->to); group++)
         for (int half = 0; half < 2; half++) {
             Floats weights[GROUP];
-            for (int i = 0; i < GROUP; i++) weights[i] = weights_at(&from, panel, group * GROUP + i, half);
+            load_weights(&op->from, task * PANEL + half * LANES, group, weights);
             char *scale = op->to.scales.data + panel * op->to.scales.panel_bytes + 2 * (group * PANEL + half * LANES);
             store_low_halves(scale, to_halves(best_scale(weights)));
             Floats inverse = 1 / load_halves(scale);

@@ -24,13 +24,6 @@ INLINE int64_t bytes_per_panel(const Panels *panels) {
     return words_per_row(panels) * PANEL * element_bytes(panels->format);
 }
 
-// Of panels of floats.
-INLINE Floats weights_at(const Panels *panels, int64_t panel, int64_t input, int half) {
-    Floats wide[2];
-    widen(panels->data + panel * bytes_per_panel(panels) + input * PANEL * element_bytes(panels->format), panels->format, wide);
-    return wide[half];
-}
-
 INLINE int64_t count_tiles(const Matrix *matrix) { return ceiling(*matrix->rows, TILE); }
 
 // What a table's rows are looked up by.
