@@ -31,6 +31,8 @@ class TorchBackend(ParallelBackend):
     def check_settings(self, config: LoadConfig) -> None:
         if self.options.cache_share is not None and config.kv_cache_tokens is not None:
             raise StartupError("option cache_share and --kv-cache-tokens both size the KV cache; set only one")
+        if self.options.packed_weights is False and config.quantization:
+            raise StartupError("--quantization saves nothing with option packed_weights off; leave out one of them")
         super().check_settings(config)
 
     def runs_ahead(self) -> bool:
@@ -43,7 +45,7 @@ class TorchBackend(ParallelBackend):
         device = self._device
         ops = device.create_ops(device.precision(config.dtype, architecture))
         ops.cache_share = self.options.cache_share or device.cache_share
-        ops.packed_weights = self.options.packed_weights or config.quantization is not None
+        ops.packed_weights = True if config.quantization else self.options.packed_weights
         ops.quantization = config.quantization
         if architecture.gives_logits:
             ops.arrays = device.create_arrays(architecture.vocab_size)

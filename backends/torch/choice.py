@@ -24,6 +24,8 @@ def choose_device(options: TorchOptions, rank: RankInfo = _ALONE) -> Device:
         return Cuda(_gpu(int(index or 0) + rank.local_rank), options)
     if options.triton or options.cuda_graphs:
         raise StartupError(f"options triton and cuda_graphs need a CUDA device, and this is {kind}; leave them unset")
+    if options.fp8_products:
+        raise StartupError(f"option fp8_products needs a CUDA device, and this is {kind}; leave it unset")
     if kind == "cpu":
         return Cpu(torch.device("cpu"), options)
     if not torch.backends.mps.is_available():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ from .arrays import TorchArrays, upload
 from .attention import PortableAttention
 from .moving import TorchMover
 from .options import BLOCK_SIZE
-from .packed import PackedProduct, side_by_side
+from .packed import PackedEmbedding, PackedMatrix, PackedProduct, Product, side_by_side
 from .partial_attention import AllRanks, PartialAttention, PartialFactory, PortablePartial
 from .step import TorchStep
 
@@ -45,7 +45,7 @@ class TorchOps(EagerOps):
     block_size = BLOCK_SIZE
     context_share = WHOLE
     cache_share = 0.5
-    packed_weights = False
+    packed_weights: bool | None = None  # None packs only what has a kernel
 
     def __init__(self, device: torch.device, precision: str) -> None:
         self.device = device
@@ -82,33 +82,45 @@ class TorchOps(EagerOps):
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Function:
         return lambda tensor: functional.linear(tensor, matrix, bias)
 
+    def quantized_embedding(self, matrix: Matrix, scale: float) -> Embedding:
+        if isinstance(matrix, Quantized) and matrix.input_order is None and (product := self.pack(matrix, None)):
+            return PackedEmbedding(product, scale)
+        return super().quantized_embedding(matrix, scale)
+
     def quantized_linear(self, matrix: Matrix, bias: Weight | None = None) -> Function:
-        if not self.packed_weights:
+        if not self.may_pack:
             return super().quantized_linear(matrix, bias)
-        products = [self._packed(part) if isinstance(part, Quantized) else self.linear(part) for part in parts(matrix)]
-        offset = None if bias is None else self.weight(bias)
-
-        def project(tensor: Tensor) -> Tensor:
-            result = side_by_side([product(tensor) for product in products])
-            return result if offset is None else result + offset
-
-        return project
+        products, first = [], 0
+        for part in parts(matrix):
+            its_bias = None if bias is None else bias[first : first + part.shape[0]]
+            first += part.shape[0]
+            packed = self.pack(part, its_bias) if isinstance(part, Quantized) else None
+            products.append(packed or self.linear(self.widen(part), its_bias))
+        return lambda tensor: side_by_side([product(tensor) for product in products])
 
     def quantized_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
         return (self.packed_experts if self.packed_weights else super().quantized_experts)(weights, activation)
 
-    def _packed(self, matrix: Quantized) -> Function:
-        """A few rows of the first matrix of each layout are checked."""
+    @property
+    def may_pack(self) -> bool:
+        return bool(self.packed_weights)
+
+    def pack(self, matrix: Quantized, bias: Weight | None) -> Product | None:
+        """None if it is to be widened. A few rows of the first matrix of each layout are checked."""
         few = matrix.rows(slice(64))
-        packed: Callable[[], Function] = partial(PackedProduct, few, self.device)
-        agrees = self.check.agree(
+        if self.packed_weights and self.check.agree(
             f"the packed {matrix.bits}-bit product",
             matrix.layout,
-            packed,
+            lambda: cast(Function, self.packed_product(few, None)),
             lambda: self.linear(few.dense()),
             lambda product: [product(self.check.random(3, matrix.inputs))],
-        )
-        return PackedProduct(matrix, self.device) if agrees else self.linear(self.widen(matrix))
+        ):
+            return self.packed_product(matrix, bias)
+        return None
+
+    def packed_product(self, matrix: Quantized, bias: Weight | None) -> PackedProduct:
+        offset = None if bias is None else self.weight(bias)
+        return PackedProduct(PackedMatrix.upload(matrix, self.device), offset, self.dtype)
 
     def norm(self, weight: Weight, eps: float) -> Function:
         scale = self.weight(weight)

@@ -14,4 +14,5 @@ class TorchOptions(BackendOptions, frozen=True, kw_only=True):
     cache_share: Annotated[float, Meta(gt=0, le=1)] | None = None
     triton: bool | None = None
     cuda_graphs: bool | None = None
-    packed_weights: bool = False
+    packed_weights: bool | None = None
+    fp8_products: bool | None = None

@@ -1,6 +1,8 @@
-"""Products with matrices that stay packed on the device, and are widened a piece at a time by stock operators."""
+"""Matrices that stay packed on the device, and their products by stock operators, which widen a piece at a time."""
 
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -8,53 +10,166 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ..checkpoint.quantized import Quantized
+from ..checkpoint.quantized import Quantized, Runs, Scales
+from ..model import Function
+from .step import TorchStep
+
+Rows = slice | Tensor
 
 _WIDENED_AT_ONCE = 2**24  # weights, which bounds the memory that a product borrows
 
 
-class PackedProduct:
-    """Takes the steps of `Quantized.dense`, so its weights are those that widening at load would give."""
+class PackedRuns(NamedTuple):
+    """`Runs` on the device. Not every device has the 8-bit floats, so those stay bytes."""
 
-    def __init__(self, matrix: Quantized, device: torch.device) -> None:
-        def upload(array: NDArray[Any]) -> Tensor:
-            return torch.from_numpy(np.array(array, order="C")).to(device)
+    values: Tensor  # [runs, outputs], so that a tile's outputs lie together
+    length: int
+    dtype: str
+    table: Tensor | None  # what each byte of an 8-bit float stands for
 
-        self._inputs = matrix.inputs
-        self._group_size = min(matrix.group_size, matrix.inputs)
-        self._bits = matrix.bits
-        self._table = upload(matrix.table)
-        self._codes = upload(matrix.codes)
-        self._high_bits = None if matrix.high_bits is None else upload(matrix.high_bits)
-        self._scales = upload(matrix.scales.values(matrix.inputs))
-        self._zeros = None if matrix.zeros is None else upload(matrix.zeros.values.astype(np.float16))
-        self._offsets = None if matrix.offsets is None else upload(matrix.offsets.values(matrix.inputs))
-        self._order = None if matrix.input_order is None else upload(matrix.input_order)
+    def floats(self, rows: Rows) -> Tensor:
+        """`[rows, runs]`."""
+        values = self.values[:, rows].T
+        return values.float() if self.table is None else _look_up(self.table, values)
+
+
+class PackedScales(NamedTuple):
+    fine: PackedRuns
+    coarse: PackedRuns | None
+    divide: bool
+
+    def floats(self, rows: Rows) -> Tensor:
+        fine = self.fine.floats(rows)
+        if self.coarse is None:
+            return fine
+        coarse = self.coarse.floats(rows)
+        if coarse.shape[1] > 1:
+            coarse = coarse[..., None].expand(-1, -1, self.coarse.length // self.fine.length).flatten(1)
+        return fine / coarse[:, : fine.shape[1]] if self.divide else fine * coarse[:, : fine.shape[1]]
+
+
+class PackedMatrix(NamedTuple):
+    """A `Quantized` on the device, at the same size. The Triton kernels read these very tensors."""
+
+    inputs: int
+    bits: int
+    table: Tensor
+    codes: Tensor
+    high_bits: Tensor | None
+    scales: PackedScales
+    zeros: PackedRuns | None
+    offsets: PackedScales | None
+    input_order: Tensor | None
+
+    @classmethod
+    def upload(cls, matrix: Quantized, device: torch.device) -> "PackedMatrix":
+        def array(values: NDArray[Any]) -> Tensor:
+            values = np.require(values, requirements=["C", "W"])
+            if values.dtype.name == "bfloat16":  # torch cannot read NumPy's
+                return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16).to(device)
+            return torch.from_numpy(values).to(device)
+
+        def runs(runs: Runs) -> PackedRuns:
+            values, dtype, table = runs.values, runs.values.dtype, None
+            if dtype.name.startswith("float8"):
+                values = values.view(np.uint8)
+                table = array(np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32))
+            return PackedRuns(array(values).T.contiguous(), runs.length, dtype.name, table)
+
+        def scales(scales: Scales) -> PackedScales:
+            return PackedScales(runs(scales.fine), scales.coarse and runs(scales.coarse), scales.divide)
+
+        return cls(
+            inputs=matrix.inputs,
+            bits=matrix.bits,
+            table=array(matrix.table),
+            codes=array(matrix.codes),
+            high_bits=None if matrix.high_bits is None else array(matrix.high_bits),
+            scales=scales(matrix.scales),
+            zeros=matrix.zeros and runs(matrix.zeros),
+            offsets=matrix.offsets and scales(matrix.offsets),
+            input_order=None if matrix.input_order is None else array(matrix.input_order),
+        )
+
+    @property
+    def outputs(self) -> int:
+        return len(self.codes)
+
+    def in_order(self, tensor: Tensor) -> Tensor:
+        """Its features in the order of the columns."""
+        return tensor if self.input_order is None else tensor.index_select(1, self.input_order)
+
+    def pieces(self, weights: int) -> Iterator[slice]:
+        """Consecutive rows, with about so many weights."""
+        step = max(1, weights // self.inputs)
+        return (slice(first, min(first + step, self.outputs)) for first in range(0, self.outputs, step))
+
+    def widen(self, rows: Rows) -> Tensor:
+        """In float32, by the steps of `Quantized.dense`, and so with the weights that widening at load would give."""
+        inputs, size = self.inputs, min(self.scales.fine.length, self.inputs)
+        codes = _unpack(self.codes[rows], 8 if self.bits == 8 else 4)[:, :inputs]
+        if self.high_bits is not None:
+            codes = codes | (_unpack(self.high_bits[rows], self.bits - 4)[:, :inputs] << 4)
+        groups = _look_up(self.table, functional.pad(codes, (0, -inputs % size))).unflatten(1, (-1, size))
+        if self.zeros is not None:
+            groups -= self.zeros.floats(rows)[..., None]
+        groups *= self.scales.floats(rows)[..., None]
+        if self.offsets is not None:
+            groups += self.offsets.floats(rows)[..., None]
+        return groups.flatten(1)[:, :inputs]
+
+
+class Product(Protocol):
+    def __call__(self, tensor: Tensor) -> Tensor: ...
+
+    def rows(self, chosen: Tensor) -> Tensor:
+        """Of the weights, in the model's dtype."""
+
+
+class PackedProduct(NamedTuple):
+    matrix: PackedMatrix
+    bias: Tensor | None
+    dtype: torch.dtype
+    fp8: bool = False  # rounds the activations as an FP8 product does, of which this is then the reference
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        if self._order is not None:
-            tensor = tensor.index_select(1, self._order)
-        step = max(1, _WIDENED_AT_ONCE // self._inputs)
-        pieces = (slice(first, first + step) for first in range(0, len(self._codes), step))
-        return side_by_side([functional.linear(tensor, self._widen(rows).to(tensor.dtype)) for rows in pieces])
+        tensor = self.matrix.in_order(tensor)
+        if self.fp8:
+            tensor = _round_to_fp8(tensor)
+        pieces = self.matrix.pieces(_WIDENED_AT_ONCE)
+        result = side_by_side([functional.linear(tensor, self.rows(rows)) for rows in pieces])
+        return result if self.bias is None else result + self.bias
 
-    def _widen(self, rows: slice) -> Tensor:
-        inputs = self._inputs
-        codes = _unpack(self._codes[rows], 8 if self._bits == 8 else 4)[:, :inputs]
-        if self._high_bits is not None:
-            codes = codes | (_unpack(self._high_bits[rows], self._bits - 4)[:, :inputs] << 4)
-        codes = functional.pad(codes, (0, -inputs % self._group_size))
-        groups = self._table.index_select(0, codes.flatten().int()).view(len(codes), -1, self._group_size)
-        if self._zeros is not None:
-            groups -= self._zeros[rows, :, None]
-        groups *= self._scales[rows, :, None]
-        if self._offsets is not None:
-            groups += self._offsets[rows, :, None]
-        return groups.flatten(1)[:, :inputs]
+    def rows(self, chosen: Rows) -> Tensor:
+        return self.matrix.widen(chosen).to(self.dtype)
+
+
+@dataclass(frozen=True)
+class PackedEmbedding:
+    product: Product
+    scale: float
+
+    def __call__(self, step: TorchStep) -> Tensor:
+        rows = self.product.rows(step.tokens)
+        return rows if self.scale == 1 else rows * self.scale
+
+    def as_head(self) -> Function:
+        return self.product
 
 
 def side_by_side(tensors: list[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim=1)
+
+
+def _round_to_fp8(tensor: Tensor) -> Tensor:
+    """Each token's scale is a power of two, which costs a floating format nothing, and is exact to divide by."""
+    exponents = tensor.float().abs().amax(1, keepdim=True).view(torch.int32) & 0x7F800000
+    scales = exponents.view(torch.float32).clamp(min=2.0**-101) / 128
+    return ((tensor / scales).to(torch.float8_e4m3fn).float() * scales).to(tensor.dtype)
+
+
+def _look_up(table: Tensor, codes: Tensor) -> Tensor:
+    return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def _unpack(packed: Tensor, bits: int) -> Tensor:

@@ -27,19 +27,24 @@ class Cuda(Device):
         return bool(torch.cuda.get_device_properties(self.place).major >= 8)  # older ones only emulate it
 
     def create_ops(self, precision: str) -> TorchOps:
+        properties = torch.cuda.get_device_properties(self.place)
+        has_fp8 = (properties.major, properties.minor) >= (8, 9) and precision != "float32"
+        if self.options.fp8_products and not (has_fp8 and self.options.triton is not False):
+            raise StartupError("option fp8_products needs compute capability 8.9, a 16-bit dtype and Triton")
         if self.options.triton is False:
             return super().create_ops(precision)
         try:
             from .ops import TritonOps
         except ImportError as error:
             problem = f"Triton cannot be imported ({error}); pip install triton"
-            if self.options.triton or self.options.cuda_graphs:
+            if self.options.triton or self.options.cuda_graphs or self.options.fp8_products:
                 raise StartupError(problem) from None
             logger.warning("the portable operators run, without CUDA graphs, because %s", problem)
             return super().create_ops(precision)
         self._has_kernels = True
-        processors = torch.cuda.get_device_properties(self.place).multi_processor_count
-        return TritonOps(self.place, precision, processors)
+        ops = TritonOps(self.place, precision, properties.multi_processor_count)
+        ops.fp8_products = has_fp8 and self.options.fp8_products is not False
+        return ops
 
     def create_arrays(self, vocab_size: int) -> Arrays:
         if not self._has_kernels:

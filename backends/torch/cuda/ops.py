@@ -1,11 +1,13 @@
 """The torch ops with Triton kernels swapped in, each once it has passed its check."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...batch import Batch
+from ...checkpoint.quantized import Quantized
 from ...model import (
     Activation,
     AddNorm,
@@ -24,16 +26,21 @@ from ...model import (
     WeightMover,
 )
 from ..ops import TorchOps
+from ..packed import Product
 from ..partial_attention import PartialAttention
 from ..step import TorchStep
-from . import checks, experts, rowwise
+from . import checks, experts, packed_checks, rowwise
 from .attention import TritonAttention, TritonPartial
 from .experts import TritonExperts
+from .packed import TritonProduct, suits_fp8_products
 from .rowwise import TritonRotary
 from .step import KernelStep
 
 
 class TritonOps(TorchOps):
+    fp8_products = False  # whether FP8 weights may be multiplied with activations that are rounded to FP8
+    _rounds_to_fp8 = False
+
     def __init__(self, device: torch.device, precision: str, processors: int) -> None:
         super().__init__(device, precision)
         self._processors = processors
@@ -45,6 +52,35 @@ class TritonOps(TorchOps):
     def weight_mover(self) -> WeightMover:
         self.graph_obstacle = "weights are streamed"
         return super().weight_mover()
+
+    @property
+    def coarsest_precision(self) -> str:
+        return self.quantization or ("int8" if self._rounds_to_fp8 else self.precision)
+
+    @property
+    def may_pack(self) -> bool:
+        return self.packed_weights is not False
+
+    def pack(self, matrix: Quantized, bias: Weight | None) -> Product | None:
+        if not self.may_pack:
+            return None
+        return self._triton_product(matrix, bias, packed_checks.product_agrees) or super().pack(matrix, bias)
+
+    def _triton_product(
+        self, matrix: Quantized, bias: Weight | None, agrees: packed_checks.Agrees
+    ) -> TritonProduct | None:
+        """In FP8 if it can, and else with the weights decoded."""
+        uploaded = self.packed_product(matrix, bias)
+        case = (replace(matrix, input_order=None).layout, matrix.shape, matrix.input_order is None, bias is None)
+        for fp8 in (True, False) if self.fp8_products and suits_fp8_products(matrix) else (False,):
+            portable = uploaded._replace(fp8=fp8)
+            fused = partial(TritonProduct, portable, matrix.table, self._processors)
+            if agrees(
+                self, "Triton FP8 product" if fp8 else f"Triton {matrix.bits}-bit product", case, fused, portable
+            ):
+                self._rounds_to_fp8 |= fp8
+                return fused()
+        return None
 
     def router(self, routing: Routing) -> Router:
         fused, portable = partial(experts.route, routing), super().router(routing)

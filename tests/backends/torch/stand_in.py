@@ -197,7 +197,7 @@ class StandInCuda:
     def __init__(self, monkeypatch):
         from triton.runtime.interpreter import InterpretedFunction
 
-        self.properties = SimpleNamespace(major=8, multi_processor_count=2)
+        self.properties = SimpleNamespace(major=8, minor=0, multi_processor_count=2)
         self.memory = Memory(total=2**28)
         self.current_stream = self.capturing = self.sticky_error = None
         self.captures = self.replays = 0

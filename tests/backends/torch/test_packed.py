@@ -12,5 +12,5 @@ from tests.backends.checkpoint.test_quantized import matrices
 @given(matrices())
 def test_the_weights_are_those_of_the_reference(example):
     matrix, weights = example
-    product = packed.PackedProduct(matrix, torch.device("cpu"))
+    product = packed.PackedProduct(packed.PackedMatrix.upload(matrix, torch.device("cpu")), None, torch.float32)
     np.testing.assert_array_equal(product(torch.eye(matrix.inputs)).T, weights)
