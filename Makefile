@@ -11,7 +11,7 @@ REPORT ?= build/gpu-report
 GPU_WHEELS ?= llguidance msgspec pytest-asyncio
 GPU_PYTHON ?= 3.12
 
-.PHONY: serve check test test-deploy gpu-wheels gpu-report lint style
+.PHONY: serve check test test-arm test-deploy gpu-wheels gpu-report lint style
 
 serve: $(VENV)/.installed
 	$(BIN)/slotserve serve $(MODEL) $(ARGS)
@@ -23,6 +23,11 @@ check: style
 
 test: lint
 	$(PYTEST) $(ARGS)
+
+# The Arm kernels, under qemu. Installing that needs root on Debian.
+test-arm: $(VENV)/.installed
+	tests/arm/install-tools.sh build/arm $(BIN)/python
+	tests/arm/run.sh build/arm $(ARGS)
 
 # The slow checks of the images and the chart. They need root on Debian, and micromamba.
 test-deploy: $(VENV)/.installed $(VENV)/.test-tools

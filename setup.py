@@ -24,6 +24,8 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     LEVELS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     LEVELS["avx512"] = [*LEVELS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
     LEVELS["avx512vnni"] = [*LEVELS["avx512"], "-mavx512vnni", "-mavx512bf16"]  # bf16 runs only where it is present
+elif platform.machine().lower() == "aarch64":
+    LEVELS["dotprod"] = ["-march=armv8.2-a+dotprod"]
 
 
 class BuildLevelsAtOnce(build_ext):

@@ -24,7 +24,7 @@ _NOT_BUILT = "the C kernels are not built, so slow NumPy runs instead; install a
 
 
 class CpuOptions(BackendOptions, frozen=True, kw_only=True):
-    isa: Literal["auto", "avx512vnni", "avx512", "avx2", "portable", "numpy"] = "auto"
+    isa: Literal["auto", "avx512vnni", "avx512", "avx2", "dotprod", "portable", "numpy"] = "auto"
     kv_dtype: Literal["float32", "float16"] = "float32"
     arithmetic: Literal["float32", "bfloat16"] = "float32"  # of the products in linear layers
 

@@ -13,7 +13,7 @@ def built_levels() -> list[str]:
     """The instruction levels that are both compiled and runnable here, best first."""
     if find_spec("._portable", __package__) is None:
         return []
-    supported = [level for level in ("avx512vnni", "avx512", "avx2") if processor_has(level)]
+    supported = [level for level in ("avx512vnni", "avx512", "avx2", "dotprod") if processor_has(level)]
     return [*(level for level in supported if find_spec(f"._{level}", __package__)), "portable"]
 
 

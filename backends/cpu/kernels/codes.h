@@ -55,6 +55,8 @@ INLINE Words look_up(const uint8_t *table, Words codes) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)codes);
 #elif defined(__AVX2__)
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)codes);
+#elif defined(__aarch64__)
+    return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes);
 #else
     uint8_t bytes[sizeof codes];
     memcpy(bytes, &codes, sizeof codes);
@@ -85,6 +87,11 @@ INLINE Floats load_bytes(const char *from, bool is_signed) {
 #elif defined(__AVX2__)
     __m128i bytes = _mm_loadl_epi64((const void *)from);
     return _mm256_cvtepi32_ps(is_signed ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#elif defined(__aarch64__)
+    uint32_t four;
+    memcpy(&four, from, sizeof four);
+    int16x8_t shorts = is_signed ? vmovl_s8(vcreate_s8(four)) : (int16x8_t)vmovl_u8(vcreate_u8(four));
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts)));
 #else
     Floats values = {0};
     UNROLLED for (int lane = 0; lane < LANES; lane++) values[lane] = is_signed ? (int8_t)from[lane] : (uint8_t)from[lane];

@@ -51,7 +51,8 @@ INLINE void round_inputs(const Part *inputs, float scale, const Codes *weights, 
 #undef STEP
     store_bytes(to->bytes, rounded);
     to->scale = scale * (float)weights->unit;
-    to->starts[0] = -weights->zero * first[0], to->starts[1] = -weights->zero * second[0];
+    int64_t zero = weights->zero - level_shift(weights->coding);
+    to->starts[0] = -zero * first[0], to->starts[1] = -zero * second[0];
     to->sums[0] = scale * first[0], to->sums[1] = scale * second[0];
 }
 

@@ -14,6 +14,9 @@ typedef struct {
     float sums[2];      // and the sum of its inputs, which meets the offset
 } Rounded;
 
+// What is taken off each level before it is multiplied, where products are signed and it could be too large for that.
+INLINE uint32_t level_shift(Coding coding) { return !WEIGHT_ZERO && (coding == BITS8 || coding == TABLE4) ? 128 : 0; }
+
 INLINE int64_t group_bytes(Coding coding) { return coding == E4M3 ? GROUP * sizeof(float) : sizeof(Rounded); }
 
 INLINE int64_t count_blocks(const Matrix *matrix) { return ceiling(*matrix->rows, BLOCK_ROWS); }

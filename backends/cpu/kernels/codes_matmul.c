@@ -4,8 +4,8 @@
 // count can change a bit of it.
 #include "codes_inputs.h"
 
-#define HALVES (LANES == 16 ? 2 : 1)  // of a panel, that the registers can hold at once
-#define ROWS (LANES == 16 ? 4 : 2)    // taken together, so that no product waits for the one before
+#define HALVES (LANES == 16 || HAS_DOT_PRODUCT ? 2 : 1)  // of a panel, that the registers can hold at once
+#define ROWS (LANES == 16 ? 4 : 2)                       // taken together, so that no product waits for the one before
 
 typedef struct {
     const char *blocks;
@@ -56,30 +56,25 @@ INLINE void add_byte_rows(Floats *totals, const Rounded *inputs, int rows, const
                           Coding coding, bool with_offsets) {
     Ints sums[ROWS][HALVES];
     FOR_SUMS sums[row][half] = inputs[row].starts[part] + (Ints){0};
-#if !defined(__AVX512VNNI__)
+#if HAS_DOT_PRODUCT
+    UNROLLED for (int word = 0; word < span / 4; word++)
+        FOR_SUMS sums[row][half] =
+            (Ints)add_dot_product((Words)sums[row][half], weights->levels[word][half], inputs[row].bytes + part * span, word);
+#else
     Shorts pairs[ROWS][HALVES];
     int fitting = least(coding == BITS4 || coding == BITS5 ? 8 : coding == BITS6 ? 4 : 1, span / 4);  // words, in 16 bits
-#endif
     UNROLLED for (int word = 0; word < span / 4; word++)
-        UNROLLED for (int row = 0; row < rows; row++) {
+        FOR_SUMS {
             uint32_t four;
             memcpy(&four, inputs[row].bytes + part * span + 4 * word, sizeof four);
-            Words bytes = four + (Words){0};
-            UNROLLED for (int half = 0; half < HALVES; half++) {
-                Words levels = weights->levels[word][half];
-#if defined(__AVX512VNNI__)
-                // As an intrinsic, GCC 12 copies the sum to another register and back.
-                __asm__("vpdpbusd %2, %1, %0" : "+v"(sums[row][half]) : "v"(levels), "v"(bytes));
-#else
-                Shorts products = pair_products(levels, bytes);
-                pairs[row][half] = word % fitting ? pairs[row][half] + products : products;
-                SETTLE(pairs[row][half]);
-                if ((word + 1) % fitting) continue;
-                sums[row][half] += add_neighbours(pairs[row][half]);
-                SETTLE(sums[row][half]);
-#endif
-            }
+            Shorts products = pair_products(weights->levels[word][half], four + (Words){0});
+            pairs[row][half] = word % fitting ? pairs[row][half] + products : products;
+            SETTLE(pairs[row][half]);
+            if ((word + 1) % fitting) continue;
+            sums[row][half] += add_neighbours(pairs[row][half]);
+            SETTLE(sums[row][half]);
         }
+#endif
     Floats added[ROWS][HALVES];
     FOR_SUMS {
         Floats sum = __builtin_convertvector(sums[row][half], Floats) * inputs[row].scale;
@@ -117,7 +112,8 @@ INLINE void add_span(Floats *totals, const char *inputs, int64_t rows, const Cod
     }
     UNROLLED for (int word = 0; word < span / 4; word++)
         UNROLLED for (int half = 0; half < HALVES; half++)
-            weights->levels[word][half] = levels_at(codes, group + half * 4 * LANES, part * span / 4 + word, coding);
+            weights->levels[word][half] =
+                levels_at(codes, group + half * 4 * LANES, part * span / 4 + word, coding) ^ BYTES(level_shift(coding));
     const Rounded *from = (const Rounded *)inputs, *end = from + rows;
     for (; end - from >= ROWS; from += ROWS, totals += 2 * ROWS)
         add_byte_rows(totals, from, ROWS, weights, part, span, coding, with_offsets);

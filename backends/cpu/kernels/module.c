@@ -2,6 +2,8 @@
 #include <Python.h>
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include "cache.h"
@@ -23,15 +25,17 @@ static PyObject *kernels(PyObject *module, PyObject *unused) {
 }
 
 static PyObject *processor_features(PyObject *module, PyObject *unused) {
-    bool avx2 = false, avx512 = false, vnni = false, bf16 = false;
+    bool avx2 = false, avx512 = false, vnni = false, bf16 = false, dotprod = false;
 #if defined(__x86_64__)
     avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     unsigned eax, ebx, ecx, edx;  // older compilers have no names for these two
     vnni = avx512 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ecx >> 11 & 1;
     bf16 = vnni && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
+#elif defined(__aarch64__) && defined(__linux__)
+    dotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #endif
-    return Py_BuildValue("{sisisisi}", "avx2", avx2, "avx512", avx512, "avx512vnni", vnni, "bf16", bf16);
+    return Py_BuildValue("{sisisisisi}", "avx2", avx2, "avx512", avx512, "avx512vnni", vnni, "bf16", bf16, "dotprod", dotprod);
 }
 
 static void drop_pool(PyObject *capsule) { pool_destroy(PyCapsule_GetPointer(capsule, "pool")); }
