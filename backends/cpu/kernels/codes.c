@@ -118,25 +118,33 @@ typedef struct {
 static int64_t quantize_int4_tasks(const QuantizeInt4 *op, int threads) { return ceiling(op->from.rows.count, PANEL); }
 
 INLINE Floats nearest_level(Floats values) {
-    return (-larger(-larger(values, splat(-8)), splat(-7)) + TO_INTEGER) - TO_INTEGER;
+    return (smaller(larger(values, splat(-8)), splat(7)) + TO_INTEGER) - TO_INTEGER;
 }
+
+#define AT_ONCE 3  // of the nine places, since each sum must wait for its last term
 
 // Tries the largest weight at several places near level -8, fits a scale to the levels that each gives, and keeps the
 // one with the least squared error. Errors count by the size of their weight, or the fit would clip the few that matter most.
 static Floats best_scale(const Floats weights[GROUP]) {
-    Floats largest = splat(1e-20f), best = {0}, best_fit = {0};
-    for (int i = 0; i < GROUP; i++) largest = choose(magnitude(weights[i]) > magnitude(largest), weights[i], largest);
+    Floats largest = splat(1e-20f), size = largest, best = {0}, best_fit = {0};
+    for (int i = 0; i < GROUP; i++)
+        largest = choose(magnitude(weights[i]) > size, weights[i], largest), size = larger(magnitude(weights[i]), size);
     Floats importance[GROUP], share = 1 / largest;
     for (int i = 0; i < GROUP; i++) importance[i] = magnitude(weights[i] * share);
-    for (float place = -7; place >= -9; place -= 0.25f) {
-        Floats inverse = place / largest, products = {0}, squares = splat(1e-20f);
-        _Pragma("GCC unroll 4") for (int i = 0; i < GROUP; i++) {
-            Floats level = nearest_level(weights[i] * inverse), weighted = level * importance[i];
-            products = multiply_add(weighted, weights[i], products), squares = multiply_add(weighted, level, squares);
+    for (float place = -7; place >= -9; place -= AT_ONCE * 0.25f) {
+        Floats inverse[AT_ONCE], products[AT_ONCE] = {0}, squares[AT_ONCE];
+        UNROLLED for (int n = 0; n < AT_ONCE; n++) inverse[n] = (place - n * 0.25f) / largest, squares[n] = splat(1e-20f);
+        _Pragma("GCC unroll 2") for (int i = 0; i < GROUP; i++)
+            UNROLLED for (int n = 0; n < AT_ONCE; n++) {
+                Floats level = nearest_level(weights[i] * inverse[n]), weighted = level * importance[i];
+                products[n] = multiply_add(weighted, weights[i], products[n]);
+                squares[n] = multiply_add(weighted, level, squares[n]);
+            }
+        UNROLLED for (int n = 0; n < AT_ONCE; n++) {
+            Floats scale = products[n] / squares[n], fit = scale * products[n];
+            Ints is_worse = fit <= best_fit;  // never for NaN, which so reaches the results
+            best = choose(is_worse, best, scale), best_fit = choose(is_worse, best_fit, fit);
         }
-        Floats scale = products / squares, fit = scale * products;
-        Ints is_worse = fit <= best_fit;  // never for NaN, which so reaches the results
-        best = choose(is_worse, best, scale), best_fit = choose(is_worse, best_fit, fit);
     }
     return best;
 }

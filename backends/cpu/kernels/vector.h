@@ -93,6 +93,16 @@ INLINE Floats larger(Floats a, Floats b) {
 #endif
 }
 
+INLINE Floats smaller(Floats a, Floats b) {
+#if defined(__AVX512F__)
+    return _mm512_min_ps(a, b);
+#elif defined(__AVX2__)
+    return _mm256_min_ps(a, b);
+#else
+    return choose(a < b, a, b);
+#endif
+}
+
 INLINE float lane_sum(Floats vector) {
     UNROLLED for (int half = LANES / 2; half; half /= 2)
         UNROLLED for (int lane = 0; lane < half; lane++) vector[lane] += vector[lane + half];
