@@ -9,6 +9,7 @@ from .layers import LayerSpec, Residual, RmsNorm
 from .linear import ForwardContext, Updates, unchanged
 from .loader import Loader
 from .ops import Function, Step, Tensor, Window
+from .progress import with_progress
 from .site import Axis
 
 
@@ -50,7 +51,7 @@ class Decoder(Transformer):
         if 0 in layers:
             self._load_ends(spec, loader)
         self.layers = []
-        for index in layers:
+        for index in with_progress(layers):
             prefix = f"model.layers.{index}"
             build = partial(spec.layers[index].build, loader, prefix, spec.norm, is_first=index == layers.start)
             self.layers.append(loader.layer(prefix, build))

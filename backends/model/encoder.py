@@ -10,6 +10,7 @@ from .architecture import Architecture, Transformer
 from .linear import Block, ForwardContext, Linear, Updates
 from .loader import Loader
 from .ops import AttentionShape, Function, Step, Tensor, Window
+from .progress import with_progress
 from .site import Axis, Site
 
 
@@ -60,7 +61,7 @@ class Encoder(Transformer):
         self._norm = _layer_norm(spec, loader, "embeddings.LayerNorm")
         loader.refuse_undeclared("embeddings.")
         prefixes = [f"{spec.names.layer}.{index}" for index in range(spec.layer_count)]
-        self._layers = [loader.layer(prefix, partial(_layer, spec, loader, prefix)) for prefix in prefixes]
+        self._layers = [loader.layer(name, partial(_layer, spec, loader, name)) for name in with_progress(prefixes)]
 
     def forward(self, step: Step, updates: Updates) -> Tensor:
         hidden = self._norm(self.ops.add(self._words(step), self._positions(step)))
