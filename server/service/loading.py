@@ -18,6 +18,7 @@ from ...sampling import LogitsProcessor
 from ..settings import LoadSettings, ModelSettings, VerifySettings
 from ..text.model_text import ModelText
 from .hub import Part, Source, find, names_gguf
+from .hub.preview import check_gguf_header
 
 R = TypeVar("R")
 
@@ -91,8 +92,9 @@ class _Sources:
     async def complete(self, backend: Backend, config: LoadConfig, check: Callable[[], object] = lambda: None) -> None:
         """Fetch the weights, once the backend and `check` have passed the small files."""
         for source in self._found:
-            if is_gguf(source.path):  # it has no small files, and must be here to be checked
+            if is_gguf(source.path):  # it has no small files, and must be here for the checks below
                 await _off_loop(source.require_files)
+                await _off_loop(partial(check_gguf_header, source))
                 await _off_loop(source.fetch_weights)
         # With nothing to fetch, loading makes the same checks just as soon.
         if await _off_loop(lambda: any(source.commit and source.copy.missing() for source in self._found)):

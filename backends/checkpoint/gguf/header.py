@@ -18,7 +18,7 @@ from ...errors import CheckpointError
 from ..fields import Fields
 
 # Each is several times what the largest models need.
-_MAX_BYTES = 2**27
+MAX_HEADER_BYTES = 2**27
 _MAX_ENTRIES = 2**16
 _MAX_ITEMS = 2**22  # in all the arrays together
 _MAX_NAME = 256
@@ -197,8 +197,8 @@ class _Reader:
         self.position += size
         if self.position > len(self._data):
             raise self._error("runs past the end of the file, which is cut short or damaged")
-        if self.position > _MAX_BYTES:
-            raise self._error(f"runs past the {_MAX_BYTES >> 20} MB that a header may take")
+        if self.position > MAX_HEADER_BYTES:
+            raise self._error(f"runs past the {MAX_HEADER_BYTES >> 20} MB that a header may take")
 
     def _error(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self._path}: {self._place} {problem}")

@@ -1,7 +1,8 @@
-"""The two things that are asked of the hub. Importing the library's client is slow, so only a call does it."""
+"""What is asked of the hub. Importing the library's client is slow, so only a call does it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import BinaryIO
 
 from ....backends.machine.threads import check_interrupt
 from .cache import COMMIT
@@ -46,6 +47,22 @@ def download(name: str, commit: str, files: Sequence[str]) -> None:
             for finished in [result for result in pending if result.ready()]:
                 finished.get()
                 pending.remove(finished)
+
+
+@contextmanager
+def open_file(name: str, commit: str, file: str) -> Iterator[tuple[BinaryIO, int]]:
+    """A file's bytes as they arrive, and its size. The library has no way to read only the start of one."""
+    from urllib.request import Request, urlopen
+
+    from huggingface_hub import constants, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers
+
+    with _explained(f"{file}: "):
+        request = Request(hf_hub_url(name, file, revision=commit))
+        for header, value in build_hf_headers().items():
+            request.add_unredirected_header(header, value)  # the token must not follow a redirect to another host
+        with urlopen(request, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as reply:
+            yield reply, int(reply.headers["Content-Length"])
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """`NAME:Q4_K_M` fetches that GGUF model alone."""
 
+import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 
 from slotserve.backends import StartupError
 from slotserve.server import Model, ModelSettings
@@ -80,3 +82,22 @@ async def test_a_model_in_parts_is_served(hub, plain_model, tmp_path_factory):
         async with Model(ModelSettings(model=name, backend="cpu", kv_cache_tokens=1024)) as model:
             texts.append((await model.generate("Hi", max_tokens=8, seed=1)).text)
     assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "said"),
+    [
+        ("general.architecture", "rwkv7", "general.architecture is 'rwkv7'"),
+        ("tokenizer.ggml.pre", "unheard-of", "tokenizer.ggml.pre is 'unheard-of'"),
+        ("output_norm.weight", (np.zeros((2, 50), np.uint8), Type.IQ1_S), "tensor output_norm.weight is IQ1_S"),
+    ],
+)
+async def test_an_unsupported_file_is_refused_by_its_header(hub, plain_model, tmp_path_factory, key, value, said):
+    metadata, tensors = converted(plain_model)
+    (tensors if key in tensors else metadata)[key] = value
+    metadata["general.description"] = "longer than the first read " * 50_000
+    file = write(tmp_path_factory.mktemp("refused") / "m-F32.gguf", metadata, tensors)
+    hub.push(NAME, {file.name: file.read_bytes() + bytes(2**22)})
+    hub.stalling.add(file.name)  # its second half never comes
+    with pytest.raises(StartupError, match=f"^{NAME}/m-F32.gguf: {said}"):
+        await Model(ModelSettings(model=f"{NAME}:F32", backend="cpu")).__aenter__()
