@@ -67,17 +67,32 @@ def _of_32(table: Floats) -> Callable[[Blocks], Quantized]:
     return decode
 
 
+def _in_nibbles(blocks: Blocks) -> Blocks:
+    """The two low bits of each code, and any third, as the four that Q4_K's `codes` give it."""
+    ones = np.uint64(0x0101010101010101)
+    low = [blocks["codes"][..., start : start + 32].copy().view(np.uint64) for start in (0, 32)]
+    high = blocks["high"].copy().view(np.uint64) if _has(blocks, "high") else None
+
+    def run(index: int) -> NDArray[np.uint64]:
+        """The codes of 32 weights, a byte for each."""
+        codes = low[index // 4] >> np.uint64(index % 4 * 2) & ones * np.uint64(3)
+        return codes if high is None else codes | (high >> np.uint64(index) & ones) << np.uint64(2)
+
+    pairs = [(run(index) | run(index + 1) << np.uint64(4)).view("V32") for index in range(0, 8, 2)]
+    return np.concatenate(pairs, axis=-1).view(_block(codes=128))[..., 0]
+
+
 def _q2_k(blocks: Blocks) -> Quantized:
     scales = _two_levels(blocks["groups"] & 15, 16, blocks["scale"])
     offsets = _two_levels(blocks["groups"] >> 4, 16, -blocks["minimum"])
-    return Quantized.from_codes(_spread(blocks["codes"], 2, 32), integers(4), scales, offsets=offsets)
+    return _quantized(_in_nibbles(blocks), (32, 0), integers(4), scales, offsets=offsets)
 
 
 def _q3_k(blocks: Blocks) -> Quantized:
-    codes = _spread(blocks["codes"], 2, 32)
-    codes |= _spread(blocks["high"], 1, 32) << 2
     groups = _spread(blocks["groups"], 4, 8) | _spread(blocks["groups_high"], 2, 4) << 4
-    return Quantized.from_codes(codes, integers(4, 4), _two_levels(groups.view(np.int8) - 32, 16, blocks["scale"]))
+    return _quantized(
+        _in_nibbles(blocks), (32, 0), integers(4, 4), _two_levels(groups.view(np.int8) - 32, 16, blocks["scale"])
+    )
 
 
 def _q4_k_or_q5_k(blocks: Blocks) -> Quantized:
