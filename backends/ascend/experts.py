@@ -1,5 +1,7 @@
 """A mixture of experts through the grouped operators, which read each expert's number of rows on the device."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -14,11 +16,21 @@ _CUMULATIVE, _COUNTS = 0, 1  # the two forms of a list of group sizes
 class GroupedExperts:
     name = "npu_moe_init_routing_v2, npu_grouped_matmul and npu_moe_token_unpermute"
 
-    def __init__(self, npu: Npu, gate_up: Tensor, down: Tensor, gate: Function, held: range, holds_all: bool) -> None:
-        """The matrices are `[experts, outputs, inputs]`."""
+    def __init__(
+        self,
+        npu: Npu,
+        gate_up: Tensor,
+        down: Tensor,
+        gate: Function,
+        held: range,
+        holds_all: bool,
+        biases: Sequence[Tensor] = (),
+    ) -> None:
+        """The matrices are `[experts, outputs, inputs]`, and any `biases` are as in `ExpertWeights`."""
         self._api = npu.api
         self._is_310p = npu.chip is Chip.P310
         self._gate_up, self._down = self._laid_out(gate_up), self._laid_out(down)
+        self._biases = biases
         self._gate = gate
         self._held = held
         self._holds_all = holds_all
@@ -49,7 +61,14 @@ class GroupedExperts:
             expert_tokens_num_flag=True,
         )
         sizes = sizes[: len(self._held)].long()
-        outputs = self._product(self._gate(self._product(rows, self._gate_up, sizes)), self._down, sizes)
+        features = self._product(rows, self._gate_up, sizes)
+        if self._biases:
+            flat = experts.flatten().clamp(max=len(self._held) - 1)
+            owners = torch.empty_like(flat).scatter_(0, places.long(), flat)  # each sorted row's expert
+            first, second = (stack.index_select(0, owners) for stack in self._biases)
+            outputs = self._product(self._gate(features + first), self._down, sizes) + second
+        else:
+            outputs = self._product(self._gate(features), self._down, sizes)
         mixed: Tensor = self._api.npu_moe_token_unpermute(outputs, places, shares)
         return mixed
 

@@ -21,6 +21,7 @@ from ..model import (
     Experts,
     ExpertWeights,
     Function,
+    Gating,
     Rotary,
     RotaryShape,
     Weight,
@@ -136,14 +137,20 @@ class AscendOps(TorchOps):
             self._partials[trial.shape] = self._choose_partial(trial)
         return self._partials[trial.shape](shape, self.context_share)
 
-    def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
+    def float32_linear(self, weight: Weight, bias: Weight | None = None) -> Function:
+        """A 310P's matrix unit takes only float16."""
+        return (self.exact_linear if self._is_310p else super().float32_linear)(weight, bias)
+
+    def experts(self, weights: ExpertWeights, activation: Gating) -> Experts:
         portable = partial(super().experts, activation=activation)
         count, hidden_size, inner = weights.down.shape
 
         def fused(weights: ExpertWeights) -> Experts:
-            gate_up, down = self.weight(weights.gate_up), self.weight(weights.down)
+            gate_up, down, *biases = map(self.weight, (weights.gate_up, weights.down, *weights.biases))
             holds_all = not self._expert_parallel and weights.held.start == 0  # the check's trial holds only some
-            return GroupedExperts(self._npu, gate_up, down, self.gate(activation, inner), weights.held, holds_all)
+            return GroupedExperts(
+                self._npu, gate_up, down, self.gate(activation, inner), weights.held, holds_all, biases
+            )
 
         if self._fused and self._has("fused experts", GroupedExperts.lacks(self._npu.chip, count, hidden_size)):
             experts = self.check.experts(GroupedExperts.name, fused, portable, weights)
@@ -157,7 +164,7 @@ class AscendOps(TorchOps):
         """torch-npu's own `gelu` is the tanh form, whichever is asked for."""
         return self._exact_gelu(tensor) if activation == "gelu" else super().activate(tensor, activation)
 
-    def gate(self, activation: Activation, width: int) -> Function:
+    def gate(self, activation: Gating, width: int) -> Function:
         portable = partial(super().gate, activation, width)
         if not self._fused or activation != "silu" or (self._is_310p and 2 * width % 32):
             return portable()

@@ -24,6 +24,7 @@ from ..model import (
     Experts,
     ExpertWeights,
     Function,
+    Gating,
     LookupKey,
     Ops,
     QuantizedExperts,
@@ -119,12 +120,14 @@ class KernelOps(Ops):
 
     def quantized_linear(self, matrix: Stored, bias: Weight | None = None) -> Function:
         packed = [self._pack(pieces) for pieces in alike_parts(matrix)]
+        return self._product(packed, bias)
+
+    def exact_linear(self, weight: Weight, bias: Weight | None = None) -> Function:
+        return self._product([self._packer.pack_exactly(weight)], bias)
+
+    def _product(self, packed: Sequence[Panels | Codes], bias: Weight | None) -> Function:
         offsets = None if bias is None else np.pad(bias.astype(np.float32), (0, self.library.panel))
         return lambda tensor: self.project(tensor, packed, offsets)
-
-    def exact_linear(self, weight: Weight) -> Function:
-        panels = self._packer.pack_exactly(weight)
-        return lambda tensor: self.project(tensor, [panels])
 
     def output_head(self, weight: Weight) -> Function:
         return self.embedding(weight, 1.0).as_head()
@@ -168,21 +171,24 @@ class KernelOps(Ops):
             )
         return _Attention(self, shape)
 
-    def router(self, routing: Routing) -> Router:
-        """The result has a column for each expert: its share, or a negative number where it is not chosen."""
-        return lambda logits: self._result("route", logits, logits, routing.per_token, routing.normalise)
+    def router(self, routing: Routing, bias: Weight | None = None, scales: Weight | None = None) -> Router:
+        """The result has a column for each expert: its share, or minus infinity where it is not chosen."""
+        rule = (routing.per_token, routing.normalise, routing.scores == "sigmoid", routing.groups, routing.kept_groups)
 
-    def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
+        def route(logits: Matrix) -> Matrix:
+            ranks = self.program.matrix(logits.rows, logits.width)
+            return self._result("route", logits, logits, rule, bias, scales, ranks)
+
+        return route
+
+    def experts(self, weights: ExpertWeights, activation: Gating) -> Experts:
         return self.quantized_experts(
-            QuantizedExperts(list(weights.gate_up), list(weights.down), weights.held), activation
+            QuantizedExperts(list(weights.gate_up), list(weights.down), weights.held, weights.biases), activation
         )
 
-    def quantized_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
+    def quantized_experts(self, weights: QuantizedExperts, activation: Gating) -> Experts:
         gate = self.gate(activation, weights.down[0].shape[1])
-        mlps = [
-            (self.quantized_linear(gate_up), self.quantized_linear(down))
-            for gate_up, down in zip(weights.gate_up, weights.down, strict=True)
-        ]
+        mlps = list(zip(*weights.products(self.quantized_linear), strict=True))
         held = weights.held
 
         def mix(hidden: Matrix, shares: Matrix) -> Matrix:
@@ -196,7 +202,7 @@ class KernelOps(Ops):
 
         return mix
 
-    def gate(self, activation: Activation, width: int) -> Function:
+    def gate(self, activation: Gating, width: int) -> Function:
         if activation not in _SIGMOID_TERMS:
             return super().gate(activation, width)
 
@@ -210,6 +216,9 @@ class KernelOps(Ops):
         if activation == "gelu":
             return self._result("gelu", tensor, tensor)
         return self._result("gate", tensor, tensor, _NO_MATRIX, *_SIGMOID_TERMS[activation])
+
+    def clamp(self, tensor: Matrix, low: float, high: float) -> Matrix:
+        return self._result("clamp", tensor, tensor, float(low), float(high))
 
     def scale(self, tensor: Matrix, factor: float) -> Matrix:
         return self._result("scale", tensor, tensor, float(factor))

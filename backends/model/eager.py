@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checkpoint import Weight
-from .ops import Activation, Experts, ExpertWeights, Function, Ops, QuantizedExperts, Router, Routing, Tensor
+from .ops import Experts, ExpertWeights, Function, Gating, Ops, QuantizedExperts, Router, Routing, Tensor
 
 
 class Choices(NamedTuple):
@@ -34,6 +34,10 @@ class EagerOps(Ops):
     @abstractmethod
     def weight(self, weight: Weight) -> Tensor:
         """On the device, in the model's dtype."""
+
+    @abstractmethod
+    def constant(self, array: NDArray[Any]) -> Tensor:
+        """On the device, in its own dtype."""
 
     @abstractmethod
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Function:
@@ -76,25 +80,59 @@ class EagerOps(Ops):
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         return self.resident_product(self.weight(weight), None if bias is None else self.weight(bias))
 
-    def router(self, routing: Routing) -> Router:
+    def float32_linear(self, weight: Weight, bias: Weight | None = None) -> Function:
+        matrix = self.constant(weight.astype(np.float32))
+        product = self.product(matrix, None if bias is None else self.constant(bias.astype(np.float32)))
+        return lambda tensor: product(self.cast(tensor, matrix))
+
+    def router(self, routing: Routing, bias: Weight | None = None, scales: Weight | None = None) -> Router:
+        offsets = self.constant(np.zeros(routing.experts, np.float32) if bias is None else bias)
+        factors = None if scales is None else self.constant(scales)
+        choose = self._chooser(routing)
+
         def route(logits: Tensor) -> Choices:
-            experts = self.top_columns(logits, routing.per_token)
-            shares = self.take_columns(self.softmax(logits), experts)
-            return Choices(experts, shares / shares.sum(1)[:, None] if routing.normalise else shares)
+            is_softmax = routing.scores == "softmax"
+            scores = self.softmax(logits) if is_softmax else self.activate(self.cast(logits, offsets), "sigmoid")
+            # Where they give the same order, logits are the better guide: scores can round to the same value.
+            experts = choose(logits if bias is None and routing.groups == 1 else scores + offsets)
+            chosen = self.take_columns(scores, experts)
+            shares = chosen if factors is None else self.take_columns(scores * factors, experts)
+            return Choices(experts, shares / (chosen.sum(1)[:, None] + 1e-20) if routing.normalise else shares)
 
         return route
 
-    def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
-        gate_ups = [self.resident_product(matrix) for matrix in self.weight(weights.gate_up)]
-        downs = [self.resident_product(matrix) for matrix in self.weight(weights.down)]
-        return self._one_by_one(gate_ups, self.gate(activation, weights.down.shape[2]), downs, weights.held)
+    def _chooser(self, routing: Routing) -> Function:
+        """From how each expert ranks to the chosen ones' numbers."""
+        if routing.groups == 1:
+            return lambda ranks: self.top_columns(ranks, routing.per_token)
+        size = routing.experts // routing.groups
+        members = self.constant(np.arange(size, dtype=np.int64))
 
-    def packed_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
+        def choose(ranks: Tensor) -> Tensor:
+            groups = ranks.reshape([-1, size])
+            merits = self.take_columns(groups, self.top_columns(groups, 2)).sum(1).reshape([-1, routing.groups])
+            kept = self.top_columns(merits, routing.kept_groups)
+            candidates = (kept[:, :, None] * size + members).reshape([-1, routing.kept_groups * size])
+            best = self.top_columns(self.take_columns(ranks, candidates), routing.per_token)
+            return self.take_columns(candidates, best)
+
+        return choose
+
+    def experts(self, weights: ExpertWeights, activation: Gating) -> Experts:
+        gate_up, down = self.weight(weights.gate_up), self.weight(weights.down)
+        placed = QuantizedExperts(list(gate_up), list(down), weights.held, tuple(map(self.weight, weights.biases)))
+        return self._one_by_one(placed, self.resident_product, activation)
+
+    def packed_experts(self, weights: QuantizedExperts, activation: Gating) -> Experts:
         """As `quantized_experts`, by a `quantized_linear` for each matrix. The host groups the tokens."""
-        gate_ups, downs = ([self.quantized_linear(each) for each in stack] for stack in (weights.gate_up, weights.down))
-        return self._one_by_one(gate_ups, self.gate(activation, weights.down[0].shape[1]), downs, weights.held)
+        return self._one_by_one(weights, self.quantized_linear, activation)
 
-    def _one_by_one(self, gate_ups: list[Function], gate: Function, downs: list[Function], held: range) -> Experts:
+    def _one_by_one(
+        self, weights: QuantizedExperts, linear: Callable[[Any, Any], Function], activation: Gating
+    ) -> Experts:
+        gate, held = self.gate(activation, weights.down[0].shape[1]), weights.held
+        gate_ups, downs = weights.products(linear)
+
         def mlp(index: int, rows: Tensor) -> Tensor:
             return downs[index](gate(gate_ups[index](rows)))
 
@@ -121,6 +159,9 @@ class EagerOps(Ops):
             terms = self.concatenate([terms, self.zeros_like(terms[:1])])
         in_expert_order = np.sort(rows.reshape(tokens, per_token)).ravel()
         return self.cast(self.select(terms, in_expert_order).reshape([tokens, per_token, -1]).sum(1), hidden)
+
+    def clamp(self, tensor: Tensor, low: float, high: float) -> Tensor:
+        return tensor.clip(low if low > -np.inf else None, high if high < np.inf else None)
 
     def scale(self, tensor: Tensor, factor: float) -> Tensor:
         return tensor * factor

@@ -12,13 +12,13 @@ from ..checkpoint.quantized import chain, dense, join, take_rows
 from ..machine.threads import check_interrupt
 from .linear import AnyLayer, Linear, unchanged
 from .ops import (
-    Activation,
     Attention,
     AttentionShape,
     Embedding,
     Experts,
     ExpertWeights,
     Function,
+    Gating,
     Ops,
     QuantizedExperts,
     Rotary,
@@ -66,7 +66,7 @@ class Loader:
     def place_linear(self, matrix: Matrix, bias: Weight | None) -> Function:
         return self._product(matrix, bias)
 
-    def place_experts(self, weights: ExpertWeights | QuantizedExperts, activation: Activation) -> Experts:
+    def place_experts(self, weights: ExpertWeights | QuantizedExperts, activation: Gating) -> Experts:
         if isinstance(weights, QuantizedExperts):
             return self.ops.quantized_experts(weights, activation)
         return self.ops.experts(weights, activation)
@@ -78,8 +78,8 @@ class Loader:
         self.refuse_undeclared(f"{prefix}.")
         return layer
 
-    def linear(self, prefix: str, site: Site) -> Linear:
-        """Loads this rank's part of a site, and lists it in `linears`."""
+    def linear(self, prefix: str, site: Site, *, reduce: bool = True) -> Linear:
+        """Loads this rank's part of a site, and lists it in `linears`. Without `reduce`, the caller sums the ranks'."""
         order = self._order(list(site.outputs.values()))
         bias = self.bias(prefix, site)[order] if site.bias else None
         product = self.place_linear(take_rows(self.ops.quantize(self.matrix(prefix, site)), order), bias)
@@ -87,19 +87,22 @@ class Loader:
         modules = {f"{prefix}.{name}": range(edges[i], edges[i + 1]) for i, name in enumerate(site.outputs)}
         if site.fused:
             modules[f"{prefix}.{site.fused}"] = range(edges[-1])
-        all_reduce = self.all_reduce if site.inputs.split else unchanged
+        all_reduce = self.all_reduce if reduce and site.inputs.split else unchanged
         self.linears.append(Linear(product, all_reduce, self.width(site.inputs), edges[-1], modules, order))
         return self.linears[-1]
 
-    def experts(self, prefix: str, gate_up: Site, down: Site, activation: Activation) -> Experts:
+    def experts(self, prefix: str, gate_up: Site, down: Site, activation: Gating) -> Experts:
+        """They give this rank's term of a sum, which is left to the caller so that others can join it."""
         gate_ups, downs = self._stack(prefix, gate_up), self._stack(prefix, down)
         held = self.held(down.expert_axis)
+        biases = tuple(
+            np.stack([self.bias(prefix, site, expert).astype(np.float32) for expert in held])
+            for site in (gate_up, down)
+            if site.bias
+        )
         if isinstance(gate_ups, np.ndarray) and isinstance(downs, np.ndarray):
-            experts = self.place_experts(ExpertWeights(gate_ups, downs, held), activation)
-        else:
-            experts = self.place_experts(QuantizedExperts(list(gate_ups), list(downs), held), activation)
-        all_reduce = self.all_reduce  # the result must not keep the loader
-        return lambda hidden, routed: all_reduce(experts(hidden, routed))
+            return self.place_experts(ExpertWeights(gate_ups, downs, held, biases), activation)
+        return self.place_experts(QuantizedExperts(list(gate_ups), list(downs), held, biases), activation)
 
     def embedding(self, name: str, vocab_size: int, hidden_size: int, scale: float = 1.0) -> Embedding:
         matrix = self.vocabulary(name, vocab_size, hidden_size)
@@ -139,8 +142,8 @@ class Loader:
         """This rank's part of a site's weights, in the checkpoint's order."""
         return self._join(prefix, site, expert, "weight", site.inputs)
 
-    def bias(self, prefix: str, site: Site) -> Weight:
-        return dense(self._join(prefix, site, 0, "bias")).copy()
+    def bias(self, prefix: str, site: Site, expert: int = 0) -> Weight:
+        return dense(self._join(prefix, site, expert, "bias")).copy()
 
     def read(self, name: str, *axes: Axis) -> Weight:
         """This rank's part of one tensor, which must have the shape that `axes` give."""
@@ -229,7 +232,8 @@ class Loader:
         held = self.held(site.expert_axis)
         for expert in set(range(site.expert_axis.count)).difference(held):
             for module in filter(None, (*site.outputs, site.fused)):
-                self.declare(_name(prefix, module, expert, "weight"))
+                for kind in ("weight", "bias") if site.bias else ("weight",):
+                    self.declare(_name(prefix, module, expert, kind))
         matrices = (self.ops.quantize(self.matrix(prefix, site, expert)) for expert in held)
         first = next(matrices)
         if not isinstance(first, np.ndarray):

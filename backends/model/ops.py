@@ -1,5 +1,6 @@
 """The operations that a backend supplies, and the model is written in."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -34,19 +35,38 @@ class Window(NamedTuple):
     sink_tokens: int = 0  # and this many at the start
 
 
+class ClampedSwiglu(NamedTuple):
+    """gpt-oss's: `gate * sigmoid(alpha * gate) * (up + 1)`, with the gate at most `limit`, and up within it."""
+
+    limit: float
+    alpha: float
+
+
+Gating = Activation | ClampedSwiglu | Literal["squared_relu"]  # what stands between an MLP's two matrices
+
+
+def is_gated(activation: Gating) -> bool:
+    """Whether the first matrix gives a gate's features, and then as many others."""
+    return activation != "squared_relu"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """A token goes to the experts with the highest logits, and each one's share is its softmax."""
+    """A token goes to the experts with the highest scores, which are also their shares."""
 
     experts: int
     per_token: int
     normalise: bool  # whether the chosen experts' shares are rescaled to sum to 1
+    scores: Literal["softmax", "sigmoid"] = "softmax"  # of the logits
+    groups: int = 1  # equal runs of experts, ranked by the sum of their two highest scores
+    kept_groups: int = 1  # the best few, which a token chooses among
 
 
 class ExpertWeights(NamedTuple):
-    gate_up: Weight  # [experts, 2 * inner, hidden]
+    gate_up: Weight  # [experts, 2 * inner, hidden], or with no gate [experts, inner, hidden]
     down: Weight  # [experts, hidden, inner]
     held: range  # their numbers, which under expert parallelism are only some of the router's
+    biases: tuple[Weight, ...] = ()  # none, or those of both matrices, each [experts, outputs]
 
 
 class QuantizedExperts(NamedTuple):
@@ -55,6 +75,12 @@ class QuantizedExperts(NamedTuple):
     gate_up: Sequence[Matrix]
     down: Sequence[Matrix]
     held: range
+    biases: tuple[Weight, ...] = ()
+
+    def products(self, linear: Callable[[Any, Any], Function]) -> tuple[list[Function], list[Function]]:
+        """What `linear` makes of each expert's first matrix and its bias, and of each one's second."""
+        biases = self.biases or ([None] * len(self.held),) * 2
+        return list(map(linear, self.gate_up, biases[0])), list(map(linear, self.down, biases[1]))
 
 
 class RotaryShape(NamedTuple):
@@ -150,9 +176,13 @@ class Ops(ABC):
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         """The product with a matrix of `[outputs, inputs]`, plus the bias."""
 
-    def exact_linear(self, weight: Weight) -> Function:
+    def exact_linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         """As `linear`, for a small matrix that must not be quantized."""
-        return self.linear(weight)
+        return self.linear(weight, bias)
+
+    def float32_linear(self, weight: Weight, bias: Weight | None = None) -> Function:
+        """As `exact_linear`, in float32 whatever the model's dtype. Only a router can take its result."""
+        return self.exact_linear(weight, bias)
 
     def output_head(self, weight: Weight) -> Function:
         """As `linear`, for the matrix that gives the logits, which suffers more than the others from rounding."""
@@ -174,7 +204,7 @@ class Ops(ABC):
     def quantized_linear(self, matrix: Matrix, bias: Weight | None = None) -> Function:
         return self.linear(self.widen(matrix), bias)
 
-    def quantized_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
+    def quantized_experts(self, weights: QuantizedExperts, activation: Gating) -> Experts:
         return self.experts(self.widen_experts(weights), activation)
 
     @property
@@ -203,7 +233,7 @@ class Ops(ABC):
                 stacked[place] = self.widen(matrix)
             return stacked
 
-        return ExpertWeights(stack(weights.gate_up), stack(weights.down), weights.held)
+        return ExpertWeights(stack(weights.gate_up), stack(weights.down), weights.held, weights.biases)
 
     @abstractmethod
     def norm(self, weight: Weight, eps: float) -> Function:
@@ -235,21 +265,36 @@ class Ops(ABC):
         return lambda queries, keys, values, step: attention(*rotary(queries, keys, step), values, step)
 
     @abstractmethod
-    def router(self, routing: Routing) -> Router:
-        """Chooses each token's experts from its logits."""
+    def router(self, routing: Routing, bias: Weight | None = None, scales: Weight | None = None) -> Router:
+        """Chooses each token's experts from its logits.
+
+        `bias` is added to the scores for the choice alone, and `scales` multiply the final shares. Each is a float32
+        for each expert.
+        """
 
     @abstractmethod
-    def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
-        """For each token, the sum of its experts' gated MLPs times their shares. Experts not held add nothing."""
+    def experts(self, weights: ExpertWeights, activation: Gating) -> Experts:
+        """For each token, the sum of its experts' MLPs times their shares. Experts not held add nothing."""
 
-    def gate(self, activation: Activation, width: int) -> Function:
-        """The activation of the first `width` features, times the next `width`."""
+    def gate(self, activation: Gating, width: int) -> Function:
+        """The activation of the first `width` features, times the next `width` if it is gated."""
 
-        def gated(gate_up: Tensor) -> Tensor:
-            gate, up = self.split(gate_up, (width, width))
+        def between(features: Tensor) -> Tensor:
+            if activation == "squared_relu":
+                positive = self.clamp(features, 0, math.inf)
+                return self.multiply(positive, positive)
+            gate, up = self.split(features, (width, width))
+            if isinstance(activation, ClampedSwiglu):
+                limit, alpha = activation
+                steep = self.activate(self.scale(self.clamp(gate, -math.inf, limit), alpha), "silu")
+                opened = self.scale(steep, 1 / alpha)
+                return self.add(self.multiply(opened, self.clamp(up, -limit, limit)), opened)
             return self.multiply(self.activate(gate, activation), up)
 
-        return gated
+        return between
+
+    @abstractmethod
+    def clamp(self, tensor: Tensor, low: float, high: float) -> Tensor: ...
 
     @abstractmethod
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor: ...

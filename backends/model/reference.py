@@ -37,6 +37,9 @@ class NumpyOps(EagerOps):
     def weight(self, weight: Weight) -> Tensor:
         return weight.astype(np.float32)
 
+    def constant(self, array: NDArray[Any]) -> Tensor:
+        return array
+
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Function:
         offset = np.float32(0) if bias is None else bias
         return lambda tensor: tensor @ matrix.T + offset

@@ -48,6 +48,9 @@ class PaddleOps(EagerOps):
             weight = weight.view(np.uint16)  # which is how Paddle spells it in NumPy
         return upload(weight).astype(self.precision)
 
+    def constant(self, array: NDArray[Any]) -> Tensor:
+        return upload(array)
+
     def free_memory(self) -> int:
         return self._device.free_memory()
 

@@ -131,7 +131,8 @@ class SelfCheck:
         ops = self._ops
         assert isinstance(ops, EagerOps)
         count = min(len(weights.held), _TRIAL_EXPERTS)
-        few = ExpertWeights(weights.gate_up[:count], weights.down[:count], held=range(1, count + 1))
+        biases = tuple(stack[:count] for stack in weights.biases)
+        few = ExpertWeights(weights.gate_up[:count], weights.down[:count], range(1, count + 1), biases)
         routing = Routing(experts=count + 2, per_token=count + 1, normalise=False)
         route = EagerOps.router(ops, routing)
         hidden_size = weights.down.shape[1]
@@ -142,7 +143,7 @@ class SelfCheck:
                 for rows in tokens
             ]
 
-        agreed = self.agree(name, few.down.shape, lambda: fused(few), lambda: portable(few), trial)
+        agreed = self.agree(name, (few.down.shape, bool(biases)), lambda: fused(few), lambda: portable(few), trial)
         return (fused if agreed else portable)(weights)
 
     def agree(

@@ -9,7 +9,6 @@ from typing import Any
 from ..checkpoint import Matrix, Weight, Weights
 from ..errors import StartupError
 from ..model import (
-    Activation,
     AnyLayer,
     Architecture,
     Choices,
@@ -19,6 +18,7 @@ from ..model import (
     ExpertWeights,
     ForwardContext,
     Function,
+    Gating,
     Loader,
     Ops,
     QuantizedExperts,
@@ -70,19 +70,19 @@ class StreamingLoader(Loader):
         fetched = self._building.pin(ops.widen(matrix), bias)
         return lambda tensor: ops.product(*fetched())(tensor)
 
-    def place_experts(self, weights: ExpertWeights | QuantizedExperts, activation: Activation) -> Experts:
+    def place_experts(self, weights: ExpertWeights | QuantizedExperts, activation: Gating) -> Experts:
         if self._building is None:
             return super().place_experts(weights, activation)
         ops = self.ops
         if isinstance(weights, QuantizedExperts):
             weights = ops.widen_experts(weights)
         held = weights.held
-        fetched = self._building.pin(weights.gate_up, weights.down)
+        fetched = self._building.pin(weights.gate_up, weights.down, *weights.biases)
         gate = ops.gate(activation, weights.down.shape[2])
 
         def mlp(index: int, rows: Tensor) -> Tensor:
-            gate_up, down = fetched()
-            return ops.product(down[index])(gate(ops.product(gate_up[index])(rows)))
+            gate_up, down, *biases = (stack[index] for stack in fetched())
+            return ops.product(down, *biases[1:])(gate(ops.product(gate_up, *biases[:1])(rows)))
 
         def experts(hidden: Tensor, choices: Choices) -> Tensor:
             return ops.dispatch(hidden, choices, held, mlp)

@@ -23,6 +23,7 @@ from ..model import (
     Embedding,
     Experts,
     Function,
+    Gating,
     LookupKey,
     QuantizedExperts,
     Rotary,
@@ -56,6 +57,9 @@ class TorchOps(EagerOps):
 
     def weight(self, weight: Weight) -> Tensor:
         return self._on_host(weight).to(self.device)
+
+    def constant(self, array: NDArray[Any]) -> Tensor:
+        return torch.tensor(array).to(self.device)
 
     def _on_host(self, weight: Weight) -> Tensor:
         weight = np.require(weight, requirements=["C", "W"])
@@ -98,7 +102,7 @@ class TorchOps(EagerOps):
             products.append(packed or self.linear(self.widen(part), its_bias))
         return lambda tensor: side_by_side([product(tensor) for product in products])
 
-    def quantized_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
+    def quantized_experts(self, weights: QuantizedExperts, activation: Gating) -> Experts:
         return (self.packed_experts if self.packed_weights else super().quantized_experts)(weights, activation)
 
     @property

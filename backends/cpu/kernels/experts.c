@@ -3,29 +3,64 @@
 
 #include "kernel.h"
 
+#define NOT_CHOSEN (-INFINITY)
+
 typedef struct {
     Matrix logits;
-    int64_t per_token, normalise;
-    Matrix shares;  // [row][expert], and negative where the expert is not chosen
+    int64_t per_token, normalise, sigmoid, groups, kept_groups;  // see `Routing` of ops.py
+    const float *bias, *scales;                                  // for each expert, or NULL
+    Matrix ranks;                                                // scratch: what the experts are chosen by
+    Matrix shares;                                               // [row][expert], or NOT_CHOSEN
 } Route;
 
 static int64_t route_tasks(const Route *op, int threads) { return least(ceiling(*op->logits.rows, 4), 2 * threads); }
 
+// A softmax's is yet to be divided by the sum of them all.
+static float score(const Route *op, float logit, float highest) {
+    return op->sigmoid ? 1 / (1 + expf(-logit)) : expf(logit - highest);
+}
+
+// Puts last the experts outside the groups whose two best rank highest. `merits` is scratch.
+static void drop_groups(const Route *op, float *ranks, float *merits) {
+    int64_t size = op->logits.width / op->groups;
+    for (int64_t group = 0; group < op->groups; group++) {
+        float first = -INFINITY, second = -INFINITY;
+        for (int64_t i = group * size; i < (group + 1) * size; i++)
+            second = fmaxf(second, fminf(first, ranks[i])), first = fmaxf(first, ranks[i]);
+        merits[group] = first + second;
+    }
+    for (int64_t group = 0; group < op->groups; group++) {
+        int64_t ahead = 0;
+        for (int64_t other = 0; other < op->groups; other++)
+            ahead += other < group ? merits[other] >= merits[group] : merits[other] > merits[group];
+        for (int64_t i = 0; ahead >= op->kept_groups && i < size; i++) ranks[group * size + i] = -INFINITY;
+    }
+}
+
 static void route(const Route *op, int64_t task, int64_t tasks) {
     int64_t experts = op->logits.width;
     FOR_ROWS(row, op->logits) {
-        const float *logits = row_of(&op->logits, row);
-        float *shares = row_of(&op->shares, row), highest = -INFINITY, all = 0, chosen = 0;
-        for (int64_t i = 0; i < experts; i++) highest = fmaxf(highest, logits[i]), shares[i] = -1;
-        for (int64_t i = 0; i < experts; i++) all += expf(logits[i] - highest);
-        for (int64_t rank = 0; rank < op->per_token; rank++) {
+        const float *logits = row_of(&op->logits, row), *ranks = logits;
+        float *shares = row_of(&op->shares, row), highest = -INFINITY, all = op->sigmoid, chosen = 1e-20f;
+        for (int64_t i = 0; i < experts; i++) highest = fmaxf(highest, logits[i]);
+        for (int64_t i = 0; !op->sigmoid && i < experts; i++) all += score(op, logits[i], highest);
+        if (op->bias || op->groups > 1) {
+            float *scores = row_of(&op->ranks, row);
+            for (int64_t i = 0; i < experts; i++)
+                scores[i] = score(op, logits[i], highest) / all + (op->bias ? op->bias[i] : 0);
+            if (op->groups > 1) drop_groups(op, scores, shares);
+            ranks = scores;
+        }
+        for (int64_t i = 0; i < experts; i++) shares[i] = NOT_CHOSEN;
+        for (int64_t place = 0; place < op->per_token; place++) {
             int64_t best = -1;
             for (int64_t i = 0; i < experts; i++)
-                if (shares[i] < 0 && (best < 0 || logits[i] > logits[best])) best = i;
-            chosen += shares[best] = expf(logits[best] - highest);
+                if (shares[i] == NOT_CHOSEN && (best < 0 || ranks[i] > ranks[best])) best = i;
+            chosen += shares[best] = score(op, logits[best], highest);
         }
         for (int64_t i = 0; i < experts; i++)
-            if (shares[i] > 0) shares[i] /= op->normalise ? chosen : all;
+            if (shares[i] != NOT_CHOSEN)
+                shares[i] = shares[i] / (op->normalise ? chosen : all) * (op->scales ? op->scales[i] : 1);
     }
 }
 
@@ -50,7 +85,7 @@ static int64_t gather_tasks(const Exchange *op, int threads) { return 1; }
 
 static void gather(const Exchange *op, int64_t task, int64_t tasks) {
     int64_t count = 0;
-    FOR_ROWS(row, op->all) if (!(*row_of(&op->shares, row) < 0))
+    FOR_ROWS(row, op->all) if (*row_of(&op->shares, row) != NOT_CHOSEN)
         memcpy(row_of(&op->own, count++), row_of(&op->all, row), op->all.width * sizeof(float));
     *op->own.rows = count;
 }
@@ -63,7 +98,7 @@ static void scatter(const Exchange *op, int64_t task, int64_t tasks) {
     int64_t count = 0;
     FOR_ROWS(row, op->all) {
         float share = *row_of(&op->shares, row), *total = row_of(&op->all, row);
-        if (share < 0) continue;
+        if (share == NOT_CHOSEN) continue;
         const float *result = row_of(&op->own, count++);
         for (int64_t i = 0; i < op->all.width; i++) total[i] += share * result[i];
     }

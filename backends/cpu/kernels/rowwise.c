@@ -143,3 +143,21 @@ static void scale(const Scale *op, int64_t task, int64_t tasks) {
 }
 
 KERNEL(scale, Scale);
+
+typedef struct {
+    Matrix in;
+    double low, high;
+    Matrix out;
+} Clamp;
+
+static int64_t clamp_tasks(const Clamp *op, int threads) { return row_tasks(&op->out, threads); }
+
+static void clamp(const Clamp *op, int64_t task, int64_t tasks) {
+    Floats low = splat(op->low), high = splat(op->high);
+    FOR_ROWS(row, op->out) for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
+        Floats x = load_some(row_of(&op->in, row) + i, left);
+        store_some(row_of(&op->out, row) + i, choose(x < low, low, choose(x > high, high, x)), left);
+    }
+}
+
+KERNEL(clamp, Clamp);

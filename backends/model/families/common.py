@@ -5,8 +5,8 @@ from typing import Literal
 
 from ...checkpoint import Fields
 from ..decoder import DecoderSpec
-from ..layers import DenseMlp, LayerSpec, RmsNorm, SelfAttention, SparseMlp
-from ..ops import Activation, Routing, Window
+from ..layers import DenseMlp, LayerSpec, RmsNorm, SelfAttention
+from ..ops import Activation, Window
 from ..rope import read_rope
 
 _MAX_LAYERS = 4096
@@ -58,22 +58,8 @@ def read_mlp(config: Fields, *, bias: bool = False, activation_field: str = "hid
     return DenseMlp(
         hidden_size=config.count("hidden_size"),
         intermediate_size=config.count("intermediate_size"),
-        activation=_read_activation(config, activation_field),
+        activation=read_activation(config, activation_field),
         bias=bias,
-    )
-
-
-def read_experts(config: Fields, *, size_field: str, normalise: bool) -> SparseMlp:
-    """A mixture of experts, each with as many features as `size_field` says."""
-    count = config.count("num_local_experts" if "num_local_experts" in config else "num_experts")
-    per_token = config.count("num_experts_per_tok")
-    if per_token > count:
-        raise config.error("num_experts_per_tok", f"exceeds the {count} experts")
-    return SparseMlp(
-        hidden_size=config.count("hidden_size"),
-        intermediate_size=config.count(size_field),
-        activation=_read_activation(config, "hidden_act"),
-        routing=Routing(experts=count, per_token=per_token, normalise=normalise),
     )
 
 
@@ -109,7 +95,7 @@ def saved_dtype(config: Fields) -> str:
     return str(config.get("dtype", str, config.get("torch_dtype", str, "float32")))
 
 
-def _read_activation(config: Fields, field: str) -> Activation:
+def read_activation(config: Fields, field: str) -> Activation:
     name = config.get(field, str, "silu")
     if name not in _ACTIVATIONS:
         raise config.error(field, f"is {name!r}; supported: {', '.join(_ACTIVATIONS)}")

@@ -6,7 +6,8 @@ from ...checkpoint import Fields
 from ..decoder import DecoderSpec
 from ..layers import LayerSpec, SelfAttention
 from ..ops import Window
-from .common import layer_count, read_attention, read_decoder, read_experts, read_mlp, read_windows
+from .common import layer_count, read_attention, read_decoder, read_mlp, read_windows
+from .experts import read_experts, read_router
 
 
 def qwen2(config: Fields) -> DecoderSpec:
@@ -20,7 +21,7 @@ def qwen3(config: Fields) -> DecoderSpec:
 def qwen3_moe(config: Fields) -> DecoderSpec:
     config = config.with_defaults(num_experts_per_tok=8)
     attention, dense = _qwen3_attention(config), read_mlp(config)
-    sparse = read_experts(config, size_field="moe_intermediate_size", normalise=config.flag("norm_topk_prob"))
+    sparse = read_experts(config, read_router(config, normalise=config.flag("norm_topk_prob")))
     dense_layers = config.get("mlp_only_layers", list[int], [])
     every = config.count("decoder_sparse_step", 1)
     layers = [

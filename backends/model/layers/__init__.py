@@ -2,7 +2,19 @@
 
 from .attention import SelfAttention
 from .layer import LayerSpec, NormNames, Residual
-from .mlp import DenseMlp, ExpertNames, SparseMlp
+from .mlp import DenseMlp, ExpertLatent, MlpNames, SparseMlp
 from .norm import RmsNorm
+from .router import RouterSpec
 
-__all__ = ["DenseMlp", "ExpertNames", "LayerSpec", "NormNames", "Residual", "RmsNorm", "SelfAttention", "SparseMlp"]
+__all__ = [
+    "DenseMlp",
+    "ExpertLatent",
+    "LayerSpec",
+    "MlpNames",
+    "NormNames",
+    "Residual",
+    "RmsNorm",
+    "RouterSpec",
+    "SelfAttention",
+    "SparseMlp",
+]

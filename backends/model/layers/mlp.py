@@ -1,38 +1,17 @@
-"""Gated MLPs: one that every token takes, and a mixture of experts."""
+"""MLPs: one that every token takes, and a mixture of experts."""
 
 from dataclasses import dataclass
 
-from ...checkpoint.quantized import dense
-from ..linear import Block
+from ..linear import Block, ForwardContext
 from ..loader import Loader
-from ..ops import Activation, Routing
+from ..ops import Experts, Gating, Routing, Tensor, is_gated
 from ..site import Axis, Site, Split
+from .router import RouterSpec
 
 
-@dataclass(frozen=True, kw_only=True)
-class DenseMlp:
-    hidden_size: int
-    intermediate_size: int
-    activation: Activation
-    bias: bool = False
-
-    @property
-    def sites(self) -> tuple[Site, Site]:
-        hidden, inner = Axis(self.hidden_size), Axis(self.intermediate_size, split=Split.FEATURES)
-        return (
-            Site({"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden, self.bias, fused="mlp.gate_up_proj"),
-            Site({"mlp.down_proj": hidden}, inner, self.bias),
-        )
-
-    def build(self, loader: Loader, prefix: str) -> Block:
-        gate_up, down = (loader.linear(prefix, site) for site in self.sites)
-        gate = loader.ops.gate(self.activation, down.inputs)
-        return lambda hidden, context: down(gate(gate_up(hidden, context)), context)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExpertNames:
-    """What the checkpoint calls the block that holds the router and the experts, and an expert's matrices."""
+@dataclass(frozen=True)
+class MlpNames:
+    """What the checkpoint calls an MLP, after the layer's prefix, and its matrices. `{}` is an expert's number."""
 
     block: str = "mlp"
     gate: str = "gate_proj"
@@ -41,29 +20,97 @@ class ExpertNames:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SparseMlp:
+class _Mlp:
     hidden_size: int
-    intermediate_size: int  # of each expert
-    activation: Activation
-    routing: Routing
-    names: ExpertNames = ExpertNames()
+    intermediate_size: int
+    activation: Gating
+    bias: bool = False
+    names: MlpNames = MlpNames()
 
-    @property
-    def sites(self) -> tuple[Site, Site, Site]:
-        names = self.names
-        expert = f"{names.block}.experts.{{}}"
-        hidden, inner = Axis(self.hidden_size), Axis(self.intermediate_size, split=Split.EXPERT_FEATURES)
-        gate_up = {f"{expert}.{names.gate}": inner, f"{expert}.{names.up}": inner}
+    def _matrices(self, hidden_size: int, split: Split, routing: Routing | None = None) -> tuple[Site, Site]:
+        names, gated = self.names, is_gated(self.activation)
+        hidden, inner = Axis(hidden_size), Axis(self.intermediate_size, split=split)
+        first = {f"{names.block}.{name}": inner for name in ((names.gate, names.up) if gated else (names.up,))}
         return (
-            Site({f"{names.block}.gate": Axis(self.routing.experts)}, hidden),
-            Site(gate_up, hidden, fused=f"{expert}.gate_up_proj", routing=self.routing),
-            Site({f"{expert}.{names.down}": hidden}, inner, routing=self.routing),
+            Site(first, hidden, self.bias, fused=f"{names.block}.gate_up_proj" if gated else None, routing=routing),
+            Site({f"{names.block}.{names.down}": hidden}, inner, self.bias, routing=routing),
         )
 
+
+@dataclass(frozen=True, kw_only=True)
+class DenseMlp(_Mlp):
+    output_gate: str | None = None  # a matrix with one output, whose sigmoid scales the result
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        matrices = self._matrices(self.hidden_size, Split.FEATURES)
+        return (*matrices, Site({self.output_gate: Axis(1)}, Axis(self.hidden_size))) if self.output_gate else matrices
+
+    def build(self, loader: Loader, prefix: str, *, reduce: bool = True) -> Block:
+        """Without `reduce`, the result is this rank's term of the sum."""
+        ops = loader.ops
+        gate_up, down, *others = (loader.linear(prefix, site, reduce=reduce) for site in self.sites)
+        gate = ops.gate(self.activation, down.inputs)
+
+        def forward(hidden: Tensor, context: ForwardContext) -> Tensor:
+            result = down(gate(gate_up(hidden, context)), context)
+            for output_gate in others:
+                result = ops.multiply(result, ops.activate(output_gate(hidden, context), "sigmoid"))
+            return result
+
+        return forward
+
+
+@dataclass(frozen=True)
+class ExpertLatent:
+    """Narrower features for the routed experts to work on, and the names of the matrices into and out of them."""
+
+    size: int
+    into: str
+    out_of: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseMlp(_Mlp):
+    """Its `intermediate_size`, `bias` and `names` are those of each routed expert."""
+
+    router: RouterSpec
+    names: MlpNames = MlpNames("mlp.experts.{}")
+    shared: DenseMlp | None = None  # experts that every token takes, side by side
+    latent: ExpertLatent | None = None
+
+    @property
+    def expert_sites(self) -> tuple[Site, Site]:
+        width = self.latent.size if self.latent else self.hidden_size
+        return self._matrices(width, Split.EXPERT_FEATURES, self.router.routing)
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        return (self.router.site, *self.expert_sites, *self._latent_sites, *(self.shared.sites if self.shared else ()))
+
     def build(self, loader: Loader, prefix: str) -> Block:
-        router_site, gate_up, down = self.sites
-        # The choice of experts is sensitive to rounding, so this matrix is never quantized.
-        logits = loader.ops.exact_linear(dense(loader.matrix(prefix, router_site)))
-        route = loader.ops.router(self.routing)
-        experts = loader.experts(prefix, gate_up, down, self.activation)
-        return lambda hidden, context: experts(hidden, route(logits(hidden)))
+        ops, all_reduce = loader.ops, loader.all_reduce
+        route, experts = self.router.build(loader, prefix), self.build_experts(loader, prefix)
+        latent = [loader.linear(prefix, site) for site in self._latent_sites]
+        shared = self.shared and self.shared.build(loader, prefix, reduce=False)
+
+        def forward(hidden: Tensor, context: ForwardContext) -> Tensor:
+            if latent:
+                into, out_of = latent
+                result = out_of(experts(into(hidden, context), route(hidden)), context)
+            else:
+                result = experts(hidden, route(hidden))
+            return all_reduce(ops.add(result, shared(hidden, context)) if shared else result)
+
+        return forward
+
+    def build_experts(self, loader: Loader, prefix: str) -> Experts:
+        """The routed experts alone. They give this rank's term of the sum."""
+        return loader.experts(prefix, *self.expert_sites, self.activation)
+
+    @property
+    def _latent_sites(self) -> tuple[Site, ...]:
+        if self.latent is None:
+            return ()
+        hidden, latent = Axis(self.hidden_size), Axis(self.latent.size)
+        return Site({self.latent.into: latent}, hidden), Site({self.latent.out_of: hidden}, latent)

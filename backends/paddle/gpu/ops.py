@@ -10,11 +10,11 @@ from paddle.incubate.nn import functional as incubate
 from paddle.nn import functional
 
 from ...model import (
-    Activation,
     AddNorm,
     Attention,
     AttentionShape,
     Function,
+    Gating,
     Rotary,
     RotaryShape,
     Router,
@@ -43,9 +43,9 @@ class GpuOps(PaddleOps):
         self._flash = flash
         self._check = SelfCheck(self, self.weight, lambda tensor: tensor.astype("float32").numpy())
 
-    def router(self, routing: Routing) -> Router:
+    def router(self, routing: Routing, bias: Weight | None = None, scales: Weight | None = None) -> Router:
         self.graph_obstacle = "the host chooses each expert's tokens"
-        return super().router(routing)
+        return super().router(routing, bias, scales)
 
     def weight_mover(self) -> WeightMover:
         self.graph_obstacle = "weights are streamed"
@@ -105,7 +105,7 @@ class FusedOps(GpuOps):
         fused = partial(self._fused_rotary, table, shape.head_size)
         return self._check.rotary("fused_rotary_position_embedding", fused, portable, shape.widths, len(table))
 
-    def gate(self, activation: Activation, width: int) -> Function:
+    def gate(self, activation: Gating, width: int) -> Function:
         portable = partial(super().gate, activation, width)
         if activation != "silu":
             return portable()

@@ -1,13 +1,15 @@
 """A mixture of experts through the Triton kernels: chooses tile sizes, and launches. Nothing waits for the GPU."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from ...model import Activation, Choices, Routing
+from ...model import Choices, ClampedSwiglu, Gating, Routing
+from ...model.ops import is_gated
 from .kernels import experts
 
 
@@ -42,18 +44,23 @@ def trial_tokens(dtype: torch.dtype) -> list[int]:
     return [tiling.trial_tokens for tiling in _TILINGS_BY_ITEM_SIZE[dtype.itemsize]]
 
 
-def route(routing: Routing, logits: Tensor) -> Choices:
+def route(routing: Routing, logits: Tensor, bias: Tensor | None = None, scales: Tensor | None = None) -> Choices:
     size = (len(logits), routing.per_token)
     choices = Choices(logits.new_empty(size, dtype=torch.int64), logits.new_empty(size, dtype=torch.float32))
     experts.route[(math.ceil(len(logits) / _ROUTER_ROWS),)](
         *choices,
         logits.contiguous(),
+        bias,
+        scales,
         len(logits),
         experts=routing.experts,
         padded_experts=next_power_of_2(routing.experts),
         per_token=routing.per_token,
         padded_per_token=next_power_of_2(routing.per_token),
         normalise=routing.normalise,
+        sigmoid=routing.scores == "sigmoid",
+        groups=routing.groups,
+        kept_groups=routing.kept_groups,
         tile_rows=_ROUTER_ROWS,
     )
     return choices
@@ -70,9 +77,12 @@ class _Groups(NamedTuple):
 class TritonExperts:
     """The arguments are those of `ExpertWeights`, on the device."""
 
-    def __init__(self, gate_up: Tensor, down: Tensor, held: range, activation: Activation) -> None:
+    def __init__(
+        self, gate_up: Tensor, down: Tensor, held: range, activation: Gating, biases: Sequence[Tensor] = ()
+    ) -> None:
         self._gate_up = gate_up
         self._down = down
+        self._biases = biases or (None, None)
         self._held = held
         self._activation = activation
         self._tilings = _TILINGS_BY_ITEM_SIZE[down.dtype.itemsize]
@@ -81,8 +91,8 @@ class TritonExperts:
         chosen, shares = (tensor.contiguous() for tensor in choices)
         tokens, per_token = chosen.shape
         groups = self._group(chosen)
-        gated = _multiply(hidden.contiguous(), self._gate_up, groups, self._activation)
-        terms = _multiply(gated, self._down, groups, None)
+        gated = _multiply(hidden.contiguous(), self._gate_up, self._biases[0], groups, self._activation)
+        terms = _multiply(gated, self._down, self._biases[1], groups, None)
         output = hidden.new_empty(hidden.shape)
         width = hidden.shape[1]
         experts.combine[tokens, math.ceil(width / _COMBINE_WIDTH)](
@@ -113,10 +123,13 @@ class TritonExperts:
         return _Groups(order, tiles, tiling)
 
 
-def _multiply(inputs: Tensor, matrices: Tensor, groups: _Groups, activation: Activation | None) -> Tensor:
+def _multiply(
+    inputs: Tensor, matrices: Tensor, biases: Tensor | None, groups: _Groups, activation: Gating | None
+) -> Tensor:
     """Gives a row for each pair. `inputs` has one for each pair too, or for each token."""
     order, tiles, tiling = groups
-    projections = 1 if activation is None else 2
+    projections = 2 if activation and is_gated(activation) else 1
+    limit, alpha = activation if isinstance(activation, ClampedSwiglu) else (None, None)
     width, columns = matrices.shape[1] // projections, tiling.columns // projections
     output = inputs.new_empty(len(order), width)
     band = min(len(tiles), _BAND)
@@ -124,12 +137,16 @@ def _multiply(inputs: Tensor, matrices: Tensor, groups: _Groups, activation: Act
         output,
         inputs,
         matrices,
+        biases,
         order,
         tiles,
         pairs_per_input=len(order) // len(inputs),
         input_width=inputs.shape[1],
         output_width=width,
-        activation=activation,
+        gated=projections == 2,
+        activation=activation if limit is None else "silu",
+        limit=limit,
+        alpha=alpha,
         tile_rows=tiling.rows,
         tile_columns=columns,
         chunk=tiling.chunk,

@@ -9,14 +9,15 @@ from torch import Tensor
 from ...batch import Batch
 from ...checkpoint.quantized import Quantized
 from ...model import (
-    Activation,
     AddNorm,
     Attend,
     Attention,
     AttentionShape,
+    ClampedSwiglu,
     Experts,
     ExpertWeights,
     Function,
+    Gating,
     QuantizedExperts,
     Rotary,
     RotaryShape,
@@ -82,13 +83,16 @@ class TritonOps(TorchOps):
                 return fused()
         return None
 
-    def router(self, routing: Routing) -> Router:
-        fused, portable = partial(experts.route, routing), super().router(routing)
+    def router(self, routing: Routing, bias: Weight | None = None, scales: Weight | None = None) -> Router:
+        vectors = [None if each is None else self.constant(each) for each in (bias, scales)]
+        fused = partial(experts.route, routing, bias=vectors[0], scales=vectors[1])
+        portable = super().router(routing, bias, scales)
         return fused if checks.router_agrees(self, fused, portable, routing) else portable
 
-    def experts(self, weights: ExpertWeights, activation: Activation) -> Experts:
+    def experts(self, weights: ExpertWeights, activation: Gating) -> Experts:
         def fused(weights: ExpertWeights) -> Experts:
-            return TritonExperts(self.weight(weights.gate_up), self.weight(weights.down), weights.held, activation)
+            gate_up, down, *biases = map(self.weight, (weights.gate_up, weights.down, *weights.biases))
+            return TritonExperts(gate_up, down, weights.held, activation, biases)
 
         portable = partial(super().experts, activation=activation)
         name = f"Triton experts with {activation}"
@@ -97,7 +101,7 @@ class TritonOps(TorchOps):
             self.graph_obstacle = "the portable experts are grouped on the host"
         return made
 
-    def quantized_experts(self, weights: QuantizedExperts, activation: Activation) -> Experts:
+    def quantized_experts(self, weights: QuantizedExperts, activation: Gating) -> Experts:
         return self.experts(self.widen_experts(weights), activation)  # no graph could hold the packed ones
 
     def attention(self, shape: AttentionShape) -> Attention:
@@ -149,6 +153,8 @@ class TritonOps(TorchOps):
 
         return self.check.add_norm("Triton add and norm", fused, partial(super().add_norm, weight, eps), len(weight))
 
-    def gate(self, activation: Activation, width: int) -> Function:
+    def gate(self, activation: Gating, width: int) -> Function:
+        if activation == "squared_relu" or isinstance(activation, ClampedSwiglu):
+            return super().gate(activation, width)
         fused, portable = partial(rowwise.gate, activation=activation), partial(super().gate, activation, width)
         return self.check.function(f"Triton gate with {activation}", lambda: fused, portable, 2 * width)

@@ -33,8 +33,8 @@ class ShardLoader(Loader):
     def held(self, axis: Axis) -> range:
         return self._layout.held(axis, self._layout.tp_rank)
 
-    def bias(self, prefix: str, site: Site) -> Weight:
-        bias = super().bias(prefix, site)
+    def bias(self, prefix: str, site: Site, expert: int = 0) -> Weight:
+        bias = super().bias(prefix, site, expert)
         is_summed = self._layout.splits(site.inputs)
         return np.zeros_like(bias) if is_summed and self._layout.tp_rank else bias  # it must enter the sum once
 

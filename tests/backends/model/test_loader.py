@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from slotserve.backends import CheckpointError
 from slotserve.backends.checkpoint.weights import open_file
 from slotserve.backends.model import Loader, Routing
-from slotserve.backends.model.layers import SparseMlp
+from slotserve.backends.model.layers import RouterSpec, SparseMlp
 from slotserve.backends.model.reference import NumpyOps
 from tests.support.engines import cpu, generate, running_engine
 from tests.support.plain import save_plain
@@ -83,7 +83,8 @@ def test_experts_are_stacked_exactly_and_with_no_second_copy(tmp_path, last_dtyp
     }
     save_file(tensors, tmp_path / "file")
     routing = Routing(experts=count, per_token=2, normalise=True)
-    _, gate_up, down = SparseMlp(hidden_size=size, intermediate_size=size, activation="silu", routing=routing).sites
+    router = RouterSpec(hidden_size=size, routing=routing)
+    gate_up, down = SparseMlp(hidden_size=size, intermediate_size=size, activation="silu", router=router).expert_sites
     with open_file(tmp_path / "file") as weights:
         loader = Keeping(weights, NumpyOps(), 1, ())
         tracemalloc.start()

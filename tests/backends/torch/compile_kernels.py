@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from slotserve.backends.model import AttentionShape, Routing
+from slotserve.backends.model import AttentionShape, ClampedSwiglu, Routing
 from slotserve.backends.runtime.synthetic import trial_batch
 from slotserve.backends.torch.cuda import experts, rowwise
 from slotserve.backends.torch.cuda.attention import TritonAttention
@@ -53,6 +53,16 @@ def launch_experts(dtype, hidden_size, inner_size, activation, held, routing, to
         layer(torch.empty(count, hidden_size, dtype=dtype), choices)
 
 
+def launch_mixture_options():
+    """DeepSeek's router, gpt-oss's experts and Nemotron's."""
+    routing = Routing(experts=256, per_token=8, normalise=True, scores="sigmoid", groups=8, kept_groups=4)
+    choices = experts.route(routing, torch.empty(2, 256), torch.empty(256), torch.empty(256))
+    for activation, outputs in ((ClampedSwiglu(7.0, 1.702), 128), ("squared_relu", 64)):
+        sizes = [(2, 64), (4, outputs, 64), (4, 64, 64), (4, outputs), (4, 64)]
+        hidden, gate_up, down, *biases = (torch.empty(size, dtype=torch.bfloat16) for size in sizes)
+        experts.TritonExperts(gate_up, down, range(4), activation, biases)(hidden, choices)
+
+
 def launch_sampler(rows, context, vocab_size=151_936):
     arrays, slots, order = TritonArrays(CPU), SlotBuffer.allocate(rows, context), np.arange(rows)
     for slot in order:
@@ -85,6 +95,7 @@ def main(capability):
     for case in EXPERTS:
         launch_experts(*case, range(1, 7), ROUTING, experts.trial_tokens(case[0]))
     launch_sampler(12, 8)
+    launch_mixture_options()
     first = len(built)
     launch_sampler(1, 1)
     launch_sampler(16, 4096)

@@ -42,7 +42,7 @@ async def test_bad_fused_kernels_fall_back(model, cuda, monkeypatch, warnings):
 
     route, store, add_norm = experts.route, rowwise.TritonRotary.store, rowwise.add_norm
     monkeypatch.setattr(rowwise.TritonRotary, "store", lambda self, q, k, v, *rest: store(self, q, v, k, *rest))
-    monkeypatch.setattr(experts, "route", lambda routing, logits: route(routing, logits.flip(1)))
+    monkeypatch.setattr(experts, "route", lambda routing, logits, **_: route(routing, logits.flip(1)))
     monkeypatch.setattr(experts, "_COMBINE_WIDTH", 3)  # which does not compile
     monkeypatch.setattr(rowwise, "add_norm", lambda *arguments: add_norm(*arguments)[::-1])
     await assert_matches_transformers(backend("cuda"), *model, lengths=(5,), **SMALL)
@@ -108,9 +108,9 @@ def test_stacks_of_more_than_2_31_elements(kernel_device):
     matrices[last] = torch.eye(16)
     order, tiles = (torch.tensor(each, dtype=torch.int32, device=kernel_device) for each in ([0], [[last, 0, 1]]))
     groups, inputs = _Groups(order, tiles, _TILINGS_BY_ITEM_SIZE[2][0]), torch.arange(16).to(matrices)[None]
-    assert torch.equal(_multiply(inputs, matrices, groups, None), inputs)
+    assert torch.equal(_multiply(inputs, matrices, None, groups, None), inputs)
     gated = torch.nn.functional.silu(inputs[:, :8]) * inputs[:, 8:]
-    torch.testing.assert_close(_multiply(inputs, matrices, groups, "silu"), gated)
+    torch.testing.assert_close(_multiply(inputs, matrices, None, groups, "silu"), gated)
 
 
 @pytest.mark.parametrize("count", [1, 2, 128])

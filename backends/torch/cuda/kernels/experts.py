@@ -11,41 +11,82 @@ import triton.language as tl
 from .rowwise import activate
 
 
+@triton.jit
+def _best(ranks, numbers, experts: tl.constexpr):
+    """Each row's highest rank, and the lowest expert that has it: a real one, even among NaN."""
+    highest = tl.max(ranks, axis=1)[:, None]
+    return highest, tl.min(tl.where(ranks == highest, numbers, experts - 1), axis=1)[:, None]
+
+
+@triton.jit
+def _drop_groups(ranks, numbers, experts: tl.constexpr, groups: tl.constexpr, kept_groups: tl.constexpr):
+    """Puts last the experts outside the groups whose two best rank highest."""
+    size: tl.constexpr = experts // groups
+    merits = tl.full(ranks.shape, float("-inf"), tl.float32)
+    for group in range(groups):
+        own = tl.where(numbers // size == group, ranks, float("-inf"))
+        first, expert = _best(own, numbers, experts)
+        second = tl.max(tl.where(numbers == expert, float("-inf"), own), axis=1)[:, None]
+        merits = tl.where(numbers // size == group, first + second, merits)
+    kept = tl.full(ranks.shape, float("-inf"), tl.float32)
+    for _ in range(kept_groups):
+        is_best = numbers // size == _best(merits, numbers, experts)[1] // size
+        kept = tl.where(is_best, ranks, kept)
+        merits = tl.where(is_best, float("-inf"), merits)
+    return kept
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def route(
     choices,  # [tokens, per_token]
     shares,
     logits,  # [tokens, experts]
+    bias,  # [experts], or None
+    scales,  # likewise
     tokens,
     experts: tl.constexpr,
     padded_experts: tl.constexpr,
     per_token: tl.constexpr,
     padded_per_token: tl.constexpr,
     normalise: tl.constexpr,
+    sigmoid: tl.constexpr,
+    groups: tl.constexpr,
+    kept_groups: tl.constexpr,
     tile_rows: tl.constexpr,
 ):
-    """Of equal logits, the lower expert's comes first."""
+    """Of experts that rank alike, the lower comes first."""
     rows = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[:, None]
-    numbers, ranks = tl.arange(0, padded_experts)[None, :], tl.arange(0, padded_per_token)[None, :]
-    places = tl.minimum(rows, tokens - 1) * experts + numbers
-    left = tl.load(logits + places, mask=numbers < experts, other=float("-inf")).to(tl.float32)
-    largest = tl.max(left, axis=1)[:, None]
-    total = tl.sum(tl.exp(left - largest), axis=1)[:, None]
+    numbers, places = tl.arange(0, padded_experts)[None, :], tl.arange(0, padded_per_token)[None, :]
+    exists = numbers < experts
+    ranks = tl.load(logits + tl.minimum(rows, tokens - 1) * experts + numbers, mask=exists, other=float("-inf"))
+    ranks = ranks.to(tl.float32)
+    if sigmoid:
+        scores = 1.0 / (1.0 + tl.exp(-ranks))
+    else:
+        scores = tl.exp(ranks - tl.max(ranks, axis=1)[:, None])
+        scores /= tl.sum(scores, axis=1)[:, None]
+    if bias is not None:
+        ranks = scores + tl.load(bias + numbers, mask=exists, other=float("-inf"))
+    elif groups > 1:
+        ranks = scores
+    if groups > 1:
+        ranks = _drop_groups(ranks, numbers, experts, groups, kept_groups)
 
     chosen = tl.full([tile_rows, padded_per_token], 0, tl.int32)
     weights = tl.full([tile_rows, padded_per_token], 0.0, tl.float32)
-    for rank in range(per_token):
-        best = tl.max(left, axis=1)[:, None]
-        expert = tl.min(tl.where(left == best, numbers, experts - 1), axis=1)[:, None]  # a real one, even among NaN
-        chosen = tl.where(ranks == rank, expert, chosen)
-        weights = tl.where(ranks == rank, tl.exp(best - largest), weights)
-        left = tl.where(numbers == expert, float("-inf"), left)
+    for place in range(per_token):
+        expert = _best(ranks, numbers, experts)[1]
+        chosen = tl.where(places == place, expert, chosen)
+        weights = tl.where(places == place, tl.sum(tl.where(numbers == expert, scores, 0.0), axis=1)[:, None], weights)
+        ranks = tl.where(numbers == expert, float("-inf"), ranks)
 
     if normalise:
-        total = tl.sum(weights, axis=1)[:, None]
-    real = (rows < tokens) & (ranks < per_token)
-    tl.store(choices + rows * per_token + ranks, chosen.to(tl.int64), mask=real)
-    tl.store(shares + rows * per_token + ranks, weights / total, mask=real)
+        weights /= tl.sum(weights, axis=1)[:, None] + 1e-20
+    if scales is not None:
+        weights *= tl.load(scales + chosen)
+    real = (rows < tokens) & (places < per_token)
+    tl.store(choices + rows * per_token + places, chosen.to(tl.int64), mask=real)
+    tl.store(shares + rows * per_token + places, weights, mask=real)
 
 
 @triton.jit
@@ -97,17 +138,34 @@ def _load(pointers, mask, whole: tl.constexpr):
     return tl.load(pointers) if whole else tl.load(pointers, mask=mask, other=0.0)
 
 
+@triton.jit
+def between(product, up, activation: tl.constexpr, limit: tl.constexpr, alpha: tl.constexpr):
+    """What `Ops.gate` does. A `limit` is that of `ClampedSwiglu`."""
+    if activation == "squared_relu":
+        result = tl.where(product < 0, 0.0, product * product)
+    elif limit is not None:
+        gate = tl.minimum(product, limit)
+        result = gate / (1.0 + tl.exp(-alpha * gate)) * (tl.minimum(tl.maximum(up, -limit), limit) + 1.0)
+    else:
+        result = activate(product, activation) * up
+    return result
+
+
 @triton.jit(do_not_specialize=["pairs_per_input"])
 def multiply(
     output,  # [pairs, output_width]
     inputs,  # [pairs / pairs_per_input, input_width]
-    matrices,  # [experts, output_width, input_width]. With an activation, each is a gate's matrix and then an up's
+    matrices,  # [experts, output_width, input_width]. If `gated`, each is a gate's matrix and then an up's
+    biases,  # one for each row of those, or None
     order,
     tiles,
     pairs_per_input,
     input_width: tl.constexpr,
     output_width: tl.constexpr,
+    gated: tl.constexpr,
     activation: tl.constexpr,
+    limit: tl.constexpr,
+    alpha: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
     chunk: tl.constexpr,
@@ -123,7 +181,7 @@ def multiply(
 
     # Rows and columns past the end repeat the last real one, so that the loop needs no masks for them.
     pair = tl.load(order + tl.load(tiles + tile * 3 + 1) + tl.minimum(rows, count - 1))
-    matrix_rows = expert * (output_width if activation is None else 2 * output_width)
+    matrix_rows = expert * (2 * output_width if gated else output_width)
     matrix_rows += tl.minimum(columns, output_width - 1)
     lefts = inputs + (pair // pairs_per_input).to(tl.int64)[:, None] * input_width + features[None, :]
     rights = matrices + matrix_rows[None, :] * input_width + features[:, None]
@@ -136,10 +194,14 @@ def multiply(
         real = start + features < input_width
         left = _load(lefts + start, real[None, :], whole)
         product = tl.dot(left, _load(rights + start, real[:, None], whole), product, input_precision="ieee")
-        if activation is not None:
+        if gated:
             up = tl.dot(left, _load(ups + start, real[:, None], whole), up, input_precision="ieee")
+    if biases is not None:
+        product += tl.load(biases + matrix_rows).to(tl.float32)[None, :]
+        if gated:
+            up += tl.load(biases + matrix_rows + output_width).to(tl.float32)[None, :]
     if activation is not None:
-        product = activate(product, activation) * up
+        product = between(product, up, activation, limit, alpha)
 
     places = pair.to(tl.int64)[:, None] * output_width + columns[None, :]
     wanted = (rows < count)[:, None] & (columns < output_width)[None, :]
