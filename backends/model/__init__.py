@@ -3,7 +3,7 @@
 from ..checkpoint import Weight
 from .architecture import Architecture, Transformer
 from .decoder import Decoder, DecoderSpec
-from .eager import Choices, EagerOps, WeightMover
+from .eager import Choices, EagerOps, Movable, WeightMover
 from .linear import AnyLayer, Block, ForwardContext, Linear, Updates
 from .loader import Loader
 from .ops import (
@@ -56,6 +56,7 @@ __all__ = [
     "Linear",
     "Loader",
     "LookupKey",
+    "Movable",
     "Ops",
     "QuantizedExperts",
     "Rotary",

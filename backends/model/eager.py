@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checkpoint import Weight
+from ..checkpoint import Matrix, Weight
 from .ops import Experts, ExpertWeights, Function, Gating, Ops, QuantizedExperts, Router, Routing, Tensor
 
 
@@ -16,6 +16,13 @@ class Choices(NamedTuple):
 
     experts: Tensor
     shares: Tensor  # float32
+
+
+class Movable(NamedTuple):
+    """A function of packed weights that are in host memory."""
+
+    pinned: Sequence[Any]  # as `WeightMover.fetch` takes them
+    assemble: Callable[[Sequence[Tensor]], Any]  # gives the function, from their copies on the device
 
 
 class WeightMover(Protocol):
@@ -75,6 +82,14 @@ class EagerOps(Ops):
 
     def weight_mover(self) -> WeightMover | None:
         """None where weights cannot be streamed."""
+        return None
+
+    def movable_linear(self, matrix: Matrix, bias: Weight | None) -> Movable | None:
+        """`quantized_linear` for weights that are streamed. With None, they are widened in host memory."""
+        return None
+
+    def movable_experts(self, weights: QuantizedExperts, activation: Gating) -> Movable | None:
+        """Likewise."""
         return None
 
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:

@@ -20,6 +20,7 @@ from ..model import (
     Function,
     Gating,
     Loader,
+    Movable,
     Ops,
     QuantizedExperts,
     Tensor,
@@ -67,6 +68,8 @@ class StreamingLoader(Loader):
         if self._building is None:
             return super().place_linear(matrix, bias)
         ops = self.ops
+        if movable := ops.movable_linear(matrix, bias):
+            return self._building.hold(movable)
         fetched = self._building.pin(ops.widen(matrix), bias)
         return lambda tensor: ops.product(*fetched())(tensor)
 
@@ -75,6 +78,8 @@ class StreamingLoader(Loader):
             return super().place_experts(weights, activation)
         ops = self.ops
         if isinstance(weights, QuantizedExperts):
+            if movable := ops.movable_experts(weights, activation):
+                return self._building.hold(movable)
             weights = ops.widen_experts(weights)
         held = weights.held
         fetched = self._building.pin(weights.gate_up, weights.down, *weights.biases)
@@ -105,8 +110,16 @@ class _StreamedWeights:
 
     def pin(self, *weights: Weight | None) -> Callable[[], Sequence[Tensor]]:
         """Keeps these in host memory. The result gives their copies on the device, while the layer runs."""
+        return self._keep([self._mover.pin(weight) for weight in weights if weight is not None])
+
+    def hold(self, movable: Movable) -> Callable[..., Tensor]:
+        """As `pin`, but the result is the function itself."""
+        fetched = self._keep(movable.pinned)
+        return lambda *arguments: movable.assemble(fetched())(*arguments)
+
+    def _keep(self, pinned: Sequence[Any]) -> Callable[[], Sequence[Tensor]]:
         first = len(self._pinned)
-        self._pinned += [self._mover.pin(weight) for weight in weights if weight is not None]
+        self._pinned += pinned
         places = slice(first, len(self._pinned))
         return lambda: self._fetched[places]
 

@@ -1,11 +1,13 @@
 """Moves streamed weights from pinned host memory to the device."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ..model import Weight
+from ..model import Movable, Weight
 
 
 class TorchMover:
@@ -37,3 +39,16 @@ class TorchMover:
             return targets
 
         return arrive
+
+
+def off_device(function: Any) -> Movable:
+    """Takes apart a function that is made of named tuples and lists, and moves its tensors to the host."""
+    leaves, structure = tree_flatten(function)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    frame = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+    def assemble(fetched: Sequence[Tensor]) -> Any:
+        copies = iter(fetched)
+        return tree_unflatten([next(copies) if leaf is Tensor else leaf for leaf in frame], structure)
+
+    return Movable([each.cpu().pin_memory() if each.is_cuda else each.cpu() for each in tensors], assemble)

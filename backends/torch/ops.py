@@ -25,6 +25,7 @@ from ..model import (
     Function,
     Gating,
     LookupKey,
+    Movable,
     QuantizedExperts,
     Rotary,
     RotaryShape,
@@ -35,9 +36,9 @@ from ..runtime.context_share import WHOLE, ContextShare
 from ..runtime.selfcheck import SelfCheck
 from .arrays import TorchArrays, upload
 from .attention import PortableAttention
-from .moving import TorchMover
+from .moving import TorchMover, off_device
 from .options import BLOCK_SIZE
-from .packed import PackedEmbedding, PackedMatrix, PackedProduct, Product, side_by_side
+from .packed import PackedEmbedding, PackedMatrix, PackedProduct, Product, SideBySide
 from .partial_attention import AllRanks, PartialAttention, PartialFactory, PortablePartial
 from .step import TorchStep
 
@@ -94,13 +95,15 @@ class TorchOps(EagerOps):
     def quantized_linear(self, matrix: Matrix, bias: Weight | None = None) -> Function:
         if not self.may_pack:
             return super().quantized_linear(matrix, bias)
-        products, first = [], 0
-        for part in parts(matrix):
-            its_bias = None if bias is None else bias[first : first + part.shape[0]]
-            first += part.shape[0]
-            packed = self.pack(part, its_bias) if isinstance(part, Quantized) else None
-            products.append(packed or self.linear(self.widen(part), its_bias))
-        return lambda tensor: side_by_side([product(tensor) for product in products])
+        return SideBySide([self._part(*each) for each in _with_biases(matrix, bias)])
+
+    def _part(self, part: Weight | Quantized, bias: Weight | None) -> Function:
+        return (isinstance(part, Quantized) and self.pack(part, bias)) or self.linear(self.widen(part), bias)
+
+    def movable_linear(self, matrix: Matrix, bias: Weight | None) -> Movable | None:
+        pieces = _with_biases(matrix, bias)
+        products = [packed for part, own in pieces if isinstance(part, Quantized) and (packed := self.pack(part, own))]
+        return off_device(SideBySide([*products])) if len(products) == len(pieces) else None
 
     def quantized_experts(self, weights: QuantizedExperts, activation: Gating) -> Experts:
         return (self.packed_experts if self.packed_weights else super().quantized_experts)(weights, activation)
@@ -213,3 +216,9 @@ class TorchEmbedding:
 
     def as_head(self) -> Function:
         return lambda tensor: functional.linear(tensor, self.table)
+
+
+def _with_biases(matrix: Matrix, bias: Weight | None) -> list[tuple[Weight | Quantized, Weight | None]]:
+    """Its parts, each with its own rows of the bias."""
+    ends = np.cumsum([part.shape[0] for part in parts(matrix)])
+    return list(zip(parts(matrix), [None] * len(ends) if bias is None else np.split(bias, ends[:-1]), strict=True))

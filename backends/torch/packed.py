@@ -134,14 +134,24 @@ class PackedProduct(NamedTuple):
 
     def __call__(self, tensor: Tensor) -> Tensor:
         tensor = self.matrix.in_order(tensor)
-        if self.fp8:
-            tensor = _round_to_fp8(tensor)
-        pieces = self.matrix.pieces(_WIDENED_AT_ONCE)
-        result = side_by_side([functional.linear(tensor, self.rows(rows)) for rows in pieces])
-        return result if self.bias is None else result + self.bias
+        return side_by_side([self.multiply(tensor, rows) for rows in self.matrix.pieces(_WIDENED_AT_ONCE)])
+
+    def multiply(self, tensor: Tensor, rows: slice) -> Tensor:
+        """Some of the outputs, of inputs that are in the columns' order."""
+        bias = None if self.bias is None else self.bias[rows]
+        return functional.linear(_round_to_fp8(tensor) if self.fp8 else tensor, self.rows(rows), bias)
 
     def rows(self, chosen: Rows) -> Tensor:
         return self.matrix.widen(chosen).to(self.dtype)
+
+
+class SideBySide(NamedTuple):
+    """The product of a matrix whose parts have different formats."""
+
+    products: list[Function]
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return side_by_side([product(tensor) for product in self.products])
 
 
 @dataclass(frozen=True)

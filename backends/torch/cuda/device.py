@@ -43,7 +43,7 @@ class Cuda(Device):
             return super().create_ops(precision)
         self._has_kernels = True
         ops = TritonOps(self.place, precision, properties.multi_processor_count)
-        ops.fp8_products = has_fp8 and self.options.fp8_products is not False
+        ops.packing.fp8_products = has_fp8 and self.options.fp8_products is not False
         return ops
 
     def create_arrays(self, vocab_size: int) -> Arrays:

@@ -33,7 +33,7 @@ _TILINGS_BY_ITEM_SIZE = {
     ),
     4: (_Tiling(rows=16, columns=64, chunk=32, warps=4, stages=2, trial_tokens=23),),
 }
-_BAND = 8  # tiles that go through the columns together
+BAND = 8  # tiles that go through the columns together
 _ROUTER_ROWS = 4
 _GROUP_CHUNK = 2048
 _COMBINE_WIDTH = 512
@@ -89,38 +89,47 @@ class TritonExperts:
 
     def __call__(self, hidden: Tensor, choices: Choices) -> Tensor:
         chosen, shares = (tensor.contiguous() for tensor in choices)
-        tokens, per_token = chosen.shape
         groups = self._group(chosen)
         gated = _multiply(hidden.contiguous(), self._gate_up, self._biases[0], groups, self._activation)
         terms = _multiply(gated, self._down, self._biases[1], groups, None)
-        output = hidden.new_empty(hidden.shape)
-        width = hidden.shape[1]
-        experts.combine[tokens, math.ceil(width / _COMBINE_WIDTH)](
-            output,
-            terms,
-            chosen,
-            shares,
-            per_token,
-            first_held=self._held.start,
-            end_held=self._held.stop,
-            width=width,
-            tile_width=_COMBINE_WIDTH,
-            chunk=_COMBINE_CHUNK,
-        )
-        return output
+        return combine(terms, chosen, shares, self._held)
 
     def _group(self, chosen: Tensor) -> _Groups:
         pairs, held = chosen.numel(), self._held
         tiling = next((each for each in self._tilings if pairs <= each.rows * len(held)), self._tilings[-1])
-        count = min(pairs, pairs // tiling.rows + len(held))  # the most that any choices can need
-        if count > _BAND:
-            count += -count % _BAND
-        order = chosen.new_empty(pairs, dtype=torch.int32)
-        tiles = chosen.new_empty((count, 3), dtype=torch.int32)
-        experts.group_pairs[(len(held),)](
-            order, tiles, chosen, pairs, held.start, count, tiling.rows, chunk=_GROUP_CHUNK, num_warps=8
-        )
-        return _Groups(order, tiles, tiling)
+        return _Groups(*group_pairs(chosen, held, tiling.rows), tiling)
+
+
+def group_pairs(chosen: Tensor, held: range, tile_rows: int) -> tuple[Tensor, Tensor]:
+    """The order and the tiles, which fill whole bands."""
+    pairs = chosen.numel()
+    count = min(pairs, pairs // tile_rows + len(held))  # the most that any choices can need
+    if count > BAND:
+        count += -count % BAND
+    order = chosen.new_empty(pairs, dtype=torch.int32)
+    tiles = chosen.new_empty((count, 3), dtype=torch.int32)
+    experts.group_pairs[(len(held),)](
+        order, tiles, chosen, pairs, held.start, count, tile_rows, chunk=_GROUP_CHUNK, num_warps=8
+    )
+    return order, tiles
+
+
+def combine(terms: Tensor, chosen: Tensor, shares: Tensor, held: range) -> Tensor:
+    (tokens, per_token), width = chosen.shape, terms.shape[1]
+    output = terms.new_empty(tokens, width)
+    experts.combine[tokens, math.ceil(width / _COMBINE_WIDTH)](
+        output,
+        terms,
+        chosen,
+        shares,
+        per_token,
+        first_held=held.start,
+        end_held=held.stop,
+        width=width,
+        tile_width=_COMBINE_WIDTH,
+        chunk=_COMBINE_CHUNK,
+    )
+    return output
 
 
 def _multiply(
@@ -132,7 +141,7 @@ def _multiply(
     limit, alpha = activation if isinstance(activation, ClampedSwiglu) else (None, None)
     width, columns = matrices.shape[1] // projections, tiling.columns // projections
     output = inputs.new_empty(len(order), width)
-    band = min(len(tiles), _BAND)
+    band = min(len(tiles), BAND)
     experts.multiply[band, math.ceil(width / columns), len(tiles) // band](
         output,
         inputs,

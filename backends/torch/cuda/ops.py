@@ -1,6 +1,5 @@
 """The torch ops with Triton kernels swapped in, each once it has passed its check."""
 
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -18,6 +17,7 @@ from ...model import (
     ExpertWeights,
     Function,
     Gating,
+    Movable,
     QuantizedExperts,
     Rotary,
     RotaryShape,
@@ -26,25 +26,24 @@ from ...model import (
     Weight,
     WeightMover,
 )
+from ..moving import off_device
 from ..ops import TorchOps
 from ..packed import Product
 from ..partial_attention import PartialAttention
 from ..step import TorchStep
-from . import checks, experts, packed_checks, rowwise
+from . import checks, experts, rowwise
 from .attention import TritonAttention, TritonPartial
 from .experts import TritonExperts
-from .packed import TritonProduct, suits_fp8_products
+from .packing import Packing
 from .rowwise import TritonRotary
 from .step import KernelStep
 
 
 class TritonOps(TorchOps):
-    fp8_products = False  # whether FP8 weights may be multiplied with activations that are rounded to FP8
-    _rounds_to_fp8 = False
-
     def __init__(self, device: torch.device, precision: str, processors: int) -> None:
         super().__init__(device, precision)
         self._processors = processors
+        self.packing = Packing(processors)
         self.graph_obstacle: str | None = None  # why a model built from these ops cannot be captured
 
     def prepare(self, batch: Batch) -> KernelStep:
@@ -56,32 +55,18 @@ class TritonOps(TorchOps):
 
     @property
     def coarsest_precision(self) -> str:
-        return self.quantization or ("int8" if self._rounds_to_fp8 else self.precision)
+        return self.quantization or ("int8" if self.packing.rounds_to_fp8 else self.precision)
 
     @property
     def may_pack(self) -> bool:
         return self.packed_weights is not False
 
     def pack(self, matrix: Quantized, bias: Weight | None) -> Product | None:
-        if not self.may_pack:
-            return None
-        return self._triton_product(matrix, bias, packed_checks.product_agrees) or super().pack(matrix, bias)
+        return (self.packing.linear(self, matrix, bias) if self.may_pack else None) or super().pack(matrix, bias)
 
-    def _triton_product(
-        self, matrix: Quantized, bias: Weight | None, agrees: packed_checks.Agrees
-    ) -> TritonProduct | None:
-        """In FP8 if it can, and else with the weights decoded."""
-        uploaded = self.packed_product(matrix, bias)
-        case = (replace(matrix, input_order=None).layout, matrix.shape, matrix.input_order is None, bias is None)
-        for fp8 in (True, False) if self.fp8_products and suits_fp8_products(matrix) else (False,):
-            portable = uploaded._replace(fp8=fp8)
-            fused = partial(TritonProduct, portable, matrix.table, self._processors)
-            if agrees(
-                self, "Triton FP8 product" if fp8 else f"Triton {matrix.bits}-bit product", case, fused, portable
-            ):
-                self._rounds_to_fp8 |= fp8
-                return fused()
-        return None
+    def movable_experts(self, weights: QuantizedExperts, activation: Gating) -> Movable | None:
+        packed = self.packing.experts(self, weights, activation) if self.may_pack else None
+        return off_device(packed) if packed else None
 
     def router(self, routing: Routing, bias: Weight | None = None, scales: Weight | None = None) -> Router:
         vectors = [None if each is None else self.constant(each) for each in (bias, scales)]
@@ -102,7 +87,11 @@ class TritonOps(TorchOps):
         return made
 
     def quantized_experts(self, weights: QuantizedExperts, activation: Gating) -> Experts:
-        return self.experts(self.widen_experts(weights), activation)  # no graph could hold the packed ones
+        if self.may_pack and (packed := self.packing.experts(self, weights, activation)):
+            return packed
+        if self.packed_weights:
+            self.graph_obstacle = "the portable experts are grouped on the host"
+        return super().quantized_experts(weights, activation)
 
     def attention(self, shape: AttentionShape) -> Attention:
         def fused(shape: AttentionShape) -> TritonAttention:

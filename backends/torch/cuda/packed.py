@@ -13,6 +13,7 @@ from triton.language import constexpr
 from ...checkpoint.quantized import E2M1, E4M3, Quantized, integers
 from ...checkpoint.quantized.form import Floats
 from ..packed import PackedMatrix, PackedProduct, PackedRuns, PackedScales, side_by_side
+from .experts import BAND
 from .kernels import fp8, packed
 
 
@@ -36,7 +37,6 @@ _TILINGS_BY_ITEM_SIZE = {  # of the activations
 _MOST_FUSED_TOKENS = 256
 _WIDENED_AT_ONCE = 2**27  # weights
 _LONGEST_SPAN = 128
-_BAND = 8  # tiles that go through the columns together
 _MOST_SPLITS = 8
 _LEAST_SPLIT = 512  # inputs
 _WIDEN_ROWS = 32
@@ -77,14 +77,15 @@ class Grouped(NamedTuple):
     experts: int
 
 
-class TritonProduct:
-    """A `PackedProduct` through the kernels. `processors` is the number of the GPU's multiprocessors."""
+class TritonProduct(NamedTuple):
+    """A `PackedProduct` through the kernels."""
 
-    def __init__(self, product: PackedProduct, table: Floats, processors: int) -> None:
-        self.matrix, self.bias, self.dtype, self.fp8 = product
-        self.tilings = tilings(product)
-        self._processors = processors
-        self._argument = _argument(self.matrix, Coding.of(table))
+    matrix: PackedMatrix
+    bias: Tensor | None
+    dtype: torch.dtype
+    fp8: bool
+    coding: Coding
+    processors: int  # the GPU's multiprocessors
 
     def __call__(self, tensor: Tensor) -> Tensor:
         tensor, bias = self.matrix.in_order(tensor), self.bias
@@ -100,7 +101,8 @@ class TritonProduct:
         return self._widen(chosen.int(), slice(0, len(chosen)))
 
     def tiling(self, rows: int) -> Tiling:
-        return next((each for each in self.tilings if rows <= each.rows), self.tilings[-1])
+        *smaller, largest = tilings(self)
+        return next((each for each in smaller if rows <= each.rows), largest)
 
     def multiply(self, inputs: Tensor, grouped: Grouped | None = None) -> Tensor:
         """Gives a row for each token or, if they are `grouped`, for each pair. `inputs` has one for either."""
@@ -110,13 +112,13 @@ class TritonProduct:
         else:
             pairs, width, tiling = len(inputs), self.matrix.outputs, self.tiling(len(inputs))
             tiles = math.ceil(pairs / tiling.rows)
-        columns, band = math.ceil(width / tiling.columns), min(tiles, _BAND)
+        columns, band = math.ceil(width / tiling.columns), min(tiles, BAND)
         # Few tiles would leave too few reads in flight to fill the memory's bandwidth, so the inputs are split.
-        wanted = tiling.programs * self._processors // (tiles * columns)
+        wanted = tiling.programs * self.processors // (tiles * columns)
         splits = max(min(wanted, self.matrix.inputs // _LEAST_SPLIT, _MOST_SPLITS), 1)
         output = inputs.new_empty(pairs, width)
         parts = inputs.new_empty(splits * pairs * width if splits > 1 else 1, dtype=torch.float32)
-        matrix, inputs, input_scales = self._argument, inputs.contiguous(), None
+        matrix, inputs, input_scales = _argument(self.matrix, self.coding), inputs.contiguous(), None
         if self.fp8:
             inputs, input_scales = _round_activations(inputs)
             matrix = matrix._replace(codes=matrix.codes.view(torch.float8_e4m3fn))
@@ -148,12 +150,18 @@ class TritonProduct:
         count, inputs = rows.stop - rows.start, self.matrix.inputs
         output = self.matrix.codes.new_empty((count, inputs), dtype=self.dtype)
         packed.widen[math.ceil(count / _WIDEN_ROWS), math.ceil(inputs / _LONGEST_SPAN)](
-            output, self._argument, chosen, rows.start, count, tile_rows=_WIDEN_ROWS, chunk=_LONGEST_SPAN
+            output,
+            _argument(self.matrix, self.coding),
+            chosen,
+            rows.start,
+            count,
+            tile_rows=_WIDEN_ROWS,
+            chunk=_LONGEST_SPAN,
         )
         return output
 
 
-def tilings(product: PackedProduct) -> tuple[Tiling, ...]:
+def tilings(product: PackedProduct | TritonProduct) -> tuple[Tiling, ...]:
     return _TILINGS_BY_ITEM_SIZE[1 if product.fp8 else product.dtype.itemsize]
 
 

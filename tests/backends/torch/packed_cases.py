@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from slotserve.backends.checkpoint.quantized import E2M1, E4M3, Quantized, Runs, Scales, integers
+from slotserve.backends.checkpoint.quantized import E2M1, E4M3, Quantized, Runs, Scales, integers, join
+from slotserve.backends.model import Choices, QuantizedExperts
+from slotserve.backends.model.reference import NumpyOps
 from slotserve.backends.torch.packed import PackedMatrix, PackedProduct
 
-from .kernel_cases import TOLERANCES
+from .helpers import download
+from .kernel_cases import TOLERANCES, random_choices
 
 ROW = 2**20
 FP8, E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
@@ -58,12 +61,12 @@ def random_matrix(layout, outputs, inputs, seed=0):
 
 
 def triton_product(device, matrix, precision, bias=None, fp8=False):
-    from slotserve.backends.torch.cuda.packed import TritonProduct
+    from slotserve.backends.torch.cuda.packed import Coding, TritonProduct
 
     if fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         pytest.skip("this GPU has no FP8 products")
     portable = PackedProduct(PackedMatrix.upload(matrix, device), bias, getattr(torch, precision), fp8)
-    return TritonProduct(portable, matrix.table, processors=132)
+    return TritonProduct(*portable, Coding.of(matrix.table), processors=132)
 
 
 def rounded_to_fp8(tensor):
@@ -83,3 +86,28 @@ def assert_product_matches(device, matrix, precision, tokens, bias=False, fp8=Fa
         result = product(inputs)
         torch.testing.assert_close(result.float(), expected, atol=TOLERANCES[precision], rtol=0)
         assert device.type == "cpu" or torch.equal(product(inputs), result)
+
+
+def random_experts(layouts, held, hidden_size, inner_size, biased=False):
+    """`layouts` are those of the gate, the up projection and the down projection."""
+    gate, up, down = layouts
+    gate_ups = [
+        join([random_matrix(layout, inner_size, hidden_size, seed) for layout, seed in ((gate, i), (up, i + 999))])
+        for i in held
+    ]
+    rng = np.random.default_rng(0)
+    biases = [rng.standard_normal((len(held), size), np.float32) for size in (2 * inner_size, hidden_size) if biased]
+    downs = [random_matrix(down, hidden_size, inner_size, seed) for seed in held]
+    return QuantizedExperts(gate_ups, downs, held, tuple(biases))
+
+
+def assert_experts_match(ops, weights, activation, experts, per_token, tokens, tolerance):
+    """Against the reference ops on the dense weights. `tolerance` is a share of the largest output."""
+    ours, theirs = (each.quantized_experts(weights, activation) for each in (ops, NumpyOps()))
+    assert (ops.widened_weights, ops.graph_obstacle) == (0, None)
+    for count in tokens:
+        rng = np.random.default_rng(count)
+        hidden = rng.standard_normal((count, weights.down[0].shape[0]), np.float32)
+        choices = Choices(random_choices(count, experts, per_token), rng.random((count, per_token), np.float32))
+        result, expected = ours(ops.weight(hidden), Choices(*map(ops.constant, choices))), theirs(hidden, choices)
+        np.testing.assert_allclose(download(result), expected, atol=tolerance * abs(expected).max(), rtol=0)

@@ -276,11 +276,11 @@ async def test_packed_weights_and_quantized_experts_are_replayed(cuda, tmp_path,
     shape = {"num_attention_heads": 2, "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     saved = save_gptq(tmp_path, desc_act=True, family="qwen3_moe", **ONE_SPARSE_LAYER, **shape)
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 2, "max_model_len": 16, "kv_cache_tokens": 64}
-    chosen = backend("cuda", packed_weights=True)
+    chosen = backend("cuda")
     async with running_engine(chosen, saved.folder, dtype="float32", **sizes) as engine:
         replayed.clear()
         output = await generate(engine, [5, 6], max_tokens=2, temperature=0, logprobs=0)
     expected = oracle_logprobs(saved.oracle(), [5, 6, *output.tokens])[1:-1].max(1)
     np.testing.assert_allclose([entry.logprob for entry in output.logprobs], expected, atol=5e-4)
     assert replayed
-    assert all("widened" in warning for warning in warnings())
+    assert warnings() == []

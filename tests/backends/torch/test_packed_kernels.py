@@ -84,7 +84,7 @@ def test_activations_round_as_torch_does_and_nan_keeps_to_its_token(kernel_devic
 )
 def test_the_precision_says_whether_activations_are_rounded(kernel_device, layout, fp8_products, precision, warnings):
     ops = triton_ops(kernel_device, "float16")
-    ops.fp8_products = fp8_products
+    ops.packing.fp8_products = fp8_products
     ops.quantized_linear(random_matrix(layout, 8, 256))
     assert (ops.coarsest_precision, ops.widened_weights, warnings()) == (precision, 0, [])
 
@@ -106,7 +106,7 @@ def test_a_wrong_fp8_product_gives_way_to_decoded_weights(kernel_device, monkeyp
     round_activations = packed._round_activations
     monkeypatch.setattr(packed, "_round_activations", lambda inputs: round_activations(inputs * 1.1))
     ops = triton_ops(kernel_device, "float16")
-    ops.fp8_products = True
+    ops.packing.fp8_products = True
     ops.quantized_linear(random_matrix("fp8 by rows", 8, 32))
     assert (ops.coarsest_precision, ops.widened_weights) == ("float16", 0)
     assert [text.split(" failed")[0] for text in warnings()] == ["Triton FP8 product"]

@@ -202,3 +202,14 @@ def add_parts(output, parts, size, splits, most_splits: tl.constexpr, tile_width
     for split in tl.static_range(most_splits):
         total += tl.load(parts + split * size + places, mask=places < tl.where(split < splits, size, 0), other=0.0)
     tl.store(output + places, total.to(output.dtype.element_ty), mask=places < size)
+
+
+@triton.jit(do_not_specialize=["pairs_per_input", "first_held", "end_held"])
+def reorder(output, inputs, orders, choices, pairs_per_input, first_held, end_held, width, tile_width: tl.constexpr):
+    """Gives each pair its inputs in the order of its expert's columns."""
+    pair, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile_width + tl.arange(0, tile_width)
+    expert = tl.load(choices + pair)
+    if (expert >= first_held) & (expert < end_held):
+        features = tl.load(orders + (expert - first_held) * width + columns, mask=columns < width, other=0)
+        values = tl.load(inputs + pair // pairs_per_input * width + features)
+        tl.store(output + pair * width + columns, values, mask=columns < width)
