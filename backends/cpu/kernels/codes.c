@@ -1,6 +1,5 @@
 // Making `Codes` at load, from a checkpoint's codes or from floats, and reading embeddings back out of them.
-#include "codes.h"
-
+#include "codes_factors.h"
 #include "panels.h"
 #include "source.h"
 
@@ -186,15 +185,16 @@ static void embed_codes(const EmbedCodes *op, int64_t task, int64_t tasks) {
     FOR_ROWS(row, op->out) {
         int64_t token = keys_by(op->step, op->by)[row], half = token % PANEL / LANES, lane = token % LANES;
         const char *panel = panel_of(table, token / PANEL) + half * 4 * LANES;
-        Factors factors = factors_of(table, token / PANEL);
-        Floats scales[2] = {0}, offsets[2] = {0};
+        Factors factors;
         Words levels = {0};
         for (int64_t input = 0; input < table->inputs; input++) {
-            if (!(input & (table->span - 1))) next_factors(&factors, table, table->span, scales, offsets);
+            if (input % STRETCH == 0) read_factors(table, token / PANEL, input, &factors);
             if (input % 4 == 0) levels = levels_at(table, panel + input / GROUP * PLANE_STEP, input % GROUP / 4, table->coding);
             float level = table->coding == E4M3 ? widen_e4m3(levels, input % 4)[lane]
                                                 : (int64_t)(levels[lane] >> input % 4 * 8 & 255) - table->zero;
-            float weight = level * (float)table->unit * scales[half][lane] + offsets[half][lane];
+            int64_t span = table->span == GROUP ? input % STRETCH / GROUP : input % STRETCH / 16;
+            float offset = has_offsets(table) ? factors.offsets[span][half][lane] : 0;
+            float weight = level * (float)table->unit * factors.scales[span][half][lane] + offset;
             row_of(&op->out, row)[table->order ? table->order[input] : input] = weight * (float)op->scale;
         }
     }

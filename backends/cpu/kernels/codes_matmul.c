@@ -2,10 +2,12 @@
 //
 // A span's sum of integers is exact, and each output adds its spans in input order. So neither the batch nor the thread
 // count can change a bit of it.
+#include "codes_factors.h"
 #include "codes_inputs.h"
 
 #define HALVES (LANES == 16 || HAS_DOT_PRODUCT ? 2 : 1)  // of a panel, that the registers can hold at once
 #define ROWS (LANES == 16 ? 4 : 2)                       // taken together, so that no product waits for the one before
+#define LEAD 6144  // bytes that are on their way from memory, in all planes together
 
 typedef struct {
     const char *blocks;
@@ -121,27 +123,45 @@ INLINE void add_span(Floats *totals, const char *inputs, int64_t rows, const Cod
         add_byte_rows(totals, from, 1, weights, part, span, coding, with_offsets);
 }
 
+// Adds one group to the totals of some halves of a panel, from `first` on. `spans` of the stretch come before it.
+INLINE void add_group(Floats *totals, const char *inputs, int64_t rows, const Codes *codes, const char *group, int first,
+                      const Factors *factors, int64_t spans, int span, Coding coding) {
+    bool with_offsets = has_offsets(codes);
+    UNROLLED for (int part = 0; part < GROUP / span; part++) {
+        Unpacked weights;
+        UNROLLED for (int half = 0; half < HALVES; half++) {
+            weights.scales[half] = factors->scales[spans + part][first + half];
+            weights.offsets[half] = with_offsets ? factors->offsets[spans + part][first + half] : splat(0);
+        }
+        add_span(totals + first, inputs, rows, codes, group + first * 4 * LANES, &weights, part, span, coding, with_offsets);
+    }
+}
+
 // `span` and `coding` must be constants.
 INLINE void multiply_panel(Floats *totals, const char *inputs, int64_t rows, const Codes *codes, int64_t panel, int span,
                            Coding coding) {
-    bool with_offsets = has_offsets(codes);
-    Factors factors = factors_of(codes, panel);
-    const char *group = panel_of(codes, panel), *end = panel_of(codes, panel + 1);
-    for (; group < end; group += PLANE_STEP, inputs += rows * group_bytes(coding)) {
-        UNROLLED for (int plane = 0; plane < bits_of(coding); plane++)
-            UNROLLED for (int line = 0; line < PLANE_STEP; line += 64)
-                __builtin_prefetch(group + plane * codes->plane_bytes + line + NEAR, 0, 3);
-        UNROLLED for (int part = 0; part < GROUP / span; part++) {
-            Floats scales[2], offsets[2];
-            next_factors(&factors, codes, span, scales, offsets);
-            _Pragma("GCC unroll 1") for (int first = 0; first < 2; first += HALVES) {
-                Unpacked weights;
-                UNROLLED for (int half = 0; half < HALVES; half++)
-                    weights.scales[half] = scales[first + half], weights.offsets[half] = offsets[first + half];
-                add_span(totals + first, inputs, rows, codes, group + first * 4 * LANES, &weights, part, span, coding, with_offsets);
-            }
+    const char *group = panel_of(codes, panel);
+    for (int64_t start = 0; start < codes->inputs; start += STRETCH) {
+        Factors factors;
+        read_factors(codes, panel, start, &factors);
+        for (int64_t i = 0, groups = ceiling(least(STRETCH, codes->inputs - start), GROUP); i < groups; i++) {
+            UNROLLED for (int plane = 0; plane < bits_of(coding); plane++)
+                UNROLLED for (int line = 0; line < PLANE_STEP; line += 64)
+                    __builtin_prefetch(group + plane * codes->plane_bytes + line + LEAD / bits_of(coding), 0, 3);
+            UNROLLED for (int first = 0; first < 2; first += HALVES)
+                add_group(totals, inputs, rows, codes, group, first, &factors, i * (GROUP / span), span, coding);
+            group += PLANE_STEP, inputs += rows * group_bytes(coding);
         }
     }
+}
+
+// A lone row has a version of its own, whose totals stay in registers.
+INLINE void multiply_rows(Floats *totals, const char *inputs, int64_t rows, const Codes *codes, int64_t panel, int span,
+                          Coding coding) {
+    if (rows > 1) return multiply_panel(totals, inputs, rows, codes, panel, span, coding);
+    Floats own[2] = {0};
+    multiply_panel(own, inputs, 1, codes, panel, span, coding);
+    totals[0] = own[0], totals[1] = own[1];
 }
 
 typedef void MultiplyPanel(Floats *restrict totals, const char *inputs, int64_t rows, const Codes *codes, int64_t panel);
@@ -150,7 +170,7 @@ typedef void MultiplyPanel(Floats *restrict totals, const char *inputs, int64_t 
 #define DEFINE(coding, span)                                                                          \
     static void multiply_##coding##_##span(Floats *restrict totals, const char *inputs, int64_t rows, \
                                            const Codes *codes, int64_t panel) {                       \
-        multiply_panel(totals, inputs, rows, codes, panel, span, coding);                             \
+        multiply_rows(totals, inputs, rows, codes, panel, span, coding);                              \
     }
 #define DEFINE_BOTH(coding) DEFINE(coding, 16) DEFINE(coding, 32)
 EACH_CODING(DEFINE_BOTH)
