@@ -15,8 +15,7 @@ class PaddleStep(StepMemo):
 
     @cached_property
     def tokens(self) -> Tensor:
-        on_device: Tensor | None = self.batch.device_tokens
-        return upload(self.batch.tokens.astype(np.int64)) if on_device is None else on_device
+        return upload(self.batch.tokens.astype(np.int64))
 
     @cached_property
     def positions(self) -> Tensor:

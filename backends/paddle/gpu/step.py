@@ -26,12 +26,8 @@ class DecodeBuffers:
         """The copies are queued. CUDA has read a source in pageable memory by the time the call returns."""
         size, width = self.rows.tables.shape
         padding = size - len(batch.tokens)
-        if (tokens := batch.device_tokens) is None:
-            tokens = on_host(np.pad(batch.tokens.astype(np.int64), (0, padding)))
-        elif padding:
-            tokens = paddle.concat([tokens, paddle.zeros([padding], "int64")])
         positions = np.pad(batch.positions, (0, padding))
-        self.tokens.copy_(tokens, False)
+        self.tokens.copy_(on_host(np.pad(batch.tokens.astype(np.int64), (0, padding))), False)
         self.positions.copy_(on_host(positions.astype(np.int64)), False)
         self.rows.cached.copy_(on_host(positions[:, None]), False)
         self.rows.tables.copy_(on_host(pad_tables(batch, size, width)[self._group]), False)

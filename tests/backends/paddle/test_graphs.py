@@ -73,14 +73,12 @@ async def test_padding_leaves_the_cache_alone(runner):
 
 
 @pytest.mark.parametrize("count", [2, 3])
-async def test_a_replay_takes_ids_from_the_device_and_does_not_wait(gpu, runner, monkeypatch, count):
-    ids = np.arange(7, 7 + count)
+async def test_a_replay_does_not_wait(gpu, runner, monkeypatch, count):
     batch = trial_batch([(9, 1)] * count, 32)
-    expected = download(runner.forward(replace(batch, tokens=ids.astype(np.int32))))
-    pending = replace(batch, tokens=np.full(count, -1, np.int32), device_tokens=paddle.to_tensor(ids))
+    expected = download(runner.forward(batch))
     with monkeypatch.context() as patch:
         patch.setattr(gpu.graphs, "wait", lambda: pytest.fail("the host waited"))
-        hidden = runner.forward(pending)
+        hidden = runner.forward(batch)
     np.testing.assert_array_equal(download(hidden), expected)
 
 
