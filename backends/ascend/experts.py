@@ -1,6 +1,7 @@
 """A mixture of experts through the grouped operators, which read each expert's number of rows on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from ..model import Choices, Function
 from .chips import Chip
 from .vendor import FRACTAL_NZ, Npu
+
+GroupedProduct = Callable[[Tensor, Tensor], Tensor]  # of rows sorted by expert, and the sizes of their groups
 
 _MOST_GROUPS = 1024
 _CUMULATIVE, _COUNTS = 0, 1  # the two forms of a list of group sizes
@@ -19,25 +22,23 @@ class GroupedExperts:
     def __init__(
         self,
         npu: Npu,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: GroupedProduct,
+        down: GroupedProduct,
         gate: Function,
         held: range,
         holds_all: bool,
         biases: Sequence[Tensor] = (),
     ) -> None:
-        """The matrices are `[experts, outputs, inputs]`, and any `biases` are as in `ExpertWeights`."""
+        """Any `biases` are as in `ExpertWeights`."""
         self._api = npu.api
-        self._is_310p = npu.chip is Chip.P310
-        self._gate_up, self._down = self._laid_out(gate_up), self._laid_out(down)
+        self._gate_up, self._down = gate_up, down
         self._biases = biases
         self._gate = gate
         self._held = held
         self._holds_all = holds_all
         # Rows for experts that are not held form a further group, which no product reaches. A 310P must be given
         # every row, so there they join the last group. Either way their share is zero.
-        self._groups = len(held) if holds_all or self._is_310p else len(held) + 1
-        self._list_form = _CUMULATIVE if self._is_310p or len(held) == 1 else _COUNTS  # one count alone is refused
+        self._groups = len(held) if holds_all or npu.chip is Chip.P310 else len(held) + 1
 
     @staticmethod
     def lacks(chip: Chip, experts: int, hidden_size: int) -> str | None:
@@ -61,23 +62,29 @@ class GroupedExperts:
             expert_tokens_num_flag=True,
         )
         sizes = sizes[: len(self._held)].long()
-        features = self._product(rows, self._gate_up, sizes)
+        features = self._gate_up(rows, sizes)
         if self._biases:
             flat = experts.flatten().clamp(max=len(self._held) - 1)
             owners = torch.empty_like(flat).scatter_(0, places.long(), flat)  # each sorted row's expert
             first, second = (stack.index_select(0, owners) for stack in self._biases)
-            outputs = self._product(self._gate(features + first), self._down, sizes) + second
+            outputs = self._down(self._gate(features + first), sizes) + second
         else:
-            outputs = self._product(self._gate(features), self._down, sizes)
+            outputs = self._down(self._gate(features), sizes)
         mixed: Tensor = self._api.npu_moe_token_unpermute(outputs, places, shares)
         return mixed
 
-    def _laid_out(self, matrices: Tensor) -> Tensor:
-        matrices = matrices.transpose(1, 2).contiguous()
-        return self._api.npu_format_cast(matrices, FRACTAL_NZ) if self._is_310p else matrices
 
-    def _product(self, rows: Tensor, matrices: Tensor, sizes: Tensor) -> Tensor:
-        results: list[Tensor] = self._api.npu_grouped_matmul(
-            [rows], [matrices], group_list=sizes, group_list_type=self._list_form, group_type=0, split_item=2
-        )
-        return results[0]
+def plain_product(npu: Npu, matrices: Tensor) -> GroupedProduct:
+    """With matrices of `[experts, outputs, inputs]`."""
+    matrices = matrices.transpose(1, 2).contiguous()
+    if npu.chip is Chip.P310:
+        matrices = npu.api.npu_format_cast(matrices, FRACTAL_NZ)
+    return lambda rows, sizes: grouped_matmul(npu, rows, matrices, sizes)
+
+
+def grouped_matmul(npu: Npu, rows: Tensor, matrices: Tensor, sizes: Tensor, **options: Any) -> Tensor:
+    form = _CUMULATIVE if npu.chip is Chip.P310 or len(sizes) == 1 else _COUNTS  # one count alone is refused
+    results: list[Tensor] = npu.api.npu_grouped_matmul(
+        [rows], [matrices], group_list=sizes, group_list_type=form, group_type=0, split_item=2, **options
+    )
+    return results[0]

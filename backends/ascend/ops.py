@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ...sampling import Arrays, NumpyArrays
 from ..batch import Batch
+from ..checkpoint.quantized import Matrix, Quantized, dense, parts, parts_with_biases
 from ..errors import StartupError
 from ..model import (
     Activation,
@@ -22,20 +24,24 @@ from ..model import (
     ExpertWeights,
     Function,
     Gating,
+    QuantizedExperts,
     Rotary,
     RotaryShape,
     Weight,
 )
 from ..runtime.selfcheck import SelfCheck
 from ..torch.ops import TorchEmbedding, TorchOps
+from ..torch.packed import side_by_side
 from ..torch.partial_attention import AllRanks, PartialAttention, PartialFactory, PortablePartial
 from .attention_310p import NzAttention, ScatteredAttention
 from .attention_a2 import EncoderAttention, InferAttention
 from .attention_partial import InferPartial
 from .chips import Chip
-from .experts import GroupedExperts
+from .experts import GroupedExperts, GroupedProduct, plain_product
 from .masks import Masks
 from .options import AscendOptions
+from .packed import linear_method
+from .packer import Packer
 from .rotary import FusedRotary, rotary_operator
 from .sampling import checked_arrays
 from .step import AscendStep
@@ -69,6 +75,8 @@ class AscendOps(TorchOps):
         self._attentions: dict[AttentionShape, Callable[[AttentionShape], Attention]] = {}
         self._partials: dict[AttentionShape, PartialFactory] = {}
         self._masks = Masks(npu)
+        self._packer = Packer(npu)
+        self._routing_verdicts: dict[tuple[int, ...], bool] = {}
         self._reported: set[str] = set()
 
     def free_memory(self) -> int:
@@ -146,11 +154,8 @@ class AscendOps(TorchOps):
         count, hidden_size, inner = weights.down.shape
 
         def fused(weights: ExpertWeights) -> Experts:
-            gate_up, down, *biases = map(self.weight, (weights.gate_up, weights.down, *weights.biases))
-            holds_all = not self._expert_parallel and weights.held.start == 0  # the check's trial holds only some
-            return GroupedExperts(
-                self._npu, gate_up, down, self.gate(activation, inner), weights.held, holds_all, biases
-            )
+            products = [plain_product(self._npu, self.weight(stack)) for stack in (weights.gate_up, weights.down)]
+            return self._grouped(products, weights, self.gate(activation, inner))
 
         if self._fused and self._has("fused experts", GroupedExperts.lacks(self._npu.chip, count, hidden_size)):
             experts = self.check.experts(GroupedExperts.name, fused, portable, weights)
@@ -159,6 +164,29 @@ class AscendOps(TorchOps):
         if not isinstance(experts, GroupedExperts):
             self.uncapturable = "portable experts"
         return experts
+
+    def quantized_linear(self, matrix: Matrix, bias: Weight | None = None) -> Function:
+        products = [
+            (self._fused and self._packer.linear(self, part, own_bias)) or self.linear(self.widen(part), own_bias)
+            for part, own_bias in parts_with_biases(matrix, bias)
+        ]
+        return lambda tensor: side_by_side([product(tensor) for product in products])
+
+    def quantized_experts(self, weights: QuantizedExperts, activation: Gating) -> Experts:
+        """Packed and grouped, or else packed one by one, or else widened."""
+        chip, (hidden_size, inner) = self._npu.chip, weights.down[0].shape
+        matrices = (part for matrix in (*weights.gate_up, *weights.down) for part in parts(matrix))
+        if not (self._fused and any(isinstance(part, Quantized) and linear_method(part, chip) for part in matrices)):
+            return self.experts(self.widen_experts(weights), activation)
+        routes = not GroupedExperts.lacks(chip, len(weights.held), hidden_size) and self._routes(weights, activation)
+        if routes and (products := self._packer.grouped(self, weights.gate_up, weights.down)):
+            return self._grouped(products, weights, self.gate(activation, inner))
+        self.uncapturable = "experts that the grouped operators do not take"
+        return self.packed_experts(weights, activation)
+
+    @property
+    def coarsest_precision(self) -> str:
+        return self.quantization or ("int8" if self._packer.rounds_activations else self.precision)
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
         """torch-npu's own `gelu` is the tanh form, whichever is asked for."""
@@ -189,6 +217,23 @@ class AscendOps(TorchOps):
             outputs,
             bias is not None,
         )
+
+    def _grouped(
+        self, products: list[GroupedProduct], weights: ExpertWeights | QuantizedExperts, gate: Function
+    ) -> Experts:
+        holds_all = not self._expert_parallel and weights.held.start == 0  # the check's trial holds only some
+        gate_up, down = products
+        biases = [self.weight(stack) for stack in weights.biases]
+        return GroupedExperts(self._npu, gate_up, down, gate, weights.held, holds_all, biases)
+
+    def _routes(self, weights: QuantizedExperts, activation: Gating) -> bool:
+        """Whether the operators around the grouped products pass their check, which takes two experts widened."""
+        shape = weights.down[0].shape
+        if shape not in self._routing_verdicts:
+            gate_up, down = (np.stack([dense(each) for each in stack[:2]]) for stack in (weights.gate_up, weights.down))
+            few = ExpertWeights(gate_up, down, weights.held[:2], tuple(stack[:2] for stack in weights.biases))
+            self._routing_verdicts[shape] = isinstance(self.experts(few, activation), GroupedExperts)
+        return self._routing_verdicts[shape]
 
     def _choose_attention(self, trial: AttentionTrial) -> Callable[[AttentionShape], Attention]:
         """The first kind that passes the trial. Even the portable one must."""

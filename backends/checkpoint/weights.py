@@ -19,7 +19,8 @@ SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 # ModelSlim's come first, since it may leave the original model's index beside them.
-_NAMES = ("quant_model_weights", "quant_model_weight_w8a8", "quant_model_weight_w8a8_dynamic", "model")
+_MODELSLIM_ENDINGS = ("s", "_w8a8", "_w8a8_dynamic", "_w8a8_mix", "_w8a16")
+_NAMES = (*(f"quant_model_weight{ending}" for ending in _MODELSLIM_ENDINGS), "model")
 
 
 def main_file(exists: Callable[[str], bool]) -> str:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ..checkpoint.quantized import Quantized, Weight
 from ..errors import one_line
 from ..model import (
     AddNorm,
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 _TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}  # as shares of the largest value in a row
 _TRIAL_WINDOW = 19
 _TRIAL_EXPERTS = 3
+_TRIAL_OUTPUTS = 512
 
 
 class SelfCheck:
@@ -145,6 +147,29 @@ class SelfCheck:
 
         agreed = self.agree(name, (few.down.shape, bool(biases)), lambda: fused(few), lambda: portable(few), trial)
         return (fused if agreed else portable)(weights)
+
+    def packed(
+        self,
+        name: str,
+        product: Callable[[Quantized, Weight | None], Function],
+        matrix: Quantized,
+        bias: Weight | None,
+        inputs: Callable[[int], NDArray[np.float32]] | None = None,
+    ) -> bool:
+        """Whether a packed product agrees with the widened one, on the first rows of the first matrix of its kind.
+
+        `inputs` gives so many tokens' activations, where random ones will not do.
+        """
+        rows = slice(_TRIAL_OUTPUTS)
+        few, their_bias = matrix.rows(rows), None if bias is None else bias[rows]
+
+        def trial(function: Function) -> list[Tensor]:
+            return [function(self._upload(inputs(n)) if inputs else self.random(n, matrix.inputs)) for n in (1, 19)]
+
+        case = few.layout, few.shape, bias is None
+        return self.agree(
+            name, case, lambda: product(few, their_bias), lambda: self._ops.linear(few.dense(), their_bias), trial
+        )
 
     def agree(
         self,

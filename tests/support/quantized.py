@@ -105,7 +105,9 @@ def save_compressed(folder, schemes, **model):
     def quantize(module, weight, bias):
         if chosen := next(each for ending, each in schemes.items() if module.endswith(ending)):
             stored = compress(weight, chosen)
-            calibration = {"input_scale": torch.ones(1)} if chosen.input_activations else {}
+            calibration = {"input_scale": torch.tensor([2.0**-5])} if chosen.input_activations else {}
+            if calibration and not chosen.input_activations.symmetric:
+                calibration["input_zero_point"] = torch.tensor([-7], dtype=torch.int8)
             return stored | calibration, decompress(stored, chosen)
         return None
 
@@ -200,7 +202,7 @@ def save_modelopt(folder):
     return save_quantized(folder, quantize, settings, side_file="hf_quant_config.json")
 
 
-def save_modelslim(folder, float16=False):
+def save_modelslim(folder, float16=False, **shape):
     """Static in attention, where q, k and v have a bias, and dynamic in the MLPs. By the formulas of its exporter."""
     description = {"model_quant_type": "W8A8", "lm_head.weight": "FLOAT"}
     biases = {}
@@ -225,7 +227,9 @@ def save_modelslim(folder, float16=False):
         }
         return stored, codes * scale
 
-    saved = save_quantized(folder, quantize, description, family="qwen2", side_file="quant_model_description.json")
+    saved = save_quantized(
+        folder, quantize, description, family="qwen2", side_file="quant_model_description.json", **shape
+    )
     plain, file = saved.plain / "model.safetensors", saved.folder / "model.safetensors"
     save_file(load_file(plain) | biases, plain, {"format": "pt"})
     stored = {name: tensor for name, tensor in load_file(file).items() if name not in biases}

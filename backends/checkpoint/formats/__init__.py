@@ -32,7 +32,7 @@ _FORMATS: dict[str, Callable[[Fields], Format]] = {
     "mxfp4": Mxfp4,
     "modelslim": ModelSlim,
 }
-# These say how to round activations and the cache. Neither is rounded to a checkpoint's scales, so they are not read.
+# These say how to round activations and the cache. Only W8A8's are read, and none is a tensor of the model.
 _CALIBRATION = frozenset(
     "input_scale input_global_scale input_zero_point activation_scale output_scale output_zero_point q_scale k_scale "
     "v_scale kv_scale prob_scale k_zero_point v_zero_point kv_cache_scale kv_cache_offset".split()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..fields import Fields
-from ..quantized.form import E2M1, E4M3, Quantized, Runs, Scales, integers, unpack_bits
+from ..quantized.form import E2M1, E4M3, Int8Activations, Quantized, Runs, Scales, integers, unpack_bits
 from ..safetensors import FLOATS
 from .format import Block, Format, Module, Readers, block_size, choice, in_group_order
 
@@ -37,13 +37,15 @@ class CompressedTensors(Format):
             raise config.error("transform_config", "is set; rotated weights are not supported")
         choice(config.section("sparsity_config"), "format", ("dense",), "dense")
         self._blocks: list[Block] = []
+        self._input_rules: set[str | None] = set()  # of the groups whose weights are unpacked integers
         groups = config.section("config_groups")
         for group in map(groups.section, groups.values):
             if "weights" not in group:
                 continue
             weights = group.section("weights")
             stored_as = choice(group if "format" in group else config, "format", _FORMATS)
-            choice(weights, "type", ("int", "float"), "int")
+            if choice(weights, "type", ("int", "float"), "int") == "int" and stored_as != "pack-quantized":
+                self._input_rules.add(_input_rule(group))
             choice(weights, "num_bits", (4, 8) if stored_as == "pack-quantized" else range(2, 9), 8)
             if "block_structure" in weights:
                 self._blocks.append(block_size(weights, "block_structure"))
@@ -54,7 +56,7 @@ class CompressedTensors(Format):
         return {"weight": lambda: self._read(module)} if "weight_packed" in module or module.holds_codes() else {}
 
     def _read(self, module: Module) -> Quantized:
-        matrix = self._without_zeros(module)
+        matrix = replace(self._without_zeros(module), activations=self._activations(module))
         if "weight_zero_point" in module:
             matrix = replace(matrix, zeros=self._zeros(module, matrix))
         if "weight_g_idx" in module:
@@ -62,6 +64,21 @@ class CompressedTensors(Format):
             if (groups != -1).any():  # which is how it starts out
                 return in_group_order(matrix, module, "weight_g_idx", groups)
         return matrix
+
+    def _activations(self, module: Module) -> Int8Activations | None:
+        """Modules are not matched to groups, so a rule holds only if every group of such weights has it."""
+        rules = self._input_rules
+        if (
+            not rules
+            or None in rules
+            or "weight_packed" in module
+            or module.files.dtype(f"{module.name}.weight") != "I8"
+        ):
+            return None
+        if rules != {"static"} or "input_scale" not in module:
+            return Int8Activations()
+        zero = module.array("input_zero_point", ["I8"]).flat[0] if "input_zero_point" in module else 0
+        return Int8Activations(float(module.array("input_scale", FLOATS).flat[0]), int(zero))
 
     def _without_zeros(self, module: Module) -> Quantized:
         if "weight_packed" not in module:
@@ -95,3 +112,11 @@ class CompressedTensors(Format):
         if runs.length != matrix.group_size:
             raise module.error("weight_zero_point", "has other groups than weight_scale")
         return runs
+
+
+def _input_rule(group: Fields) -> str | None:
+    """Whether a group's activations are int8 with one scale or with others. None if they are no int8."""
+    inputs = group.section("input_activations").values
+    if not inputs or (inputs.get("type", "int"), inputs.get("num_bits", 8)) != ("int", 8):
+        return None
+    return "static" if not inputs.get("dynamic") and inputs.get("strategy", "tensor") == "tensor" else "dynamic"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -119,6 +119,13 @@ class Scales:
         return Scales(change(self.fine), self.coarse and change(self.coarse), self.divide)
 
 
+class Int8Activations(NamedTuple):
+    """How a W8A8 checkpoint means a matrix's inputs to be rounded: `level = round(input / scale) + zero`."""
+
+    scale: float | None = None  # None if each token takes its own, from its largest input
+    zero: int = 0
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Quantized:
     """A matrix of `[outputs, inputs]`. Its scales, zeros and offsets all have the same groups.
@@ -134,6 +141,7 @@ class Quantized:
     zeros: Runs | None = None  # integers
     offsets: Scales | None = None
     input_order: NDArray[np.int32] | None = None  # GPTQ's act-order: column j is for input `input_order[j]`
+    activations: Int8Activations | None = None  # a backend may ignore it
     # Only from `Weights.view`: `codes` and `high_bits` are still `[outputs, blocks, bytes]`, with these runs for
     # `deinterleave`.
     interleaving: tuple[int, int] | None = None
@@ -215,9 +223,11 @@ class Quantized:
 
     @staticmethod
     def concatenate(matrices: Sequence["Quantized"]) -> "Quantized":
-        """The rows of matrices that have one `layout`."""
+        """The rows of matrices that have one `layout`. Static activations whose scales differ become dynamic."""
+        rules = {matrix.activations for matrix in matrices}
+        rule = None if None in rules else rules.pop() if len(rules) == 1 else Int8Activations()
         joined = map(np.concatenate, zip(*(matrix._arrays() for matrix in matrices), strict=True))
-        return matrices[0]._map(lambda _: next(joined))
+        return replace(matrices[0]._map(lambda _: next(joined)), activations=rule)
 
     def _decode(self) -> Floats:
         size = min(self.group_size, self.inputs)

@@ -35,6 +35,12 @@ def parts(matrix: Matrix) -> tuple[Weight | Quantized, ...]:
     return matrix.parts if isinstance(matrix, Joined) else (matrix,)
 
 
+def parts_with_biases(matrix: Matrix, bias: Weight | None) -> list[tuple[Weight | Quantized, Weight | None]]:
+    edges = list(accumulate(part.shape[0] for part in parts(matrix)))
+    biases = [None] * len(edges) if bias is None else np.split(bias, edges[:-1])
+    return list(zip(parts(matrix), biases, strict=True))
+
+
 def dense(matrix: Matrix) -> Weight:
     """A plain matrix as it is, and any other in float32."""
     if isinstance(matrix, Joined):

@@ -9,12 +9,15 @@ from paddle import Tensor
 from paddle.incubate.nn import functional as incubate
 from paddle.nn import functional
 
+from ...checkpoint.quantized import Matrix, Quantized, parts_with_biases
 from ...model import (
     AddNorm,
     Attention,
     AttentionShape,
+    Experts,
     Function,
     Gating,
+    QuantizedExperts,
     Rotary,
     RotaryShape,
     Router,
@@ -26,7 +29,7 @@ from ...runtime.selfcheck import SelfCheck
 from ..device import Gpu
 from ..ops import PaddleOps
 from ..step import PaddleStep
-from . import flash, paged
+from . import flash, paged, weight_only
 from .attention import FusedAttention
 from .kernel import Kernel
 
@@ -71,7 +74,21 @@ class GpuOps(PaddleOps):
 
 
 class FusedOps(GpuOps):
-    """Fuses norms, rotation and gating as well. Their gains and angles are in the model's dtype."""
+    """Fuses norms, rotation and gating as well. Their gains and angles are in the model's dtype.
+
+    Keeps packed the integer weights that `weight_only_linear` takes.
+    """
+
+    int4_group_size = weight_only.GROUP_SIZES[0]
+
+    def quantized_linear(self, matrix: Matrix, bias: Weight | None = None) -> Function:
+        products = [self._linear_of_part(*pair) for pair in parts_with_biases(matrix, bias)]
+        if len(products) == 1:
+            return products[0]
+        return lambda tensor: paddle.concat([product(tensor) for product in products], axis=1)
+
+    def quantized_experts(self, weights: QuantizedExperts, activation: Gating) -> Experts:
+        return self.packed_experts(weights, activation)
 
     def norm(self, weight: Weight, eps: float) -> Function:
         def fused() -> Function:
@@ -111,6 +128,15 @@ class FusedOps(GpuOps):
             return portable()
         module = functional if hasattr(functional, "swiglu") else incubate  # it moved in Paddle 3.3
         return self._check.function("swiglu", lambda: module.swiglu, portable, 2 * width)
+
+    def _linear_of_part(self, part: Weight | Quantized, bias: Weight | None) -> Function:
+        major, minor = self._gpu.capability
+        architecture = 10 * major + minor
+        if isinstance(part, Quantized) and weight_only.takes(part, architecture, self.precision):
+            packed = partial(weight_only.product, self, architecture)
+            if self._check.packed(f"weight_only_linear, with {part.bits}-bit weights,", packed, part, bias):
+                return packed(part, bias)
+        return self.linear(self.widen(part), bias)
 
     def _fused_rotary(self, table: Weight, head_size: int) -> Rotary:
         cos, sin = (self.weight(np.tile(half, 2).astype(np.float32)) for half in np.split(table, 2, axis=1))

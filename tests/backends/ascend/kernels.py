@@ -375,7 +375,8 @@ def npu_swiglu(tensor):
 
 
 def npu_format_cast(tensor, acl_format):
-    need(acl_format == NZ and tensor.dtype == torch.float16 and 1 not in tensor.shape[-2:], "a float16 matrix")
+    need(acl_format == NZ and tensor.dtype in (torch.float16, torch.int8), "float16 or int8, to NZ")
+    need(1 not in tensor.shape[-2:], "a matrix")
     return mark(tensor.clone(), "nz")
 
 

@@ -15,7 +15,7 @@ from slotserve.backends.ascend import vendor
 from slotserve.backends.torch.attention import PortableAttention
 from slotserve.backends.torch.step import TorchStep
 
-from . import kernels
+from . import kernels, quantized_kernels
 from .kernels import need
 from .runtime import Runtime
 
@@ -24,7 +24,7 @@ SCHEMAS = {
     line.split("(")[0].split("::")[1]: line for line in Path(__file__).with_name("schemas.txt").read_text().splitlines()
 }
 FUSED_ATTENTION = "npu_fused_infer_attention_score"
-NOT_ON_310P = {"npu_scatter_pa_kv_cache", "npu_fusion_attention", "npu_rotary_mul"}
+NOT_ON_310P = {"npu_scatter_pa_kv_cache", "npu_fusion_attention", "npu_rotary_mul", "npu_dynamic_quant"}
 NZ_OPERATORS = {"npu_format_cast", "empty_with_format"}
 
 
@@ -49,9 +49,9 @@ class StandIn(types.ModuleType):
         super().__init__("torch_npu")
         self.__spec__ = ModuleSpec("torch_npu", None)
         self.chip, self.npu = chip, Runtime(SOC_VERSIONS[chip])
-        self.kernels = {name: getattr(kernels, name) for name in SCHEMAS if "." not in name}
+        self.kernels = {name: (vars(kernels) | vars(quantized_kernels))[name] for name in SCHEMAS if "." not in name}
         self.kernels[f"{FUSED_ATTENTION}.out"] = partial(kernels.into_buffers, self._kernel(FUSED_ATTENTION))
-        self.kernels.update(kernels.ON_310P if chip == "310P" else {})
+        self.kernels.update(kernels.ON_310P | quantized_kernels.ON_310P if chip == "310P" else {})
         self.calls = Counter()
         self._libraries = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace in ("npu", "atb")}
         on_the_wheel = hasattr(torch.ops.npu, "npu_swiglu")  # which has defined them
@@ -92,6 +92,7 @@ class StandIn(types.ModuleType):
         need(name != "npu_format_cast" or not self.npu.capturing, "no capture, since it is compiled as it runs")
         if self.chip != "310P":
             need(not SCHEMAS[name].startswith("atb"), "a 310P, for this form of the NNAL operators")
+            need(name != "npu_quant_grouped_matmul_dequant", "a 310P")
             return
         need(name not in NOT_ON_310P and "fused_infer" not in name, "an A2 or an A3")
         need(not self.npu.jit_compile, "jit_compile=False")

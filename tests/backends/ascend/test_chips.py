@@ -23,7 +23,6 @@ from tests.support.attention import VARIANTS, assert_attention_matches
 from tests.support.checkpoints import FAMILIES, save_tiny, settings_for
 from tests.support.contract import assert_contract
 from tests.support.engines import generate, running_engine
-from tests.support.quantized import save_modelslim
 
 from .conftest import FUSABLE, save_encoder
 from .kernels import marked
@@ -100,14 +99,6 @@ async def test_family(npu, chip, family, tmp_path, fallbacks):
     else:
         assert fallbacks() == []
         assert npu.calls["_npu_paged_attention" if chip == "310P" else FUSED_ATTENTION]
-
-
-@both_chips
-async def test_a_modelslim_checkpoint(npu, tmp_path):
-    saved = save_modelslim(tmp_path, float16=True)
-    await assert_matches_transformers(
-        Watched(npu), saved.folder, saved.oracle(), tolerance=0.1, lengths=[9], dtype="float16"
-    )
 
 
 @both_chips

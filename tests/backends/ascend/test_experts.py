@@ -11,7 +11,6 @@ from slotserve.backends.model import ExpertWeights, Routing
 from slotserve.backends.model.reference import NumpyOps
 from tests.support.agreement import assert_matches_transformers
 from tests.support.checkpoints import FAMILIES, save_tiny
-from tests.support.quantized import save_awq
 from tests.support.waits import waits_per_step
 
 from .conftest import FUSABLE_EXPERTS
@@ -69,13 +68,3 @@ async def test_a_bad_operator_leaves_portable_experts_and_no_graphs(npu, sparse,
     assert operator in warning
     assert not npu.calls["npu_grouped_matmul"]
     assert not npu.npu.graphs
-
-
-async def test_quantized_experts_are_widened_for_the_grouped_operators(npu, tmp_path, fallbacks):
-    count = FAMILIES["qwen3_moe"]["num_experts"]
-    saved = save_awq(tmp_path, family="qwen3_moe", **FUSABLE_EXPERTS | {"num_experts_per_tok": count})
-    await assert_matches_transformers(
-        Watched(npu), saved.folder, saved.oracle(), tolerance=0.1, lengths=[9], dtype="float16"
-    )
-    assert npu.calls["npu_grouped_matmul"]
-    assert fallbacks() == []

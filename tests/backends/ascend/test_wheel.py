@@ -16,6 +16,7 @@ from tests.support.checkpoints import save_tiny
 
 from .conftest import FUSABLE, FUSABLE_EXPERTS, save_encoder
 from .standin import SCHEMAS
+from .test_packed import CHECKPOINTS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torch-npu is built for Linux only")
 
@@ -62,8 +63,10 @@ def test_schemas_and_calls_are_the_wheels(wheel, placeholders, fusable, tmp_path
     save_tiny(half_turned := tmp_path / "model", "phi3", dtype="float16", partial_rotary_factor=0.5, **FUSABLE)
     save_tiny(sparse := tmp_path / "sparse", "qwen3_moe", dtype="float16", **FUSABLE_EXPERTS)
     save_encoder(encoder := tmp_path / "encoder")
+    packed = [CHECKPOINTS[name](tmp_path / name).folder for name in ("modelslim", "dynamic experts", "awq experts")]
     result = run(
         *(sys.executable, "-m", "tests.backends.ascend.on_the_wheel", fusable[0], half_turned, sparse, encoder),
+        *packed,
         PYTHONPATH=str(wheel),
         LD_LIBRARY_PATH=str(placeholders),
         TORCH_DEVICE_BACKEND_AUTOLOAD="0",

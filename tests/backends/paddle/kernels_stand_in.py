@@ -6,12 +6,14 @@ Each takes the parameters of its C++ declaration, and refuses what the CUDA sour
 import ctypes
 import math
 from collections import Counter
+from functools import lru_cache
 from itertools import pairwise
 
 import ml_dtypes
 import numpy as np
 import paddle
 from paddle import to_tensor
+from paddle._C_ops import weight_quantize
 
 HALVES = (paddle.float16, paddle.bfloat16)
 HOST = "in host memory"  # the name of a tensor that was made on the CPU, since here they all are
@@ -21,6 +23,7 @@ NAMES = (
     "block_multihead_attention_",
     "fused_rms_norm_quant",
     "fused_rotary_position_embedding",
+    "weight_only_linear",
 )
 _SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}
 
@@ -51,12 +54,56 @@ def _attend(q, k, v, scale, visible=True):
     return (weights / weights.sum(axis=2, keepdims=True) @ v).transpose(1, 0, 2)
 
 
+def stored_levels(weight, bits):
+    """In the order that they are stored in."""
+    raw = weight.view(np.uint8).ravel()
+    return (raw if bits == 8 else np.stack([raw & 15, raw >> 4], 1).ravel()).astype(np.int32) - 2 ** (bits - 1)
+
+
+@lru_cache
+def _places(outputs, inputs, bits, arch):
+    """Where each weight is stored. Paddle's own CPU `weight_quantize` shows that, given its number digit by digit.
+
+    The first input of each output holds the largest level, which makes every scale 1. Then the last one does.
+    """
+    numbers, largest = np.arange(outputs * inputs).reshape(outputs, inputs), 2 ** (bits - 1) - 1
+    held = np.full(numbers.size, -1)
+    for pinned in (0, -1):
+        found = np.zeros(numbers.size, np.int64)
+        for digit in range(math.ceil(math.log(numbers.size, 7))):
+            levels = numbers // 7**digit % 7
+            levels[:, pinned] = largest
+            weight, _ = weight_quantize(
+                to_tensor(np.ascontiguousarray(levels.T, np.float16)), f"weight_only_int{bits}", arch, -1
+            )
+            stored = stored_levels(memory(weight), bits)
+            found += stored * 7**digit
+        held = np.where(stored == largest, held, found)
+    assert np.array_equal(np.sort(held), numbers.ravel())
+    return held.argsort().reshape(outputs, inputs)
+
+
 class Kernels:
     def __init__(self, gpu):
         self._gpu = gpu
         self.alignment = "top-left"  # of FlashAttention 2's causal mask
         self.largest_offset = 2**31
         self.calls = Counter()  # sequences by operator and kind; for the layers, calls by operator
+
+    def weight_only_linear(self, x, weight, bias, weight_scale, weight_dtype, arch, group_size):
+        bits, inputs = {"int8": 8, "int4": 4}[weight_dtype], weight.shape[1]
+        outputs = weight.shape[0] * 8 // bits
+        assert divmod(arch, 10) == self._gpu.capability
+        assert arch in (75, 80, 86, 89, 90)
+        assert (x.dtype in HALVES, weight.dtype, weight_scale.dtype) == (True, paddle.int8, x.dtype)
+        assert bias is None or (bias.dtype, list(bias.shape)) == (x.dtype, [outputs])
+        assert (x.shape[-1], inputs % 64, outputs % 64) == (inputs, 0, 0)
+        assert list(weight_scale.shape) == ([outputs] if group_size == -1 else [inputs / group_size, outputs])
+        levels = stored_levels(memory(weight), bits)[_places(outputs, inputs, bits, arch)]
+        scales = _floats(weight_scale).reshape(-1, outputs).T
+        weights = (levels.reshape(*scales.shape, -1) * scales[..., None]).reshape(outputs, inputs)
+        self.calls[f"weight_only_{weight_dtype}"] += 1
+        return _like(x, _floats(x) @ weights.T + (0 if bias is None else _floats(bias)))
 
     def flash_attn_unpadded(
         self, q, k, v, cu_seqlens_q, cu_seqlens_k, fixed_seed_offset, attn_mask, max_seqlen_q, max_seqlen_k, scale,
