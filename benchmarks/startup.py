@@ -52,6 +52,18 @@ def _answers(url: str) -> bool:
     return False
 
 
+def measure(name: str, command: Sequence[str], repeats: int) -> float:
+    """The median of starts that directly follow another.
+
+    The first is shown apart: it may read the disk, or wait for a virtual machine's host to give memory back.
+    """
+    first, _ = first_token(command)
+    seconds, peaks = zip(*(first_token(command) for _ in range(repeats)), strict=True)
+    each = ", ".join(f"{one:.2f}" for one in seconds)
+    print(f"{name}: first {first:.2f} s, then {each}; peak {max(peaks):.0f} MB", flush=True)
+    return statistics.median(seconds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", metavar="GGUF[=ARGUMENTS]", help="serve's arguments default to the file")
@@ -61,14 +73,10 @@ def main() -> None:
     for case in flags.cases:
         file, _, arguments = case.partition("=")
         ours = [sys.executable, "-m", "slotserve.server", "serve", *(shlex.split(arguments) or [file])]
-        commands = [ours, *([*shlex.split(peer), "--model", file] for peer in flags.llama)]
-        rounds = [[first_token(command) for command in commands] for _ in range(flags.repeats)]
-        (seconds, peak), *peers = (
-            map(statistics.median, zip(*runs, strict=True)) for runs in zip(*rounds, strict=True)
-        )
-        print(f"{arguments or file}: {seconds:.2f} s, peak {peak:.0f} MB", flush=True)
-        for peer, (theirs, their_peak) in zip(flags.llama, peers, strict=True):
-            print(f"  {seconds / theirs:.2f}x {peer}: {theirs:.2f} s, peak {their_peak:.0f} MB", flush=True)
+        seconds = measure(arguments or file, ours, flags.repeats)
+        for peer in flags.llama:
+            theirs = measure(f"  {peer}", [*shlex.split(peer), "--model", file], flags.repeats)
+            print(f"    slotserve takes {seconds / theirs:.2f}x as long", flush=True)
 
 
 if __name__ == "__main__":
