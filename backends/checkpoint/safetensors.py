@@ -82,16 +82,15 @@ class Safetensors(Weights):
         return CheckpointError(f"{path}: tensor {stored_name} {problem}")
 
     def mapped(self, name: str, dtypes: Collection[str]) -> NDArray[Any]:
-        """The library only checks the header. It cannot give FP8 to NumPy, and keeps every page that it has read."""
+        """A view of the file. The library cannot give FP8 to NumPy, and would keep every page that it has read."""
         self.require(name, dtypes)
         path, _, stored_name = self._places[name]
         if path not in self._files:
             self._files[path] = MappedFile(path), _read_offsets(path)
         file, offsets = self._files[path]
         dtype, shape = np.dtype(_DTYPES[self.dtype(name)]), self.shape(name)
-        return (
-            file.view(stored_name, offsets[stored_name], math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-        )
+        data = file.view(stored_name, offsets[stored_name], math.prod(shape) * dtype.itemsize)
+        return data.view(dtype).reshape(shape)
 
     def _header(self, name: str) -> Any:
         if name not in self._places:
