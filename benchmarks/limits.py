@@ -26,7 +26,7 @@ def measure_hardware() -> Hardware:
 
 def best_rate(workload: Workload, model: DecoderSpec, hardware: Hardware, weight_bytes: int) -> float:
     """Each phase takes the longer of its reading and its arithmetic. Bytes multiply four times as fast."""
-    mixers = [layer.mixer for layer in model.layers]
+    mixers = model.attentions
     weights = model.weights_per_token
     body = weights - model.hidden_size * model.vocab_size
     multiplies = hardware.flops / 2 * (4 if weight_bytes == 1 else 1)

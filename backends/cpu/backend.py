@@ -35,7 +35,7 @@ class CpuBackend(StepBackend):
 
     honours = StepBackend.honours | {"quantization"}
     device_name = "the machine"
-    default_speculation = Speculation("ngram")
+    default_speculation = Speculation("ngram", optional=True)
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 96  # enough to fill the multipliers; more only lengthens the gaps in a stream
 

@@ -34,18 +34,19 @@ from ..model import (
     Routing,
     Weight,
 )
+from ..model.recurrence import Convolution, Recurrence, RecurrenceSpec
 from .cache import CacheMemory
 from .codes import Codes, CodesPacker, Coding
 from .codes_check import CodesCheck
 from .library import Library
 from .panels import Format, Packer, Panels, padded
-from .program import KernelStep, Matrix, Program
+from .program import NO_MATRIX, KernelStep, Matrix, Program
+from .recurrence import KernelConvolution, KernelScan
 
 _SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {  # `linear` and `cubic` of `Gate` in rowwise.c
     "silu": (1.0, 0.0),
     "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
 }
-_NO_MATRIX = (None,) * len(Matrix._fields)
 _PARTIAL_BYTES = 128 * 2**20  # for `Partial` of attention.c; little of it is ever touched
 
 
@@ -82,6 +83,7 @@ class KernelOps(Ops):
         self.block_size = library.block_size
         self.step = KernelStep()
         self.caches: dict[int, CacheMemory] = defaultdict(CacheMemory)  # by cache group
+        self.states = CacheMemory()
         self.partials = host.untouched((_PARTIAL_BYTES,), np.uint8)
 
     @contextmanager
@@ -212,16 +214,22 @@ class KernelOps(Ops):
 
         return gated
 
+    def recurrence(self, spec: RecurrenceSpec) -> Recurrence:
+        return KernelConvolution(self, spec) if isinstance(spec, Convolution) else KernelScan(self, spec)
+
     def activate(self, tensor: Matrix, activation: Activation) -> Matrix:
         if activation == "gelu":
             return self._result("gelu", tensor, tensor)
-        return self._result("gate", tensor, tensor, _NO_MATRIX, *_SIGMOID_TERMS[activation])
+        return self._result("gate", tensor, tensor, NO_MATRIX, *_SIGMOID_TERMS[activation])
 
     def clamp(self, tensor: Matrix, low: float, high: float) -> Matrix:
         return self._result("clamp", tensor, tensor, float(low), float(high))
 
     def scale(self, tensor: Matrix, factor: float) -> Matrix:
         return self._result("scale", tensor, tensor, float(factor))
+
+    def scale_features(self, factors: Weight) -> Function:
+        return lambda tensor: self.multiply(tensor, Matrix(factors, 0, tensor.width, tensor.rows))  # all rows are one
 
     def multiply(self, left: Matrix, right: Matrix) -> Matrix:
         return self._result("combine", left, left, right, True)

@@ -5,6 +5,7 @@ A pass makes hundreds of kernel calls. Made from Python, each would have to win 
 
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,11 +32,14 @@ class Matrix(NamedTuple):
         return self.data[: self.rows.item(), : self.width]
 
 
+NO_MATRIX = (None,) * len(Matrix._fields)
+
+
 class KernelStep:
     """`Step` of kernel.h. Programs hold its address, and `KernelOps.prepare` refills it."""
 
     def __init__(self) -> None:
-        self.struct = np.zeros(8, np.int64)
+        self.struct = np.zeros(10, np.int64)
         self.rows = np.zeros(1, np.int64)
 
     def fill(self, batch: Batch) -> None:
@@ -46,6 +50,8 @@ class KernelStep:
             batch.starts,
             batch.token_sequences,
             batch.block_tables,
+            batch.state_sources,
+            batch.state_targets,
         )
         self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
         self.struct[:] = (*batch.block_tables.shape[1:], *(array.ctypes.data for array in self._arrays))
@@ -78,16 +84,22 @@ class Program:
     def record(self, kernel: str, *arguments: Any) -> None:
         self._calls.append(self._library.encode(kernel, *arguments))
 
-    def split_before_last(self, kernel: str) -> tuple["Program", "Program"]:
-        """Two programs that together do what this one does. Call it before `run`."""
-        address = self._library.address_of(kernel)
-        cut = max(index for index, call in enumerate(self._calls) if call.startswith(address))
+    def split_before_last(self, kernel: str, *, keeping: Iterable[str]) -> tuple["Program", "Program"]:
+        """Two programs that together do what this one does. Call it before `run`.
+
+        The cut comes later if need be, so that the first has every call to the kernels in `keeping`.
+        """
+        cut = max(self._last_call(kernel), *(self._last_call(kept) + 1 for kept in keeping))
         return self._part(self._calls[:cut]), self._part(self._calls[cut:])
 
     def run(self) -> None:
         if len(self._calls) != 1:
             self._calls = [b"".join(self._calls)]
         self._library.run(self._calls[0])
+
+    def _last_call(self, kernel: str) -> int:
+        address = self._library.address_of(kernel)
+        return max((index for index, call in enumerate(self._calls) if call.startswith(address)), default=-1)
 
     def _part(self, calls: list[bytes]) -> "Program":
         part = Program(self._library, self._max_rows, owner=self)

@@ -9,6 +9,7 @@ from ..model import Function, Transformer, Updates
 from ..runtime.runner import Head, Pass, Runner
 from .ops import KernelOps
 from .program import Matrix, Program
+from .recurrence import STATE_KERNELS
 
 
 class _Deferred:
@@ -52,7 +53,7 @@ class ReplayRunner(Runner):
         with ops.recording((self.model, updates), max_tokens) as program:
             hidden = self.model.forward(ops.step, updates)
         # Midway through a prompt, all that is wanted of the last layer is its keys and values.
-        caching, rest = program.split_before_last("attend")
+        caching, rest = program.split_before_last("attend", keeping=STATE_KERNELS)
 
         def replay(batch: Batch) -> Any:
             if len(batch.tokens) > max_tokens:

@@ -29,6 +29,11 @@ class Architecture(ABC):
     def gives_logits(self) -> bool:
         return False
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some of its layers keep a state for each sequence."""
+        return False
+
     @abstractmethod
     def build(self, loader: Loader) -> "Transformer": ...
 
@@ -43,6 +48,7 @@ class Transformer(ABC):
         self.windows = loader.windows
         self.linears = loader.linears
         self.attentions = loader.attentions
+        self.recurrences = loader.recurrences
 
     @abstractmethod
     def forward(self, step: Step, updates: Updates) -> Tensor:
@@ -54,16 +60,20 @@ class Transformer(ABC):
 
     @property
     def block_bytes(self) -> tuple[int, ...]:
-        """What one block takes in each cache group."""
+        """What one block takes in each cache group. A recurrent model's states are one more group, the last."""
         sizes = [0] * len(self.windows)
         for shape, attention in self.attentions:
             sizes[shape.group] += attention.block_bytes
+        if self.architecture.is_recurrent:
+            sizes.append(sum(recurrence.state_bytes for recurrence in self.recurrences))
         return tuple(sizes)
 
     def allocate(self, blocks: Sequence[int]) -> None:
         """Makes the cache, with that many blocks in each group."""
         for shape, attention in self.attentions:
             attention.allocate(blocks[shape.group])
+        for recurrence in self.recurrences:
+            recurrence.allocate(blocks[len(self.windows)])
 
     def copy_blocks(self, copies: Ints) -> None:
         """Makes the copies of `Batch.block_copies`."""

@@ -5,7 +5,7 @@ from functools import partial
 
 from ..checkpoint.side_models import is_side_model
 from .architecture import Architecture, Transformer
-from .layers import LayerSpec, Residual, RmsNorm
+from .layers import LayerSpec, RecurrentMixer, Residual, RmsNorm, SelfAttention
 from .linear import ForwardContext, Updates, unchanged
 from .loader import Loader
 from .ops import Function, Step, Tensor, Window
@@ -25,8 +25,16 @@ class DecoderSpec(Architecture):
     logit_scale: float = 1.0
 
     @property
+    def attentions(self) -> list[SelfAttention]:
+        return [layer.attention for layer in self.layers if layer.attention]
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(layer.mixer, RecurrentMixer) for layer in self.layers)
+
+    @property
     def windows(self) -> tuple[Window, ...]:
-        return tuple(dict.fromkeys(layer.mixer.window for layer in self.layers))
+        return tuple(dict.fromkeys(attention.window for attention in self.attentions))
 
     @property
     def gives_logits(self) -> bool:

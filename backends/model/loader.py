@@ -25,6 +25,7 @@ from .ops import (
     RotaryShape,
     Window,
 )
+from .recurrence import Recurrence, RecurrenceSpec
 from .rope import Rope
 from .site import Axis, Site
 
@@ -52,6 +53,7 @@ class Loader:
         self.all_reduce: Function = unchanged
         self.linears: list[Linear] = []
         self.attentions: list[tuple[AttentionShape, Attention]] = []
+        self.recurrences: list[Recurrence] = []
         self._rotaries: dict[tuple[Rope, RotaryShape], Rotary] = {}
         self._declared: set[str] = set()
 
@@ -138,6 +140,10 @@ class Loader:
         self.attentions.append((shape, attention))
         return attention
 
+    def recurrence(self, spec: RecurrenceSpec) -> Recurrence:
+        self.recurrences.append(self.ops.recurrence(spec))
+        return self.recurrences[-1]
+
     def matrix(self, prefix: str, site: Site, expert: int = 0) -> Matrix:
         """This rank's part of a site's weights, in the checkpoint's order."""
         return self._join(prefix, site, expert, "weight", site.inputs)
@@ -148,6 +154,10 @@ class Loader:
     def read(self, name: str, *axes: Axis) -> Weight:
         """This rank's part of one tensor, which must have the shape that `axes` give."""
         return np.require(dense(self._read_stored(name, *axes)), requirements="W")  # a view of the file is copied
+
+    def read_joined(self, name: str, parts: Sequence[Axis], *axes: Axis) -> Weight:
+        """As `read`, for a tensor whose first dimension is `parts`, one after another."""
+        return np.concatenate([dense(piece) for piece in self._read_fused(name, list(parts), axes)])
 
     def declare(self, name: str) -> None:
         """Marks a tensor as known to the model, whether or not this rank reads it."""

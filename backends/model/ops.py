@@ -13,6 +13,7 @@ from ..batch import Batch, Ints
 from ..checkpoint import Matrix, Weight
 from ..checkpoint.quantized import Quantized, dense, join, parts
 from ..checkpoint.quantized.rounding import round_to_int4, round_to_int8
+from .recurrence import Recurrence, RecurrenceSpec
 
 Tensor = Any  # `[tokens, features]`, in the backend's own type
 Step = Any  # whatever `Ops.prepare` makes of a batch
@@ -264,6 +265,10 @@ class Ops(ABC):
         """One and then the other. A backend may turn the keys as it writes them to the cache."""
         return lambda queries, keys, values, step: attention(*rotary(queries, keys, step), values, step)
 
+    def recurrence(self, spec: RecurrenceSpec) -> Recurrence:
+        """A convolution or a scan. Its weights are float32."""
+        raise NotImplementedError
+
     @abstractmethod
     def router(self, routing: Routing, bias: Weight | None = None, scales: Weight | None = None) -> Router:
         """Chooses each token's experts from its logits.
@@ -301,6 +306,10 @@ class Ops(ABC):
 
     @abstractmethod
     def scale(self, tensor: Tensor, factor: float) -> Tensor: ...
+
+    def scale_features(self, factors: Weight) -> Function:
+        """Multiplies each feature by its own factor."""
+        raise NotImplementedError
 
     @abstractmethod
     def multiply(self, left: Tensor, right: Tensor) -> Tensor: ...

@@ -13,6 +13,8 @@ from ..checkpoint import Weight
 from ..machine import host
 from .eager import EagerOps
 from .ops import Activation, Attention, AttentionShape, Embedding, Function, LookupKey, Rotary, RotaryShape, Tensor
+from .recurrence import Recurrence, RecurrenceSpec
+from .reference_recurrence import numpy_recurrence
 
 
 class NumpyOps(EagerOps):
@@ -69,6 +71,9 @@ class NumpyOps(EagerOps):
 
     def attention(self, shape: AttentionShape) -> Attention:
         return _Attention(shape, self.block_size)
+
+    def recurrence(self, spec: RecurrenceSpec) -> Recurrence:
+        return numpy_recurrence(spec)
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
         if activation == "gelu":

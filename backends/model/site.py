@@ -12,6 +12,8 @@ class Split(enum.Enum):
 
     KV_HEADS = "KV heads"  # where there are fewer than ranks, neighbours hold the same one
     HEADS = "heads"
+    SCAN_GROUPS = "key heads in a recurrent layer"
+    CHANNELS = "channels in a convolution"
     FEATURES = "MLP features"
     EXPERTS = "experts"  # under expert parallelism
     EXPERT_FEATURES = "features in an expert"  # without it

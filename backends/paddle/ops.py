@@ -25,10 +25,13 @@ from ..model import (
     Weight,
     WeightMover,
 )
+from ..model.recurrence import Recurrence, RecurrenceSpec
 from ..runtime.padding import Index
+from ..runtime.recurrence import portable_recurrence
 from .arrays import PaddleArrays, upload
 from .attention import PagedAttention, joined
 from .device import Device
+from .recurrence import PaddleFramework
 from .step import PaddleStep
 
 
@@ -115,6 +118,9 @@ class PaddleOps(EagerOps):
 
     def attention(self, shape: AttentionShape) -> Attention:
         return PagedAttention(shape, self.block_size, self._device, self.precision)
+
+    def recurrence(self, spec: RecurrenceSpec) -> Recurrence:
+        return portable_recurrence(spec, PaddleFramework(self._device, self.precision))
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
         if activation == "silu":

@@ -14,10 +14,11 @@ from ...sampling import Arrays, HostSlots
 from ..batch import Batch, SlotResult
 from ..checkpoint import open_weights
 from ..errors import BackendError, StartupError
-from ..interface import GENERATION, Backend, BackendOptions, CacheGroup, Capability, Limits, LoadConfig
+from ..interface import GENERATION, Backend, BackendOptions, Capability, Limits, LoadConfig
 from ..machine.threads import Worker
 from ..model import Architecture, Loader, Ops, Transformer, Window
 from . import embed, health, overlap, speculation, streaming
+from .allocation import allocate
 from .generate import SCORED_AT_ONCE, Finish, Generator
 from .lora import AdaptedPass
 from .plan import ModelPlan, plan_model
@@ -179,6 +180,7 @@ class StepBackend(Backend):
     def _plan(self, config: LoadConfig) -> ModelPlan:
         self.check_settings(config)
         plan = plan_model(config)
+        config = speculation.settled(config, plan.architecture)
         speculation.check(config, plan.architecture)
         overlap.check(config, plan)
         return plan
@@ -204,6 +206,7 @@ class StepBackend(Backend):
 
     def _load(self, config: LoadConfig) -> tuple[_Loaded, Limits]:
         plan = self._plan(config)
+        config = speculation.settled(config, plan.architecture)
         max_sequences = config.max_num_seqs or self.default_max_num_seqs
         max_tokens = config.max_num_batched_tokens or self.default_max_num_batched_tokens
         if plan.whole_prompts and max_tokens < plan.length:
@@ -219,7 +222,7 @@ class StepBackend(Backend):
         arrays = self.create_arrays(ops)
         proposer = None if plan.pooling else speculation.create_proposer(config, runner, load_runner)
         runners = [runner, *(proposer.runners if proposer else ())]
-        limits = _allocate(config, plan, runners, max_sequences)
+        limits = allocate(config, plan, runners, max_sequences)
         self._steps_in_flight = overlap.steps_in_flight(config, plan, arrays, by_default=self.runs_ahead())
         limits = replace(limits, steps_in_flight=self._steps_in_flight, pipelined=config.pipeline_parallel_size > 1)
         forward = AdaptedPass(runner)
@@ -253,44 +256,3 @@ def _at_once(step: Callable[[Batch, HostSlots], Sequence[SlotResult]]) -> Callab
         return lambda: results
 
     return launch
-
-
-def _allocate(config: LoadConfig, plan: ModelPlan, runners: Sequence[Runner], max_sequences: int) -> Limits:
-    """Sizes and makes the KV caches of the model and of any draft model, which shares its device and its tables."""
-    runner, *drafts = runners
-    model = runner.model
-    ops = model.ops
-    own, *others = runner.cache_rooms()
-    for draft in drafts:
-        block_bytes = tuple(map(sum, zip(own.block_bytes, draft.model.block_bytes, strict=True)))
-        own = CacheRoom(min(own.free, draft.free_memory()), block_bytes)
-    cache = plan_cache(
-        config,
-        windows=plan.held_windows,
-        length=plan.length,
-        sequences=max_sequences,
-        max_tokens=runner.max_tokens,
-        block_size=ops.block_size,
-        rooms=[own, *others],
-        share=ops.cache_share,
-    )
-    for each in runners:
-        each.allocate(cache.blocks)
-    groups = tuple(CacheGroup(blocks, *window) for blocks, window in zip(cache.blocks, model.windows, strict=True))
-    logger.info("KV cache: %s, %.0f MiB", _describe(groups, ops.block_size), own.cost(cache.blocks) / 2**20)
-    return Limits(
-        vocab_size=model.architecture.vocab_size,
-        max_model_len=cache.length,
-        max_num_seqs=max_sequences,
-        max_num_batched_tokens=cache.max_tokens,
-        block_size=ops.block_size,
-        cache_groups=groups,
-        precision=ops.coarsest_precision,
-        whole_prompts=plan.whole_prompts,
-    )
-
-
-def _describe(groups: Sequence[CacheGroup], block_size: int) -> str:
-    widest, *rest = sorted(groups, key=lambda group: (-group.blocks, group.window or 0))
-    narrower = (f" ({group.blocks * block_size} in layers with a window of {group.window})" for group in rest)
-    return f"{widest.blocks * block_size} tokens{''.join(narrower)}"

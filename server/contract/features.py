@@ -66,7 +66,7 @@ def feature_checks(rig: Rig) -> dict[str, Check]:
     applies: dict[Check, object] = {
         beam_search: rig.limits.cache_groups,
         adapters: config.adapters,
-        speculation: config.speculation,
+        speculation: config.speculation and not rig.limits.states,
         attention_window: config.attention_window,
         weight_streaming: config.gpu_weights_percent != 1,
     }

@@ -33,7 +33,7 @@ class Reference:
             # One block holds a whole sequence.
             self._model = architecture.build(Loader(weights, NumpyOps(block_size=length), length, architecture.windows))
         self.windows = architecture.windows
-        self._model.allocate([1] * len(self.windows))
+        self._model.allocate([1] * len(self.windows) + [2] * architecture.is_recurrent)  # the empty state, and its own
 
     @property
     def has_experts(self) -> bool:

@@ -23,7 +23,10 @@ def read_decoder(config: Fields, layers: Iterable[LayerSpec]) -> DecoderSpec:
     if not config.flag("is_causal", True):
         raise config.error("is_causal", "is false, and a decoder that attends both ways is not supported")
     layers = tuple(layers)
-    stretched = [layer.mixer.rope.max_length or 0 for layer in layers if layer.mixer.rope]
+    attentions = [layer.attention for layer in layers if layer.attention]
+    if not attentions:
+        raise config.error("model_type", "has no layer with attention here, and such a model is not supported")
+    stretched = [attention.rope.max_length or 0 for attention in attentions if attention.rope]
     leaves_tying_open = config.values.get("tie_word_embeddings", False) is None
     return DecoderSpec(
         vocab_size=config.count("vocab_size"),

@@ -1,4 +1,4 @@
-"""A decoder's layer: a mixer and then an MLP, each added to the hidden states."""
+"""A decoder's layer: a mixer and then an MLP, or only one of them, each added to the hidden states."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from ..site import Axis, Site
 from .attention import SelfAttention
 from .mlp import DenseMlp, SparseMlp
 from .norm import RmsNorm
+from .recurrent import RecurrentMixer
 
 
 class Residual(NamedTuple):
@@ -24,6 +25,7 @@ class Residual(NamedTuple):
 
 
 Layer = Callable[[Residual, ForwardContext], Residual]
+Mixer = SelfAttention | RecurrentMixer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,19 +40,24 @@ class NormNames:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: SelfAttention  # what lets tokens see each other
-    mlp: DenseMlp | SparseMlp
+    mixer: Mixer | None  # what lets tokens see each other
+    mlp: DenseMlp | SparseMlp | None
     norms: NormNames = NormNames()
     residual_scale: float = 1.0  # of what the mixer and the MLP add
 
     @property
     def sites(self) -> tuple[Site, ...]:
-        return (*self.mixer.sites, *self.mlp.sites)
+        return tuple(site for part in (self.mixer, self.mlp) if part for site in part.sites)
+
+    @property
+    def attention(self) -> SelfAttention | None:
+        """The mixer, if it caches keys and values."""
+        return None if isinstance(self.mixer, RecurrentMixer) else self.mixer
 
     def build(self, loader: Loader, prefix: str, norm: RmsNorm, *, is_first: bool) -> Layer:
         """Builds the layer. The first on a device takes hidden states with nothing pending."""
         ops, scale = loader.ops, self.residual_scale
-        features = Axis(self.mixer.hidden_size)
+        features = Axis(next(part.hidden_size for part in (self.mixer, self.mlp) if part))
 
         def plain_norm(name: str | None) -> Function:
             return norm.build(loader, f"{prefix}.{name}", features) if name else unchanged
@@ -73,8 +80,17 @@ class LayerSpec:
             return forward
 
         names = self.norms
-        mixer = with_residual(
-            self.mixer.build(loader, prefix, norm), names.before_mixer, names.after_mixer, has_pending=not is_first
-        )
-        mlp = with_residual(self.mlp.build(loader, prefix), names.before_mlp, names.after_mlp, has_pending=True)
-        return lambda residual, context: mlp(mixer(residual, context), context)
+        blocks: list[Layer] = []
+        if self.mixer:
+            mixer = self.mixer.build(loader, prefix, norm)
+            blocks.append(with_residual(mixer, names.before_mixer, names.after_mixer, has_pending=not is_first))
+        if self.mlp:
+            mlp, has_pending = self.mlp.build(loader, prefix), bool(blocks) or not is_first
+            blocks.append(with_residual(mlp, names.before_mlp, names.after_mlp, has_pending=has_pending))
+
+        def run(residual: Residual, context: ForwardContext) -> Residual:
+            for block in blocks:
+                residual = block(residual, context)
+            return residual
+
+        return run

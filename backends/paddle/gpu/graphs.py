@@ -33,6 +33,8 @@ def graph_obstacle(model: Transformer) -> str | None:
     assert isinstance(model.ops, GpuOps)
     if not model.architecture.gives_logits:
         return "the model does not decode"
+    if model.architecture.is_recurrent:
+        return "recurrent layers plan each step on the host"
     return model.ops.graph_obstacle or (None if _decodes_paged(model) else f"not every layer uses {paged.NAME}")
 
 

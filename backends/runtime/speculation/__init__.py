@@ -1,8 +1,10 @@
 """Speculative decoding. A draft token is kept only if the sampler draws it too, so the output never changes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ...checkpoint import Fields
+from ...errors import StartupError
 from ...interface import LoadConfig
 from ...model import Architecture, Decoder
 from ..runner import Runner
@@ -12,7 +14,16 @@ from .ngram import NgramLookup
 from .proposer import Proposer
 from .speculator import Speculator
 
-__all__ = ["Proposer", "Speculator", "check", "create_proposer"]
+__all__ = ["Proposer", "Speculator", "check", "create_proposer", "settled"]
+
+
+def settled(config: LoadConfig, target: Architecture) -> LoadConfig:
+    """The settings without an optional speculation that the model cannot have. Any other such is refused."""
+    if config.speculation is None or not target.is_recurrent:
+        return config
+    if not config.speculation.optional:
+        raise StartupError("--speculative does not apply to a model with recurrent layers, which cannot undo a draft")
+    return replace(config, speculation=None)
 
 
 def check(config: LoadConfig, target: Architecture) -> None:

@@ -21,6 +21,8 @@ def read_draft(config: LoadConfig, folder: Path, target: Architecture) -> Decode
         draft = narrowed(draft, config)
     if not isinstance(draft, DecoderSpec) or draft.vocab_size != target.vocab_size:
         raise StartupError(f"{folder}: a draft model must be a decoder with the model's {target.vocab_size} token ids")
+    if draft.is_recurrent:
+        raise StartupError(f"{folder}: a draft model cannot have recurrent layers, which cannot undo a draft")
     widest = max(target.windows, key=lambda window: window.size or float("inf"))
     return with_windows(draft, lambda own: own if own in target.windows else widest)
 

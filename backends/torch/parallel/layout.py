@@ -72,6 +72,8 @@ class Layout:
         """Raises `StartupError` unless every matrix that the model declares can be split so."""
         if not isinstance(model, DecoderSpec):
             raise StartupError("an encoder cannot be split across devices; leave out the parallel sizes")
+        if model.is_recurrent and self.dcp_size > 1:
+            raise StartupError("--decode-context-parallel-size does not apply to a model with recurrent layers")
         axes = {axis for layer in model.layers for site in layer.sites for axis in site.axes if self.splits(axis)}
         counts = [(count, kind) for kind in Split for count in sorted({a.count for a in axes if a.split is kind})]
         if self.expert_parallel and not any(kind is Split.EXPERTS for _, kind in counts):

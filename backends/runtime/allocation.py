@@ -1,0 +1,61 @@
+"""Makes the caches of a loaded model, and says what the engine may then ask of it."""
+
+import logging
+from collections.abc import Sequence
+
+from ..interface import CacheGroup, Limits, LoadConfig
+from .plan import ModelPlan
+from .runner import Runner
+from .sizing import CacheRoom, beside_states, plan_cache, plan_states
+
+logger = logging.getLogger(__name__)
+
+
+def allocate(config: LoadConfig, plan: ModelPlan, runners: Sequence[Runner], max_sequences: int) -> Limits:
+    """Sizes and makes the KV caches of the model and of any draft model, which shares its device and its tables."""
+    runner, *drafts = runners
+    model = runner.model
+    ops = model.ops
+    own, *others = runner.cache_rooms()
+    for draft in drafts:
+        block_bytes = tuple(map(sum, zip(own.block_bytes, draft.model.block_bytes, strict=True)))
+        own = CacheRoom(min(own.free, draft.free_memory()), block_bytes)
+    rooms = [own, *others]
+    states = 0
+    state_table = []  # the size of the last group, in a model that has one for states
+    if model.architecture.is_recurrent:
+        states, max_sequences = plan_states(config, max_sequences, rooms, ops.cache_share)
+        state_table = [1 + states]  # with the empty one
+        logger.info("recurrent states: %d, %.0f MiB", states, states * own.block_bytes[-1] / 2**20)
+        rooms = [beside_states(room, 1 + states, ops.cache_share) for room in rooms]
+    cache = plan_cache(
+        config,
+        windows=plan.held_windows,
+        length=plan.length,
+        sequences=max_sequences,
+        max_tokens=runner.max_tokens,
+        block_size=ops.block_size,
+        rooms=rooms,
+        share=ops.cache_share,
+    )
+    for each in runners:
+        each.allocate([*cache.blocks, *state_table])
+    groups = tuple(CacheGroup(blocks, *window) for blocks, window in zip(cache.blocks, model.windows, strict=True))
+    logger.info("KV cache: %s, %.0f MiB", _describe(groups, ops.block_size), rooms[0].cost(cache.blocks) / 2**20)
+    return Limits(
+        vocab_size=model.architecture.vocab_size,
+        max_model_len=cache.length,
+        max_num_seqs=max_sequences,
+        max_num_batched_tokens=cache.max_tokens,
+        block_size=ops.block_size,
+        cache_groups=groups,
+        precision=ops.coarsest_precision,
+        whole_prompts=plan.whole_prompts,
+        states=states,
+    )
+
+
+def _describe(groups: Sequence[CacheGroup], block_size: int) -> str:
+    widest, *rest = sorted(groups, key=lambda group: (-group.blocks, group.window or 0))
+    narrower = (f" ({group.blocks * block_size} in layers with a window of {group.window})" for group in rest)
+    return f"{widest.blocks * block_size} tokens{''.join(narrower)}"

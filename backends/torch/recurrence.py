@@ -1,0 +1,49 @@
+"""What the portable recurrences need of torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from ..batch import EMPTY_STATE
+from ..runtime.recurrence import Framework
+from .arrays import upload
+
+
+@dataclass(frozen=True)
+class TorchFramework(Framework):
+    device: torch.device
+    dtype: torch.dtype
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return upload(array, self.device)
+
+    def state_table(self, states: int, size: int) -> Tensor:
+        make = torch.empty if self.device.type == "cpu" else torch.zeros  # on the host, only written pages take memory
+        table = make((states, size), dtype=torch.float32, device=self.device)
+        table[EMPTY_STATE] = 0
+        return table
+
+    def take(self, tensor: Tensor, rows: Tensor) -> Tensor:
+        return tensor.index_select(0, rows)
+
+    def put(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
+        table[rows] = values
+
+    def concatenate(self, tensors: list[Tensor], axis: int = 0) -> Tensor:
+        return torch.cat(tensors, axis)
+
+    def permute(self, tensor: Tensor, *axes: int) -> Tensor:
+        return tensor.permute(axes)
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        return tensor.float()
+
+    def narrow(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype)
+
+    def softplus(self, tensor: Tensor) -> Tensor:
+        return functional.softplus(tensor)
