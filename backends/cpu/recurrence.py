@@ -1,16 +1,15 @@
 """The recurrences, as calls to recurrence.c."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
+from ..model import Function, Weight
 from ..model.recurrence import L2_EPS, Convolution, DeltaRule, SelectiveScan
+from .cache import CacheMemory
 from .panels import padded
-from .program import NO_MATRIX, KernelStep, Matrix
-
-if TYPE_CHECKING:
-    from .ops import KernelOps
+from .program import NO_MATRIX, KernelStep, Matrix, Program
 
 STATE_KERNELS = ("convolve", "scan")  # those that write states
 
@@ -18,8 +17,17 @@ _STRIP = 32  # a scan's state is padded to whole strips of columns, and no instr
 _CACHE_LINE = 64
 
 
+class _Recorder(Protocol):
+    """What is used here of `KernelOps`."""
+
+    program: Program
+    states: CacheMemory
+
+    def norm(self, weight: Weight, eps: float) -> Function: ...
+
+
 class _Recurrence:
-    def __init__(self, ops: "KernelOps", state_size: int) -> None:
+    def __init__(self, ops: _Recorder, state_size: int) -> None:
         self._ops = ops
         self.state_bytes = padded(4 * state_size, _CACHE_LINE)
         self._columns = ops.states.reserve(self.state_bytes)
@@ -30,7 +38,7 @@ class _Recurrence:
 
 
 class KernelConvolution(_Recurrence):
-    def __init__(self, ops: "KernelOps", spec: Convolution) -> None:
+    def __init__(self, ops: _Recorder, spec: Convolution) -> None:
         super().__init__(ops, spec.weight[1:].size)
         self._arguments = (np.ascontiguousarray(spec.weight), spec.bias, len(spec.weight), spec.silu)
 
@@ -42,7 +50,7 @@ class KernelConvolution(_Recurrence):
 
 
 class KernelScan(_Recurrence):
-    def __init__(self, ops: "KernelOps", spec: DeltaRule | SelectiveScan) -> None:
+    def __init__(self, ops: _Recorder, spec: DeltaRule | SelectiveScan) -> None:
         _, heads, key_size, value_size = spec.shape
         super().__init__(ops, heads * key_size * padded(value_size, _STRIP))
         self._spec = spec
