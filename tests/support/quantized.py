@@ -202,8 +202,8 @@ def save_modelopt(folder):
     return save_quantized(folder, quantize, settings, side_file="hf_quant_config.json")
 
 
-def save_modelslim(folder, float16=False, **shape):
-    """Static in attention, where q, k and v have a bias, and dynamic in the MLPs. By the formulas of its exporter."""
+def save_modelslim(folder, float16=False, schemes=("W8A8", "W8A8_DYNAMIC"), **shape):
+    """The `schemes` are for attention, where q, k and v have a bias, and for MLPs. By the formulas of its exporter."""
     description = {"model_quant_type": "W8A8", "lm_head.weight": "FLOAT"}
     biases = {}
 
@@ -211,7 +211,7 @@ def save_modelslim(folder, float16=False, **shape):
         scale = weight.abs().amax(1, keepdim=True) / 127
         codes = (weight / scale).round()
         stored = {"weight": codes.to(torch.int8)}
-        description[f"{module}.weight"] = "W8A8_DYNAMIC" if ".mlp." in module else "W8A8"
+        description[f"{module}.weight"] = schemes[".mlp." in module]
         if ".mlp." in module:
             return stored | {"weight_scale": scale, "weight_offset": torch.zeros_like(scale)}, codes * scale
         input_scale, input_offset = torch.tensor([2.0**-5]), torch.tensor([-7.0])

@@ -15,6 +15,8 @@ class ModelSlim(Format):
     stored = ("weight", "weight_scale", "weight_offset", "input_offset", "deq_scale", "quant_bias")
 
     def __init__(self, description: Fields) -> None:
+        if "quarot" in (metadata := description.section("metadata")):
+            raise metadata.error("quarot", "is set; rotating activations as the model runs is not supported")
         self._schemes = {
             plain_name(name): choice(description, name, ("FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W8A16"))
             for name in description.values

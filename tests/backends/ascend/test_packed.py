@@ -44,6 +44,7 @@ def static_scheme():
 
 CHECKPOINTS = {
     "modelslim": partial(save_modelslim, float16=True, **SHAPE),
+    "modelslim mix": partial(save_modelslim, schemes=("W8A8_MIX", "W8A16"), **SHAPE),
     "dynamic": lambda folder: save_compressed(folder, {"": scheme("W8A8")}, **SHAPE),
     "static": lambda folder: save_compressed(folder, {"": static_scheme()}, **SHAPE),
     "awq": partial(save_awq, **SHAPE | {"family": "qwen2"}),
@@ -72,6 +73,7 @@ def create_ops(dtype="float16", **settings):
     [
         ("A2", "modelslim", STATIC | DYNAMIC),
         ("310P", "modelslim", STATIC | WEIGHT_ONLY),
+        ("A2", "modelslim mix", DYNAMIC | WEIGHT_ONLY),
         ("A2", "awq", WEIGHT_ONLY),
         ("310P", "act-order", WEIGHT_ONLY),
         ("A2", "dynamic experts", DYNAMIC | GROUPED),

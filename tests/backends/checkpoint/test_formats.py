@@ -23,7 +23,7 @@ from tests.backends.torch.helpers import backend as torch_backend
 from tests.backends.torch.parallel.test_shards import assert_agrees, load_shards
 from tests.support import quantized
 from tests.support.agreement import assert_matches_transformers
-from tests.support.checkpoints import oracle_logprobs, save_tiny
+from tests.support.checkpoints import edit_json, oracle_logprobs, save_tiny
 from tests.support.engines import complete, cpu, generate, running_engine
 from tests.support.quantized import save_awq, save_compressed, save_fp8, save_gptq, scheme
 
@@ -73,6 +73,7 @@ FORMATS = {
     "modelopt": quantized.save_modelopt,
     "modelslim": quantized.save_modelslim,
     "modelslim float16": partial(quantized.save_modelslim, float16=True),
+    "modelslim W8A16 and W8A8_MIX": partial(quantized.save_modelslim, schemes=("W8A8_MIX", "W8A16")),
     "mxfp4": quantized.save_mxfp4,
 }
 
@@ -143,7 +144,7 @@ def test_fp8_blocks_as_transformers_reads_them(tmp_path):
     assert_decodes(folder, {name: oracle[name] for name in names})
 
 
-@pytest.mark.parametrize("name", ["mixed experts", "gptq act-order"])
+@pytest.mark.parametrize("name", FORMATS)
 async def test_paddle(saved, name):
     from slotserve.backends.paddle import PaddleBackend
 
@@ -255,6 +256,7 @@ def test_a_cut_that_would_split_a_group_is_refused(saved, name, tp_size, said):
         ("modelopt", "weight_scale", lambda tensor: tensor.view(torch.uint8), "is U8"),
         ("NVFP4", "weight_scale", lambda tensor: tensor.view(torch.uint8), "is U8"),
         ("modelopt", "weight_scale_2", None, "is missing"),
+        ("modelslim", "weight_scale", lambda tensor: tensor.repeat(1, 2), "is [96, 2], which fits no group size"),
         ("modelslim", "weight_offset", lambda tensor: tensor + 1, "is not zero"),
     ],
 )
@@ -278,6 +280,19 @@ async def test_scales_must_be_finite(saved, tmp_path, name, tensor, value):
     said = await refusal(damaged(saved(name).folder, tmp_path, tensor, lambda scales: scales.fill_(value)))
     assert tensor.rpartition(".")[0] in said
     assert "has a scale that is not a finite number" in said
+
+
+@pytest.mark.parametrize(
+    ("entry", "said"),
+    [
+        ({f"{MATRIX}.weight": "W4A8_DYNAMIC"}, "is 'W4A8_DYNAMIC'; supported"),
+        ({"metadata": {"quarot": {"max_tp_size": 4}}}, "metadata.quarot is set"),
+    ],
+)
+async def test_what_modelslim_describes_and_we_cannot_run_is_refused(saved, tmp_path, entry, said):
+    folder = shutil.copytree(saved("modelslim").folder, tmp_path / "model")
+    edit_json(folder / "quant_model_description.json", **entry)
+    assert said in await refusal(folder)
 
 
 def damaged(original, tmp_path, name, change):
