@@ -42,6 +42,8 @@ class NzAttention:
     def lacks(shape: AttentionShape) -> str | None:
         if not shape.is_plain:
             return "a sliding window" if shape.causal else "bidirectional attention"
+        if shape.extras or shape.is_shared:
+            return shape.extras[0] if shape.extras else "a cache that layers share"
         if shape.head_size % TILE or shape.head_size * min(_KERNEL_BLOCK_SIZES) > _MOST_PER_HEAD:
             return f"a head size of {shape.head_size}"
         if shape.heads > _MOST_HEADS or shape.heads * shape.head_size > _MOST_PER_HEAD:
@@ -108,5 +110,5 @@ class ScatteredAttention(PortableAttention):
     def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
         assert isinstance(step, AscendStep)
         entries = step.entries(self.shape.group, self.block_size)[:, None]
-        for cache, rows in ((self.keys, keys), (self.values, values)):
+        for cache, rows in zip(self.caches, (keys, values), strict=False):
             self._api.npu_scatter_nd_update_(cache.flatten(0, 1), entries, rows.contiguous())

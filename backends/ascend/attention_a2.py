@@ -49,6 +49,8 @@ class InferAttention(PortableAttention):
         """Which head sizes work depends on the CANN release, so within these bounds the check at load decides."""
         if shape.sink_tokens:
             return "sink tokens"
+        if shape.extras:
+            return shape.extras[0]
         if shape.head_size % 16 or shape.head_size > 256:
             return f"a head size of {shape.head_size}"
         return "more than 64 query heads to a KV head" if shape.heads > 64 * shape.kv_heads else None
@@ -162,7 +164,9 @@ class EncoderAttention(PortableAttention):
     def lacks(shape: AttentionShape) -> str | None:
         return f"a head size of {shape.head_size}" if shape.head_size > _LARGEST_ENCODER_HEAD else None
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: TorchStep) -> Tensor:
+        assert keys is not None
+        assert values is not None
         shape = self.shape
         tensors = [tensor.unflatten(1, (-1, shape.head_size)).contiguous() for tensor in (queries, keys, values)]
         outputs: list[Tensor] = []

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..model import AttentionShape
 from ..runtime.context_share import ContextShare
-from ..torch.partial_attention import NO_KEYS, PortablePartial, merge
+from ..torch.attention import NO_KEYS
+from ..torch.partial_attention import PortablePartial, merge
 from ..torch.step import TorchStep
 from .attention_a2 import CAUSAL, InferAttention, runs_that_fit
 from .masks import Masks
@@ -47,9 +48,13 @@ class InferPartial(PortablePartial):
 
     @staticmethod
     def lacks(shape: AttentionShape) -> str | None:
+        if shape.is_shared:  # it takes the step's keys as they come, and a layer that only reads has none
+            return "a cache that layers share"
         return "a sliding window" if shape.window else InferAttention.lacks(shape)
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: TorchStep) -> Tensor:
+        assert keys is not None
+        assert values is not None
         queries, keys, values = (tensor.unflatten(1, (-1, self.shape.head_size)) for tensor in (queries, keys, values))
         self.store_kv(keys, values, step)
         parts = []

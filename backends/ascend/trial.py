@@ -1,7 +1,6 @@
 """Attention's trial at load. The answers come from the host, since portable attention has not met an NPU either."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,11 +8,10 @@ from torch import Tensor
 
 from ..batch import Batch, Ints
 from ..model import Attention, AttentionShape
-from ..runtime.synthetic import Chunks, trial_batch
+from ..runtime.synthetic import Chunks, trial_batch, trial_shape
 from ..torch.ops import TorchOps
 from .masks import MASK_SIDE
 
-_WINDOW = 19
 _COMPARED = 24  # of a sequence's queries in a step, the last
 
 
@@ -21,7 +19,7 @@ class AttentionTrial:
     """Fresh prompts, a mixed batch and decoding, in part from a copied block and past the end of the fixed masks."""
 
     def __init__(self, ops: TorchOps, shape: AttentionShape) -> None:
-        self.shape = replace(shape, group=0, window=shape.window and _WINDOW, sink_tokens=min(shape.sink_tokens, 3))
+        self.shape = trial_shape(shape)
         self._ops = ops
         self._widths = [heads * shape.head_size for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
 
@@ -49,11 +47,16 @@ class AttentionTrial:
                 new = inputs[:, self._widths[0] :]
                 cached[sequence] = torch.cat([cached.get(sequence, new[:0]), new])
                 keys, values = cached[sequence].unflatten(1, (2, shape.kv_heads, -1)).unbind(1)
+                values = keys[..., -shape.value_size :] if shape.value_size else values
                 queries = inputs[-_COMPARED:, : self._widths[0]].unflatten(1, (shape.kv_heads, -1, shape.head_size))
                 positions = torch.arange(len(keys))
                 hidden = ~shape.sees(positions[-len(queries) :, None], positions)
                 scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * shape.scale
-                weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+                if shape.soft_cap:
+                    scores = (scores / shape.soft_cap).tanh() * shape.soft_cap
+                scores = scores.masked_fill(hidden, -torch.inf)
+                sinks = torch.tensor(shape.sink_logits or [-torch.inf] * shape.heads).view(shape.kv_heads, -1, 1, 1)
+                weights = (scores - scores.logsumexp(-1, keepdim=True).logaddexp(sinks)).exp()
                 rows.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
             outputs.append(torch.cat(rows))
         return outputs

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from ..batch import Batch, Ints
 from ..checkpoint import Matrix as Stored
 from ..checkpoint.quantized import Quantized, alike_parts, join
-from ..errors import StartupError
 from ..machine import host
 from ..model import (
     Activation,
@@ -35,6 +34,7 @@ from ..model import (
     Weight,
 )
 from ..model.recurrence import Convolution, Recurrence, RecurrenceSpec
+from .attention import PARTIAL_BYTES, KernelAttention
 from .cache import CacheMemory
 from .codes import Codes, CodesPacker, Coding
 from .codes_check import CodesCheck
@@ -47,7 +47,6 @@ _SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {  # `linear` and `cubic
     "silu": (1.0, 0.0),
     "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
 }
-_PARTIAL_BYTES = 128 * 2**20  # for `Partial` of attention.c; little of it is ever touched
 
 
 class KernelOps(Ops):
@@ -84,7 +83,7 @@ class KernelOps(Ops):
         self.step = KernelStep()
         self.caches: dict[int, CacheMemory] = defaultdict(CacheMemory)  # by cache group
         self.states = CacheMemory()
-        self.partials = host.untouched((_PARTIAL_BYTES,), np.uint8)
+        self.partials = host.untouched((PARTIAL_BYTES,), np.uint8)
 
     @contextmanager
     def recording(self, owner: object, max_rows: int) -> Iterator[Program]:
@@ -167,11 +166,8 @@ class KernelOps(Ops):
         return turn
 
     def attention(self, shape: AttentionShape) -> Attention:
-        if shape.head_size > self.library.max_head_size:
-            raise StartupError(
-                f"head_dim is {shape.head_size}; the cpu kernels take up to {self.library.max_head_size}"
-            )
-        return _Attention(self, shape)
+        memory = self.caches[shape.group]
+        return KernelAttention(shape, self.library, memory, self.cache_format, self.partials, lambda: self.program)
 
     def router(self, routing: Routing, bias: Weight | None = None, scales: Weight | None = None) -> Router:
         """The result has a column for each expert: its share, or minus infinity where it is not chosen."""
@@ -218,6 +214,8 @@ class KernelOps(Ops):
         return KernelConvolution(self, spec) if isinstance(spec, Convolution) else KernelScan(self, spec)
 
     def activate(self, tensor: Matrix, activation: Activation) -> Matrix:
+        if activation in ("sigmoid", "tanh"):
+            return self._result("squash", tensor, tensor, activation == "tanh")
         if activation == "gelu":
             return self._result("gelu", tensor, tensor)
         return self._result("gate", tensor, tensor, NO_MATRIX, *_SIGMOID_TERMS[activation])
@@ -287,37 +285,3 @@ class _Embedding:
 
     def as_head(self) -> Function:
         return lambda tensor: self.ops.project(tensor, [self.table])
-
-
-class _Attention:
-    def __init__(self, ops: KernelOps, shape: AttentionShape) -> None:
-        self._ops = ops
-        self._shape = shape
-        self._memory = ops.caches[shape.group]
-        features = shape.kv_heads * padded(shape.head_size, ops.library.chunk)
-        self.block_bytes = 2 * ops.block_size * features * (2 if ops.cache_format is Format.FLOAT16 else 4)
-        self._columns = self._memory.reserve(self.block_bytes)
-
-    def allocate(self, blocks: int) -> None:
-        self._pages = self._memory.pages(blocks)[:, self._columns]
-
-    def copy_blocks(self, sources: Ints, targets: Ints) -> None:
-        self._pages[targets] = self._pages[sources]
-
-    def __call__(self, queries: Matrix, keys: Matrix, values: Matrix, step: KernelStep) -> Matrix:
-        shape = self._shape
-        program = self._ops.program
-        cache = (
-            self._pages,
-            self._pages.strides[0],
-            shape.kv_heads,
-            shape.head_size,
-            self._ops.cache_format,
-            shape.group,
-        )
-        mask = (shape.window or 2**31, shape.sink_tokens, shape.causal)
-        partials = (self._ops.partials, _PARTIAL_BYTES)
-        out = program.matrix(queries.rows, queries.width)
-        program.record("store_kv", step.struct, keys, values, cache)
-        program.record("attend", step.struct, queries, cache, float(shape.scale), mask, partials, out)
-        return out

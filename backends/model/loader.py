@@ -23,6 +23,8 @@ from .ops import (
     QuantizedExperts,
     Rotary,
     RotaryShape,
+    Step,
+    Tensor,
     Window,
 )
 from .recurrence import Recurrence, RecurrenceSpec
@@ -54,6 +56,8 @@ class Loader:
         self.linears: list[Linear] = []
         self.attentions: list[tuple[AttentionShape, Attention]] = []
         self.recurrences: list[Recurrence] = []
+        self.shared_caches: dict[str, Attention] = {}  # those that later layers read, by name
+        self._query_scales: dict[Rope, Callable[[Step], Tensor]] = {}
         self._rotaries: dict[tuple[Rope, RotaryShape], Rotary] = {}
         self._declared: set[str] = set()
 
@@ -134,6 +138,14 @@ class Loader:
         if (rope, shape) not in self._rotaries:
             self._rotaries[rope, shape] = self.ops.rotary(rope.table(self.length), shape)
         return self._rotaries[rope, shape]
+
+    def query_scale(self, rope: Rope) -> Callable[[Step], Tensor] | None:
+        """A column with each token's factor for its queries. None if it is 1 throughout the context."""
+        if rope.query_period is None or self.length <= rope.query_period:
+            return None
+        if rope not in self._query_scales:
+            self._query_scales[rope] = self.ops.lookup(rope.query_scales(self.length), "positions")
+        return self._query_scales[rope]
 
     def attention(self, shape: AttentionShape) -> Attention:
         attention = self.ops.attention(shape)
@@ -261,12 +273,13 @@ class Loader:
 
     def _order(self, axes: Sequence[Axis]) -> Any:
         """An index that rearranges the features of `axes`, which lie one after another, as each asks."""
-        if not any(axis.order for axis in axes):
+        if not any(axis.order or axis.parts for axis in axes):
             return slice(None)
         index: list[int] = []
         for axis in axes:
-            for first in range(len(index), len(index) + self.width(axis), axis.size):
-                index += (first + feature for feature in axis.order or range(axis.size))
+            units = np.arange(len(index), len(index) + self.width(axis)).reshape(-1, axis.size)
+            for part in np.split(units[:, axis.order or slice(None)], list(accumulate(axis.parts[:-1])), axis=1):
+                index += part.ravel().tolist()
         return np.array(index)
 
 

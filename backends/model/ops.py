@@ -19,7 +19,7 @@ Tensor = Any  # `[tokens, features]`, in the backend's own type
 Step = Any  # whatever `Ops.prepare` makes of a batch
 Routed = Any  # each token's experts and their shares, in whatever form `Ops.router` hands them to `Ops.experts`
 
-Activation = Literal["silu", "gelu_tanh", "gelu"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "sigmoid", "tanh"]
 LookupKey = Literal["positions", "adapters"]
 Function = Callable[[Tensor], Tensor]
 Rotary = Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]]  # queries and keys in, and out
@@ -105,6 +105,26 @@ class AttentionShape:
     group: int  # which of the batch's block tables this layer reads
     sink_tokens: int = 0  # the first tokens of a sequence, which stay visible behind the window
     causal: bool = True  # False for an encoder, whose sequences each come whole in one step
+    value_size: int | None = None  # if set, a key's last features are also its value, and only keys are cached
+    soft_cap: float | None = None  # scores become `soft_cap * tanh(score / soft_cap)`
+    sink_logits: tuple[float, ...] = ()  # learned sinks: for each head, one more score, of a key whose value is zero
+    is_shared: bool = False  # later layers attend to this cache too, and bring no keys
+
+    @property
+    def output_size(self) -> int:
+        """Of one head's result."""
+        return self.value_size or self.head_size
+
+    @property
+    def cached_features(self) -> int:
+        """For each token."""
+        return self.kv_heads * self.head_size * (1 if self.value_size else 2)
+
+    @property
+    def extras(self) -> list[str]:
+        """The names of its options that change the arithmetic, which a vendor's operator may lack."""
+        options = {"latent attention": self.value_size, "a soft cap": self.soft_cap, "learned sinks": self.sink_logits}
+        return [name for name, value in options.items() if value]
 
     @property
     def is_plain(self) -> bool:
@@ -141,7 +161,10 @@ class Attention(Protocol):
         """No block is both a source and a target."""
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
-        """Store this step's keys and values, then attend."""
+        """Store this step's keys and values, then attend.
+
+        `values` may be None where they are part of the keys. Both are None where a layer only reads a shared cache.
+        """
 
 
 class Ops(ABC):
@@ -312,7 +335,8 @@ class Ops(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor: ...
+    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        """`right` may be a single column, with a factor for each row."""
 
     @abstractmethod
     def add(self, left: Tensor, right: Tensor) -> Tensor: ...

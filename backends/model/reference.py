@@ -76,6 +76,10 @@ class NumpyOps(EagerOps):
         return numpy_recurrence(spec)
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
+        if activation == "tanh":
+            return np.tanh(tensor)
+        if activation == "sigmoid":
+            return (1 + np.tanh(tensor / 2)) / 2
         if activation == "gelu":
             return tensor * (1 + np.vectorize(math.erf, [np.float32])(tensor * 0.5**0.5)) / 2
         # The others are x * sigmoid(f(x)), and sigmoid(2y) is (1 + tanh(y)) / 2, which cannot overflow.
@@ -132,14 +136,16 @@ class _Attention:
     def __init__(self, shape: AttentionShape, block_size: int) -> None:
         self._shape = shape
         self._block_size = block_size
-        self.block_bytes = 2 * block_size * shape.kv_heads * shape.head_size * 4
+        self.block_bytes = block_size * shape.cached_features * 4
 
     def allocate(self, blocks: int) -> None:
-        size = (2, blocks * self._block_size, self._shape.kv_heads, self._shape.head_size)
-        self._keys, self._values = host.untouched(size, np.float32)
+        shape = self._shape
+        size = (1 if shape.value_size else 2, blocks * self._block_size, shape.kv_heads, shape.head_size)
+        self._caches = host.untouched(size, np.float32)
+        self._keys, self._values = self._caches[0], self._caches[-1, ..., -shape.output_size :]
 
     def copy_blocks(self, sources: Ints, targets: Ints) -> None:
-        for cache in (self._keys, self._values):
+        for cache in self._caches:
             blocks = cache.reshape(-1, self._block_size, *cache.shape[1:])
             blocks[targets] = blocks[sources]
 
@@ -147,8 +153,10 @@ class _Attention:
         shape = self._shape
         size = self._block_size
         entries = step.cache_entries(shape.group, size)
-        self._keys[entries] = keys.reshape(len(keys), shape.kv_heads, -1)
-        self._values[entries] = values.reshape(len(values), shape.kv_heads, -1)
+        for cache, fresh in zip(self._caches, (keys, values), strict=False):
+            if fresh is not None:
+                cache[entries] = fresh.reshape(len(fresh), shape.kv_heads, -1)
+        sinks = np.array(shape.sink_logits or [-np.inf] * shape.heads, np.float32).reshape(shape.kv_heads, -1, 1, 1)
         outputs = []
         for table, start, end in zip(step.block_tables[shape.group], step.starts, step.starts[1:], strict=False):
             positions = step.positions[start:end]
@@ -157,12 +165,16 @@ class _Attention:
             entries = table[seen // size] * size + seen % size
             grouped = queries[start:end].reshape(end - start, shape.kv_heads, -1, shape.head_size).transpose(1, 2, 0, 3)
             scores = grouped @ self._keys[entries].transpose(1, 2, 0)[:, None] * np.float32(shape.scale)
+            if shape.soft_cap:
+                scores = np.tanh(scores / shape.soft_cap) * shape.soft_cap
             scores[..., ~visible[:, seen]] = -np.inf
-            mixed = _softmax(scores) @ self._values[entries].transpose(1, 0, 2)[:, None]
+            mixed = _softmax(scores, sinks) @ self._values[entries].transpose(1, 0, 2)[:, None]
             outputs.append(mixed.transpose(2, 0, 1, 3).reshape(end - start, -1))
         return np.concatenate(outputs)
 
 
-def _softmax(scores: Tensor) -> Tensor:
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return weights / weights.sum(axis=-1, keepdims=True)
+def _softmax(scores: Tensor, sinks: Tensor = -math.inf) -> Tensor:
+    """`sinks` are one more score in each row, whose weight is left out."""
+    best = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
+    weights = np.exp(scores - best)
+    return weights / (weights.sum(axis=-1, keepdims=True) + np.exp(sinks - best))

@@ -19,6 +19,13 @@ class Rope:
     max_length: int | None = None  # set where scaling reaches past max_position_embeddings
     short_length: int | None = None  # a context longer than this uses `long_frequencies` throughout
     long_frequencies: tuple[float, ...] = ()
+    query_period: int | None = None  # if set, queries grow a step after each this many positions
+    query_growth: float = 0.0
+
+    def query_scales(self, length: int) -> Floats:
+        """`[length, 1]`."""
+        periods = np.arange(length)[:, None] // (self.query_period or length)
+        return np.asarray(1 + self.query_growth * np.log1p(periods), np.float32)
 
     def table(self, length: int) -> Floats:
         """`[length, 2 * pairs]`: cosines, then sines. Angles round to float32, as they did in training."""
@@ -32,16 +39,24 @@ def read_rope(config: Fields, parameters: Fields, head_size: int, theta_field: s
     """The rope that a config describes. `parameters` is its `rope_parameters` or the older `rope_scaling`."""
     theta = parameters.number("rope_theta", config.number(theta_field, 10_000.0))
     share = parameters.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
-    rotated = int(head_size * share)
-    if rotated % 2 or not 0 < rotated <= head_size:
-        raise config.error("head_dim", f"and partial_rotary_factor rotate {rotated} of {head_size} features")
     type_field = "type" if "rope_type" not in parameters else "rope_type"
     kind = parameters.get(type_field, str, "default")
     if kind not in _SCALINGS:
         raise parameters.error(type_field, f"is {kind!r}; supported: {', '.join(_SCALINGS)}")
+    rotated = head_size if kind == "proportional" else int(head_size * share)
+    if rotated % 2 or not 0 < rotated <= head_size:
+        raise config.error("head_dim", f"and partial_rotary_factor rotate {rotated} of {head_size} features")
     exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
     frequencies = np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
-    return _SCALINGS[kind](frequencies, parameters.with_defaults(rope_theta=theta), config)
+    return _SCALINGS[kind](frequencies, parameters.with_defaults(rope_theta=theta, partial_rotary_factor=share), config)
+
+
+def with_query_growth(rope: Rope, parameters: Fields) -> Rope:
+    """Adds Llama 4's scaling of queries by position, where the rope's `parameters` ask for it."""
+    if not parameters.get("llama_4_scaling_beta", float, 0):
+        return rope
+    period = parameters.count("original_max_position_embeddings")
+    return replace(rope, query_period=period, query_growth=parameters.number("llama_4_scaling_beta"))
 
 
 def _rope(frequencies: NDArray[np.floating]) -> Rope:
@@ -59,6 +74,12 @@ def _unscaled(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
 
 def _linear(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
     return _rope(frequencies / parameters.number("factor"))
+
+
+def _proportional(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
+    """Pairs and frequencies are those of a whole head, but the slower pairs stand still."""
+    turning = np.arange(len(frequencies)) < int(parameters.number("partial_rotary_factor", 1) * len(frequencies))
+    return _rope(frequencies * turning / parameters.number("factor", 1))
 
 
 def _llama3(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
@@ -119,6 +140,7 @@ _SCALINGS: dict[str, Callable[[Floats, Fields, Fields], Rope]] = {
     "dynamic": _unscaled,  # it changes nothing within max_position_embeddings, which is as far as we serve it
     "linear": _linear,
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
     "longrope": _longrope,
     "su": _longrope,

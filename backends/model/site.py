@@ -27,6 +27,7 @@ class Axis:
     size: int = 1
     split: Split | None = None  # ranks hold whole units; with None, every rank holds them all
     order: tuple[int, ...] | None = None  # rearranges each unit's features, from the checkpoint's order
+    parts: tuple[int, ...] = ()  # then cuts each unit into runs of these sizes, and puts all units' like runs together
 
     @property
     def features(self) -> int:

@@ -1,8 +1,8 @@
 """The paged cache, and attention over it from operators that every build of Paddle has."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -17,9 +17,10 @@ from .arrays import upload
 from .device import Device
 from .step import PaddleStep
 
-Cache = Sequence[Tensor]  # a layer's keys and values, each `[blocks * kv_heads * block_size, head_size]`
+# A layer's keys and, unless they are part of those, its values. Each is `[blocks * kv_heads * block_size, head_size]`.
+Cache = Sequence[Tensor]
 # One step's attention, worked out once for all the layers of a shape. It takes the step's queries, keys and values.
-Plan = Callable[[Tensor, Tensor, Tensor, Cache], Tensor]
+Plan = Callable[[Tensor, Any, Any, Cache], Tensor]
 
 
 class PagedAttention:
@@ -31,13 +32,15 @@ class PagedAttention:
         self._device = device
         self._precision = precision
         self._block_rows = shape.kv_heads * block_size
-        self.block_bytes = 2 * self._block_rows * shape.head_size * (4 if precision == "float32" else 2)
+        self.block_bytes = block_size * shape.cached_features * (4 if precision == "float32" else 2)
+        self._sink_logits = upload(np.array(shape.sink_logits, np.float32)) if shape.sink_logits else None
+        self._planned = replace(shape, sink_logits=())  # so that layers share a plan
         self._cache: list[Tensor] = []
 
     def allocate(self, blocks: int) -> None:
         self._cache.clear()
         size = [blocks * self._block_rows, self.shape.head_size]
-        self._cache += (self._device.new_cache(size, self._precision) for _ in range(2))
+        self._cache += (self._device.new_cache(size, self._precision) for _ in range(1 if self.shape.value_size else 2))
 
     def copy_blocks(self, sources: Ints, targets: Ints) -> None:
         if len(sources):
@@ -46,15 +49,13 @@ class PagedAttention:
             for stored in self._cache:
                 stored.scatter_(written, paddle.gather(stored, read))
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: PaddleStep) -> Tensor:
-        return step.once(("plan", self.shape), lambda: self.plan(step))(queries, keys, values, self._cache)
-
-    def plan(self, step: PaddleStep) -> Plan:
-        return PaddedAttention(step.batch, self.shape, self.block_size)
+    def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: PaddleStep) -> Tensor:
+        plan = step.once(("padded", self._planned), lambda: PaddedAttention(step.batch, self.shape, self.block_size))
+        return plan(queries, keys, values, self._cache, self._sink_logits)
 
 
-class GatheredAttention(ABC):
-    """A plan that takes no block table: it writes to the cache, and then copies each context out."""
+class GatheredAttention:
+    """The base of plans that take no block table: they write to the cache, and then copy each context out."""
 
     def __init__(self, batch: Batch, shape: AttentionShape, block_size: int) -> None:
         self._shape = shape
@@ -67,15 +68,10 @@ class GatheredAttention(ABC):
         blocks, offsets = np.divmod(entries.astype(np.int64)[..., None], self._block_size)
         return upload(blocks * self._shape.kv_heads * self._block_size + offsets) + self._head_offsets
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, cache: Cache) -> Tensor:
-        heads, head_size = self._shape.heads, self._shape.head_size
-        for stored, fresh in zip(cache, (keys, values), strict=True):
-            stored.scatter_(self._written, fresh.reshape([-1, head_size]))
-        return self.attend(queries.reshape([-1, heads, head_size]), cache).reshape([-1, heads * head_size])
-
-    @abstractmethod
-    def attend(self, queries: Tensor, cache: Cache) -> Tensor:
-        """The queries and the result are `[tokens, heads, head_size]`."""
+    def store(self, keys: Tensor | None, values: Tensor | None, cache: Cache) -> None:
+        for stored, fresh in zip(cache, (keys, values), strict=False):
+            if fresh is not None:
+                stored.scatter_(self._written, fresh.reshape([-1, self._shape.head_size]))
 
 
 class _Tile(NamedTuple):
@@ -94,13 +90,24 @@ class PaddedAttention(GatheredAttention):
             (self.cache_rows(group.entries).transpose([0, 2, 1]).flatten(), self._tiles(group)) for group in plan.groups
         ]
 
-    def attend(self, queries: Tensor, cache: Cache) -> Tensor:
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        cache: Cache,
+        sink_logits: Tensor | None = None,
+    ) -> Tensor:
+        self.store(keys, values, cache)
+        shape = self._shape
         outputs = []
         for rows, tiles in self._groups:
-            size = [tiles[0].mask.shape[0], self._shape.kv_heads, -1, self._shape.head_size]
+            size = [tiles[0].mask.shape[0], shape.kv_heads, -1, shape.head_size]
             context = [paddle.gather(stored, rows).reshape(size).astype("float32") for stored in cache]
-            outputs.append(joined([self._attend(queries, tile, *context) for tile in tiles], axis=1).flatten(0, 1))
-        return paddle.gather(joined(outputs), self._order).astype(queries.dtype)
+            keys, values = context if len(context) == 2 else (context[0], context[0][..., -shape.output_size :])
+            mixed = [self._attend(queries, tile, keys, values, sink_logits) for tile in tiles]
+            outputs.append(joined(mixed, axis=1).flatten(0, 1))
+        return paddle.gather(joined(outputs), self._order).astype(queries.dtype).flatten(1)
 
     def _tiles(self, group: PaddedGroup) -> list[_Tile]:
         """The scores are held in full, so a long context takes its queries a few at a time."""
@@ -113,7 +120,7 @@ class PaddedAttention(GatheredAttention):
             tiles.append(_Tile(upload(group.query_rows[:, some].ravel()), (~visible).unsqueeze([1, 2])))
         return tiles
 
-    def _attend(self, queries: Tensor, tile: _Tile, keys: Tensor, values: Tensor) -> Tensor:
+    def _attend(self, queries: Tensor, tile: _Tile, keys: Tensor, values: Tensor, sink_logits: Tensor | None) -> Tensor:
         """`[pieces, queries, heads, head_size]`, from keys and values of `[pieces, kv_heads, keys, head_size]`."""
         pieces, kv_heads, length, head_size = keys.shape
         count = tile.mask.shape[3]
@@ -121,9 +128,16 @@ class PaddedAttention(GatheredAttention):
         chosen = paddle.gather(queries, tile.rows).astype("float32") * self._shape.scale
         stacked = chosen.reshape([pieces, count, -1, head_size]).transpose([0, 2, 1, 3])
         scores = paddle.matmul(stacked.reshape([pieces, kv_heads, -1, head_size]), keys, transpose_y=True)
+        if cap := self._shape.soft_cap:
+            scores = paddle.tanh(scores / cap) * cap
         scores = scores.reshape([pieces, kv_heads, -1, count, length]) + tile.mask.astype("float32") * MASKED
-        mixed = paddle.matmul(functional.softmax(scores).reshape([pieces, kv_heads, -1, length]), values)
-        return mixed.reshape([pieces, -1, count, head_size]).transpose([0, 2, 1, 3])
+        if sink_logits is None:
+            weights = functional.softmax(scores)
+        else:
+            sinks = sink_logits.reshape([1, kv_heads, -1, 1, 1]).expand([*scores.shape[:-1], 1])
+            weights = functional.softmax(paddle.concat([scores, sinks], axis=4))[..., :-1]
+        mixed = paddle.matmul(weights.reshape([pieces, kv_heads, -1, length]), values)
+        return mixed.reshape([pieces, -1, count, values.shape[3]]).transpose([0, 2, 1, 3])
 
 
 def joined(tensors: list[Tensor], axis: int = 0) -> Tensor:

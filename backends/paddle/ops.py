@@ -125,6 +125,10 @@ class PaddleOps(EagerOps):
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
         if activation == "silu":
             return functional.silu(tensor)
+        if activation == "sigmoid":
+            return functional.sigmoid(tensor)
+        if activation == "tanh":
+            return paddle.tanh(tensor)
         return functional.gelu(tensor, approximate=activation == "gelu_tanh")
 
     def softmax(self, tensor: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,14 +23,13 @@ from ..model import (
     Routing,
     Tensor,
 )
-from .synthetic import TRIAL_SEQUENCES, trial_batch
+from .synthetic import TRIAL_SEQUENCES, trial_batch, trial_shape
 
 F = TypeVar("F")
 
 logger = logging.getLogger(__name__)
 
 _TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}  # as shares of the largest value in a row
-_TRIAL_WINDOW = 19
 _TRIAL_EXPERTS = 3
 _TRIAL_OUTPUTS = 512
 
@@ -100,7 +98,7 @@ class SelfCheck:
         shape: AttentionShape,
     ) -> Attention:
         """Checks attention on fresh prompts, a chunk after cached context beside decoding, and decoding alone."""
-        small = replace(shape, group=0, window=shape.window and _TRIAL_WINDOW, sink_tokens=min(shape.sink_tokens, 3))
+        small = trial_shape(shape)
         size = self._ops.block_size
         long = max(size, 64) + 7
         steps = [[(0, 5), (0, long)], [(5, 1), (long, 21), (0, 3)], [(6, 1), (long + 21, 1), (3, 1)]]

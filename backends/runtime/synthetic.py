@@ -1,15 +1,18 @@
 """Batches that no request asked for, with which a backend checks and measures itself at load."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..batch import EMPTY_STATE, Batch
+from ..model import AttentionShape
 
 Chunks = Sequence[tuple[int, int]]  # for each sequence, its first position in the step and its number of tokens
 
 TRIAL_SEQUENCES = 3
+_TRIAL_WINDOW = 19
 
 
 def synthetic_batch(chunks: Chunks, tables: ArrayLike, groups: int, tokens: ArrayLike | None = None) -> Batch:
@@ -40,3 +43,15 @@ def trial_batch(chunks: Chunks, block_size: int, groups: int = 1) -> Batch:
     columns = np.arange((ends.max() - 1) // block_size + 1)
     tables = (columns + 1) * TRIAL_SEQUENCES - np.arange(len(chunks))[:, None]
     return synthetic_batch(chunks, np.where(columns * block_size < ends, tables, 0), groups)
+
+
+def trial_shape(shape: AttentionShape) -> AttentionShape:
+    """The same options, at values that a short trial feels, and that are the same for every layer."""
+    return replace(
+        shape,
+        group=0,
+        window=shape.window and _TRIAL_WINDOW,
+        sink_tokens=min(shape.sink_tokens, 3),
+        soft_cap=shape.soft_cap and 2.0,
+        sink_logits=tuple(np.linspace(4, -1, len(shape.sink_logits)).tolist()),
+    )

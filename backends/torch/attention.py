@@ -1,5 +1,7 @@
 """Paged attention from stock operators: gather a few padded groups, and attend to each densely."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from ..runtime.padding import plan_padded
 from .arrays import upload
 from .step import TorchStep
 
+NO_KEYS = -1e30  # the score of a key that is not seen; finite, so that a query which sees none gives no NaN
+
 
 class PortableAttention:
     """Keys and values are each `[blocks, block_size, kv_heads, head_size]`. A fused `attend` may replace this one."""
@@ -23,24 +27,35 @@ class PortableAttention:
         self.block_size = block_size
         self.device = device
         self.dtype = dtype
-        self.block_bytes = 2 * block_size * shape.kv_heads * shape.head_size * dtype.itemsize
+        self.block_bytes = block_size * shape.cached_features * dtype.itemsize
+        self.sink_logits = sink_logits_of(shape, device)
+        self._planned = replace(shape, sink_logits=())  # so that layers share a plan
+
+    @property
+    def caches(self) -> tuple[Tensor, ...]:
+        """The tensors that are stored: only the keys, where the values are a view of them."""
+        return (self.keys,) if self.shape.value_size else (self.keys, self.values)
 
     def allocate(self, blocks: int) -> None:
         size = (blocks, self.block_size, self.shape.kv_heads, self.shape.head_size)
         self.keys = self.values = torch.empty(0)
         # On the host, pages that are never written take no memory, and nothing reads an entry before it is written.
         make = torch.empty if self.device.type == "cpu" else torch.zeros
-        self.keys, self.values = (make(size, dtype=self.dtype, device=self.device) for _ in range(2))
+        self.keys = make(size, dtype=self.dtype, device=self.device)
+        part = self.shape.value_size
+        self.values = self.keys[..., -part:] if part else make(size, dtype=self.dtype, device=self.device)
 
     def copy_blocks(self, sources: Ints, targets: Ints) -> None:
         from_blocks, to_blocks = upload(np.stack([sources, targets]).astype(np.int64), self.device)
-        for cache in (self.keys, self.values):
+        for cache in self.caches:
             cache[to_blocks] = cache[from_blocks]
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
-        queries, keys, values = (tensor.unflatten(1, (-1, self.shape.head_size)) for tensor in (queries, keys, values))
-        self.store_kv(keys, values, step)
-        return self.attend(queries, step).flatten(1)
+    def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: TorchStep) -> Tensor:
+        heads = (-1, self.shape.head_size)
+        if keys is not None:
+            values = keys if values is None or self.shape.value_size else values
+            self.store_kv(keys.unflatten(1, heads), values.unflatten(1, heads), step)
+        return self.attend(queries.unflatten(1, heads), step).flatten(1)
 
     def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
         """Writes keys and values to the cache. Here and in `attend`, tensors are `[tokens, heads, head_size]`."""
@@ -48,25 +63,43 @@ class PortableAttention:
         entries = step.once(
             ("entries", group), lambda: step.upload(step.batch.cache_entries(group, self.block_size).astype(np.int64))
         )
-        self.keys.flatten(0, 1)[entries] = keys
-        self.values.flatten(0, 1)[entries] = values
+        for cache, fresh in zip(self.caches, (keys, values), strict=False):
+            cache.flatten(0, 1)[entries] = fresh
 
     def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
-        groups, order = step.once(("padded", self.shape, self.share), lambda: self._plan(step))
+        groups, order = step.once(("padded", self._planned, self.share), lambda: self._plan(step))
         return torch.cat([self._attend_group(queries, *group) for group in groups])[order]
 
     def _attend_group(self, queries: Tensor, rows: Tensor, entries: Tensor, visible: Tensor) -> Tensor:
         shape = self.shape
         # A KV head's query heads count as further queries, so keys and values need no repeating.
         folded = queries[rows].unflatten(2, (shape.kv_heads, -1)).permute(0, 2, 3, 1, 4)
-        keys, values = (cache.flatten(0, 1)[entries].transpose(1, 2) for cache in (self.keys, self.values))
+        context = [cache.flatten(0, 1)[entries].transpose(1, 2) for cache in self.caches]
+        keys, values = context[0], context[-1][..., -shape.output_size :]
         mask = visible if rows.shape[1] == 1 else visible.repeat(1, 1, folded.shape[2], 1)
         mixed = self.attend_densely(folded.flatten(2, 3), keys, values, mask)
         return mixed.reshape(*folded.shape[:-1], -1).permute(0, 3, 1, 2, 4).reshape(-1, shape.heads, mixed.shape[-1])
 
     def attend_densely(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
         """Tensors are `[pieces, kv_heads, rows, head_size]`."""
-        return functional.scaled_dot_product_attention(queries, keys, values, visible, scale=self.shape.scale)
+        shape = self.shape
+        if not (shape.soft_cap or shape.sink_logits):
+            return functional.scaled_dot_product_attention(queries, keys, values, visible, scale=shape.scale)
+        scores = self.scores(queries, keys, visible)
+        if self.sink_logits is None:
+            weights = scores.softmax(-1)
+        else:
+            by_head = scores.view(len(scores), shape.heads, -1, scores.shape[-1])
+            sinks = self.sink_logits[:, None, None].expand(*by_head.shape[:-1], 1)
+            weights = torch.cat([by_head, sinks], dim=-1).softmax(-1)[..., :-1].reshape(scores.shape)
+        return weights.to(values.dtype) @ values
+
+    def scores(self, queries: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
+        """In float32, for what torch's fused attention cannot do."""
+        scores = queries.float() * self.shape.scale @ keys.float().mT
+        if cap := self.shape.soft_cap:
+            scores = scores.div_(cap).tanh_().mul_(cap)
+        return scores.masked_fill_(~visible, NO_KEYS)
 
     def _plan(self, step: TorchStep) -> tuple[list[tuple[Tensor, Tensor, Tensor]], Tensor]:
         plan = plan_padded(step.batch, self.shape, self.block_size, self.share)
@@ -76,3 +109,7 @@ class PortableAttention:
             visible = self.shape.sees(query_positions[:, :, None], key_positions[:, None]) & real_keys[:, None]
             groups.append((rows, entries, visible[:, None]))
         return groups, step.upload(plan.order)
+
+
+def sink_logits_of(shape: AttentionShape, device: torch.device) -> Tensor | None:
+    return upload(np.array(shape.sink_logits, np.float32), device) if shape.sink_logits else None

@@ -172,6 +172,10 @@ class TorchOps(EagerOps):
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
         if activation == "silu":
             return functional.silu(tensor)
+        if activation == "sigmoid":
+            return tensor.sigmoid()
+        if activation == "tanh":
+            return tensor.tanh()
         return functional.gelu(tensor, approximate="tanh" if activation == "gelu_tanh" else "none")
 
     def softmax(self, tensor: Tensor) -> Tensor:

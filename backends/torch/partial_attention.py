@@ -1,6 +1,7 @@
 """Attention over one rank's share of each context, and how the ranks' results become one."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -10,10 +11,8 @@ from torch import Tensor
 from ..batch import Ints
 from ..model import Attention, AttentionShape
 from ..runtime.context_share import ContextShare
-from .attention import PortableAttention
+from .attention import PortableAttention, sink_logits_of
 from .step import TorchStep
-
-NO_KEYS = -1e30  # the log-sum-exp of a query that sees none of a rank's keys; finite, so that it gives no NaN
 
 
 class PartialAttention(Attention, Protocol):
@@ -21,19 +20,23 @@ class PartialAttention(Attention, Protocol):
     # Parts of the two kinds cannot be merged.
     takes_new_keys_whole: bool
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: TorchStep) -> Tensor:
         """Stores the rank's share of the keys and values, and attends.
 
         Gives float32 `[tokens, heads, head_size + 1]`: each head's result, and then the log-sum-exp of its scores.
+        Its shape has no learned sinks, since `merge` must count those only once.
         """
 
 
 PartialFactory = Callable[[AttentionShape, ContextShare], PartialAttention]
 
 
-def merge(parts: Tensor) -> Tensor:
+def merge(parts: Tensor, sink_logits: Tensor | None = None) -> Tensor:
     """From `[parts, tokens, heads, head_size + 1]`, attention over all their keys, as `[tokens, features]`."""
-    return (parts[..., :-1] * parts[..., -1:].softmax(0)).sum(0).flatten(1)
+    log_sums = parts[..., -1:]
+    if sink_logits is not None:
+        log_sums = torch.cat([log_sums, sink_logits[:, None].expand_as(log_sums[:1])])
+    return (parts[..., :-1] * log_sums.softmax(0)[: len(parts)]).sum(0).flatten(1)
 
 
 class PortablePartial(PortableAttention):
@@ -47,14 +50,14 @@ class PortablePartial(PortableAttention):
         super().__init__(shape, block_size, device, dtype)
         self.share = share
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: TorchStep) -> Tensor:
         return super().__call__(queries, keys, values, step).view(len(queries), self.shape.heads, -1)
 
     def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
         rows, entries = step.once(("held", self.shape.group, self.share), lambda: step.upload(self.held(step)))
         if len(rows):
-            self.keys.flatten(0, 1)[entries] = keys[rows]
-            self.values.flatten(0, 1)[entries] = values[rows]
+            for cache, fresh in zip(self.caches, (keys, values), strict=False):
+                cache.flatten(0, 1)[entries] = fresh[rows]
 
     def held(self, step: TorchStep) -> np.ndarray:
         """Two rows: the step's tokens that this rank holds, and their entries in its cache."""
@@ -64,7 +67,7 @@ class PortablePartial(PortableAttention):
 
     def attend_densely(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
         """Written out, because torch's fused attention keeps its log-sum-exp to itself."""
-        scores = (queries.float() * self.shape.scale @ keys.float().mT).masked_fill_(~visible, NO_KEYS)
+        scores = self.scores(queries, keys, visible)
         log_sum = scores.logsumexp(-1, keepdim=True)
         mixed = scores.sub_(log_sum).exp_() @ values.float()
         # A query that sees no key has read an entry that may hold anything.
@@ -75,8 +78,9 @@ class AllRanks:
     """Every rank's partial attention on one device, merged. It is how a fused one is checked at load."""
 
     def __init__(self, make: PartialFactory, share: ContextShare, shape: AttentionShape) -> None:
+        self._shape = shape
         self._parts: Sequence[PartialAttention] = [
-            make(shape, share._replace(rank=rank)) for rank in range(share.ranks)
+            make(replace(shape, sink_logits=()), share._replace(rank=rank)) for rank in range(share.ranks)
         ]
         self.block_bytes = sum(part.block_bytes for part in self._parts)
 
@@ -88,5 +92,6 @@ class AllRanks:
         for part in self._parts:
             part.copy_blocks(sources, targets)
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
-        return merge(torch.stack([part(queries, keys, values, step) for part in self._parts])).to(queries.dtype)
+    def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: TorchStep) -> Tensor:
+        parts = torch.stack([part(queries, keys, values, step) for part in self._parts])
+        return merge(parts, sink_logits_of(self._shape, parts.device)).to(queries.dtype)

@@ -11,6 +11,10 @@ VARIANTS = {
     "window": {"window": 21},
     "sinks": {"window": 21, "sink_tokens": 3},
     "encoder": {"window": None, "causal": False},
+    "learned sinks": {"window": 21, "sink_logits": (3.0, -1.0, 0.5, 6.0, 2.0, -30.0)},
+    "soft cap": {"window": None, "soft_cap": 1.5},
+    "latent": {"window": None, "value_size": 5},
+    "shared": {"window": None, "is_shared": True},
 }
 STEPS = [[(0, 300), (0, 2)], [(300, 40), (2, 1), (0, 17)], [(340, 1), (3, 1), (17, 1)]]
 
@@ -36,3 +40,7 @@ def assert_attention_matches(ops, upload, download, variant, *, head_size=64, to
         )
         result = download(ours(*ops.split(upload(fused), widths), ops.prepare(batch)))
         np.testing.assert_allclose(result, theirs(*reference.split(fused, widths), batch), atol=tolerance, rtol=0)
+        if shape.is_shared:
+            queries = rng.standard_normal((len(batch.tokens), widths[0]), np.float32)
+            result = download(ours(upload(queries), None, None, ops.prepare(batch)))
+            np.testing.assert_allclose(result, theirs(queries, None, None, batch), atol=tolerance, rtol=0)

@@ -19,7 +19,8 @@ typedef struct {
     const Step *step;
     Matrix queries;
     Cache cache;
-    double scale;
+    double scale, soft_cap;
+    const float *sink_logits;  // for each head, or none
     int64_t window;  // a token sees this many tokens, itself included
     int64_t sink_tokens;   // and this many at the start
     int64_t causal;
@@ -38,20 +39,23 @@ typedef struct {
 INLINE int64_t heads_per_kv(const Attend *op) { return op->queries.width / op->cache.head_size / op->cache.kv_heads; }
 
 // Rows are numbered through the batch: every query head of the KV head, token by token.
-INLINE float *head_at(const Attend *op, const Matrix *matrix, int64_t kv_head, int64_t row) {
-    int64_t heads = heads_per_kv(op);
-    return row_of(matrix, row / heads) + (kv_head * heads + row % heads) * op->cache.head_size;
+INLINE int64_t head_of(const Attend *op, int64_t kv_head, int64_t row) {
+    return kv_head * heads_per_kv(op) + row % heads_per_kv(op);
+}
+
+INLINE float *head_at(const Attend *op, const Matrix *matrix, int64_t size, int64_t kv_head, int64_t row) {
+    return row_of(matrix, row / heads_per_kv(op)) + head_of(op, kv_head, row) * size;
 }
 
 static void start_tile(const Attend *op, Tile *tile, int64_t kv_head, int64_t first_row, int64_t rows) {
     int64_t size = op->cache.head_size, padded = padded_head_size(&op->cache);
-    tile->rows = rows, tile->sink_tokens = op->sink_tokens;
+    tile->rows = rows, tile->sink_tokens = op->sink_tokens, tile->soft_cap = op->soft_cap;
     for (int64_t row = 0; row < rows; row++) {
         int64_t token = (first_row + row) / heads_per_kv(op);
         if (!op->causal) token = op->step->starts[op->step->token_sequences[token] + 1] - 1;
         tile->last_seen[row] = op->step->positions[token];
         tile->first_seen[row] = most(tile->last_seen[row] - op->window + 1, 0);
-        const float *query = head_at(op, &op->queries, kv_head, first_row + row);
+        const float *query = head_at(op, &op->queries, size, kv_head, first_row + row);
         for (int64_t i = 0; i < padded; i += LANES) {
             float *to = tile->queries + (i / CHUNK * rows + row) * CHUNK + i % CHUNK;
             store(to, load_some(query + i, size - i) * (float)op->scale);
@@ -80,7 +84,7 @@ static void start_unit(const Attend *op, Unit *unit, int64_t number, int64_t uni
     rows.start += part * TILES_PER_UNIT * TILE;
 
     unit->pages = (Pages){&op->cache, block_table(&op->cache, op->step, sequence), kv_head};
-    unit->first_row = rows.start, unit->panels = padded_head_size(&op->cache) / PANEL;
+    unit->first_row = rows.start, unit->panels = output_panels(&op->cache);
     unit->count = 0;
     do start_tile(op, &unit->tiles[unit->count], kv_head, rows.start, least(TILE, rows.end - rows.start));
     while (++unit->count < TILES_PER_UNIT && (rows.start += TILE) < rows.end);
@@ -96,23 +100,41 @@ static void merge(const Unit *unit, Softmax into[], const Softmax later[]) {
     for (int64_t i = 0; i < unit->count; i++) merge_softmax(&into[i], &later[i], unit->tiles[i].rows, unit->panels);
 }
 
+// A learned sink is a first key, whose score is fixed and whose value is zero.
+static void add_sinks(const Attend *op, const Unit *unit, Softmax softmax[]) {
+    for (int64_t i = 0; i < unit->count; i++)
+        for (int64_t row = 0; row < unit->tiles[i].rows; row++) {
+            softmax[i].best[row] = op->sink_logits[head_of(op, unit->pages.kv_head, unit->first_row + i * TILE + row)];
+            softmax[i].total[row][0] = 1;
+        }
+}
+
+static void attend_tiles(const Unit *unit, int64_t span, Softmax softmax[], const Values values[]) {
+    for (int64_t i = 0; i < unit->count; i++) attend_span(&unit->tiles[i], &softmax[i], &unit->pages, span, values);
+}
+
+// Not inlined, so that only latent attention pays for its stack.
+__attribute__((noinline)) static void attend_latent(const Unit *unit, int64_t span, Softmax softmax[]) {
+    const Pages *pages = &unit->pages;
+    Values values[SPAN];
+    for (int64_t block = span * SPAN; block < (span + 1) * SPAN; block++)
+        if (sees_block(unit->seen, unit->tiles[0].sink_tokens, block))
+            values_of(pages->cache, keys_of(pages->cache, pages->table[block], pages->kv_head), values[block % SPAN]);
+    attend_tiles(unit, span, softmax, values);
+}
+
 static void attend_segment(const Unit *unit, int64_t segment, Softmax softmax[]) {
     clear(unit, softmax);
     int64_t end = ceiling(least(unit->seen.end, (segment + 1) * SEGMENT), SPAN * BLOCK);
     for (int64_t span = segment * SEGMENT / (SPAN * BLOCK); span < end; span++)
-        for (int64_t i = 0; i < unit->count; i++) {
-#define CALL_IN(n, format) attend_span(&unit->tiles[i], &softmax[i], &unit->pages, span, n, format)
-#define CALL(n) unit->pages.cache->format == FLOAT16 ? CALL_IN(n, FLOAT16) : CALL_IN(n, FLOAT32)
-            WITH_CONSTANT_ROWS(unit->tiles[i].rows, CALL)
-#undef CALL
-#undef CALL_IN
-        }
+        if (unit->pages.cache->value_size) attend_latent(unit, span, softmax);
+        else attend_tiles(unit, span, softmax, NULL);
 }
 
 static void finish_unit(const Attend *op, const Unit *unit, const Softmax softmax[]) {
-    for (int64_t i = 0, size = op->cache.head_size; i < unit->count; i++)
+    for (int64_t i = 0, size = output_size(&op->cache); i < unit->count; i++)
         for (int64_t row = 0; row < unit->tiles[i].rows; row++) {
-            float *out = head_at(op, &op->out, unit->pages.kv_head, unit->first_row + i * TILE + row);
+            float *out = head_at(op, &op->out, size, unit->pages.kv_head, unit->first_row + i * TILE + row);
             float scale = 1 / lane_sum(softmax[i].total[row]);
             for (int64_t at = 0; at < size; at += LANES)
                 store_some(out + at, softmax[i].mixed[at / PANEL][row][at / LANES % 2] * scale, size - at);
@@ -134,6 +156,7 @@ static void attend(const Attend *op, int64_t task, int64_t tasks) {
     Softmax whole[TILES_PER_UNIT], part[TILES_PER_UNIT];
     start_unit(op, &unit, task / split, units);
     clear(&unit, whole);
+    if (op->sink_logits) add_sinks(op, &unit, whole);
     if (split == 1) {
         for (int64_t segment = 0; segment * SEGMENT < unit.seen.end; segment++) {
             if (segment * SEGMENT >= op->sink_tokens) segment = most(segment, unit.seen.start / SEGMENT);

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "kernel.h"
+#include "logistic.h"
 
 typedef struct {
     Matrix in;
@@ -76,9 +77,7 @@ static void gate(const Gate *op, int64_t task, int64_t tasks) {
         const float *gates = row_of(&op->gate, row), *ups = op->up.data ? row_of(&op->up, row) : NULL;
         float *out = row_of(&op->out, row);
         for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
-            Floats x = load_some(gates + i, left), inner = x * multiply_add(x * cubic, x, linear);
-            Floats small = exp_nonpositive((Floats)((Words)inner | 0x80000000));
-            Floats sigmoid = choose(inner < 0, small, splat(1)) / (small + 1);
+            Floats x = load_some(gates + i, left), sigmoid = logistic(x * multiply_add(x * cubic, x, linear));
             store_some(out + i, ups ? x * sigmoid * load_some(ups + i, left) : x * sigmoid, left);
         }
     }
@@ -107,7 +106,24 @@ static void gelu(const Gelu *op, int64_t task, int64_t tasks) {
 KERNEL(gelu, Gelu);
 
 typedef struct {
-    Matrix left, right;
+    Matrix in;
+    int64_t is_tanh;  // or else the sigmoid
+    Matrix out;
+} Squash;
+
+static int64_t squash_tasks(const Squash *op, int threads) { return row_tasks(&op->out, threads); }
+
+static void squash(const Squash *op, int64_t task, int64_t tasks) {
+    FOR_ROWS(row, op->out) for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
+        Floats x = load_some(row_of(&op->in, row) + i, left);
+        store_some(row_of(&op->out, row) + i, op->is_tanh ? hyperbolic_tangent(x) : logistic(x), left);
+    }
+}
+
+KERNEL(squash, Squash);
+
+typedef struct {
+    Matrix left, right;  // `right` may be a single column
     int64_t product;  // or else the sum
     Matrix out;
 } Combine;
@@ -115,12 +131,12 @@ typedef struct {
 static int64_t combine_tasks(const Combine *op, int threads) { return row_tasks(&op->out, threads); }
 
 static void combine(const Combine *op, int64_t task, int64_t tasks) {
-    bool product = op->product;
+    bool product = op->product, is_column = op->right.width == 1;
     FOR_ROWS(row, op->out) {
         const float *lefts = row_of(&op->left, row), *rights = row_of(&op->right, row);
         float *out = row_of(&op->out, row);
         for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
-            Floats a = load_some(lefts + i, left), b = load_some(rights + i, left);
+            Floats a = load_some(lefts + i, left), b = is_column ? splat(*rights) : load_some(rights + i, left);
             store_some(out + i, product ? a * b : a + b, left);
         }
     }

@@ -4,7 +4,8 @@
 // exactly nothing. So a row's result does not depend on its neighbours, and prefill and decoding agree to the bit.
 #pragma once
 
-#include "cache.h"
+#include "latent.h"
+#include "logistic.h"
 
 #define SPAN 4   // blocks, and so streams of reads
 #define PIECE 8  // features or positions that are read from one block before turning to the next
@@ -12,6 +13,7 @@
 
 typedef struct {
     int64_t rows, sink_tokens, first_seen[TILE], last_seen[TILE];
+    float soft_cap;                       // of the scores, or 0
     float queries[MAX_HEAD_SIZE * TILE];  // [chunk][row][CHUNK]
 } Tile;
 
@@ -34,7 +36,7 @@ typedef float Scores[TILE * CHUNK] __attribute__((aligned(64)));  // one block's
 // The blocks of one span that a tile can see.
 typedef struct {
     int64_t count, blocks[SPAN];
-    const char *keys[SPAN];
+    const char *keys[SPAN], *values[SPAN];
     Scores scores[SPAN];
 } Span;
 
@@ -76,6 +78,12 @@ INLINE void score_span(const Tile *tile, Span *span, int64_t size, int rows, For
             }
 }
 
+static void cap_scores(const Tile *tile, Scores scores) {
+    float cap = tile->soft_cap, inverse = 1 / cap;
+    for (int64_t i = 0; i < tile->rows * CHUNK; i += LANES)
+        store(scores + i, hyperbolic_tangent(load(scores + i) * inverse) * cap);
+}
+
 static void hide_unseen(const Tile *tile, int64_t block, Scores scores) {
     if (block * BLOCK >= tile->first_seen[tile->rows - 1] && (block + 1) * BLOCK - 1 <= tile->last_seen[0]) return;
     for (int64_t row = 0; row < tile->rows; row++)
@@ -112,39 +120,52 @@ static void weigh_span(const Tile *tile, Softmax *softmax, Scores scores[], int6
 }
 
 // The values are added a piece of each block at a time, in every tile, since this order decides the rounding.
-INLINE void mix_span(const Tile *tile, Softmax *softmax, const Span *span, int64_t size, int rows, Format format) {
+INLINE void mix_span(const Tile *tile, Softmax *softmax, const Span *span, int64_t panels, int rows, Format format) {
     int64_t input_bytes = PANEL * element_bytes(format), last = span->count - 1;
     // Past the last token lie an earlier sequence's values, and a NaN among them would survive a weight of 0.
     int64_t in_last = tile->last_seen[rows - 1] + 1 - span->blocks[last] * BLOCK;
-    for (int64_t panel = 0; panel < size / PANEL; panel++) {
+    for (int64_t panel = 0; panel < panels; panel++) {
         Floats sums[TILE][2], (*mixed)[2] = softmax->mixed[panel];
         UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = mixed[row][0], sums[row][1] = mixed[row][1];
         for (int64_t first = 0; first < BLOCK; first += PIECE) {
-            int64_t offset = size * BLOCK * element_bytes(format) + (panel * BLOCK + first) * input_bytes;
+            int64_t offset = (panel * BLOCK + first) * input_bytes;
             int64_t whole = last + (in_last >= first + PIECE);
             for (int64_t i = 0; i < whole; i++)
-                accumulate(sums, span->scores[i] + first, PIECE, span->keys[i] + offset, 0, NULL, rows, 1, format);
+                accumulate(sums, span->scores[i] + first, PIECE, span->values[i] + offset, 0, NULL, rows, 1, format);
             int64_t rest = whole == last ? in_last - first : 0;
-            accumulate(sums, span->scores[last] + first, rest, span->keys[last] + offset, 0, NULL, rows, 1, format);
+            accumulate(sums, span->scores[last] + first, rest, span->values[last] + offset, 0, NULL, rows, 1, format);
         }
         UNROLLED for (int row = 0; row < rows; row++) mixed[row][0] = sums[row][0], mixed[row][1] = sums[row][1];
     }
 }
 
-INLINE void attend_span(const Tile *tile, Softmax *softmax, const Pages *pages, int64_t number, int rows,
-                        Format format) {
+INLINE bool sees_block(Range seen, int64_t sink_tokens, int64_t block) {
+    return block * BLOCK < seen.end && (block >= seen.start / BLOCK || block * BLOCK < sink_tokens);
+}
+
+// `values` has each of the span's blocks, where the cache holds none of its own.
+static void attend_span(const Tile *tile, Softmax *softmax, const Pages *pages, int64_t number, const Values values[]) {
+    const Cache *cache = pages->cache;
+    Range seen = {tile->first_seen[0], tile->last_seen[tile->rows - 1] + 1};
     Span span;
     span.count = 0;
-    int64_t end = least((number + 1) * SPAN, tile->last_seen[rows - 1] / BLOCK + 1);
-    for (int64_t block = number * SPAN; block < end; block++)
-        if (block >= tile->first_seen[0] / BLOCK || block * BLOCK < tile->sink_tokens) {
-            span.blocks[span.count] = block;
-            span.keys[span.count++] = keys_of(pages->cache, pages->table[block], pages->kv_head);
+    for (int64_t block = number * SPAN; block < (number + 1) * SPAN; block++)
+        if (sees_block(seen, tile->sink_tokens, block)) {
+            const char *keys = keys_of(cache, pages->table[block], pages->kv_head);
+            span.blocks[span.count] = block, span.keys[span.count] = keys;
+            span.values[span.count++] = values ? (const char *)values[block % SPAN] : keys + page_bytes(cache);
         }
     if (!span.count) return;
-    int64_t size = padded_head_size(pages->cache);
-    score_span(tile, &span, size, rows, format);
-    for (int64_t i = 0; i < span.count; i++) hide_unseen(tile, span.blocks[i], span.scores[i]);
-    weigh_span(tile, softmax, span.scores, span.count, size / PANEL);
-    mix_span(tile, softmax, &span, size, rows, format);
+    int64_t size = padded_head_size(cache), panels = output_panels(cache);
+    bool halves = cache->format == FLOAT16;
+#define SCORE(n) halves ? score_span(tile, &span, size, n, FLOAT16) : score_span(tile, &span, size, n, FLOAT32)
+    WITH_CONSTANT_ROWS(tile->rows, SCORE)
+    for (int64_t i = 0; i < span.count; i++) {
+        if (tile->soft_cap) cap_scores(tile, span.scores[i]);
+        hide_unseen(tile, span.blocks[i], span.scores[i]);
+    }
+    weigh_span(tile, softmax, span.scores, span.count, panels);
+#define MIX_IN(n, format) mix_span(tile, softmax, &span, panels, n, format)
+#define MIX(n) halves && !values ? MIX_IN(n, FLOAT16) : MIX_IN(n, FLOAT32)
+    WITH_CONSTANT_ROWS(tile->rows, MIX)
 }

@@ -1,6 +1,6 @@
 """The parts of a decoder's layer. Each is a spec that declares its matrices, and builds itself through a `Loader`."""
 
-from .attention import SelfAttention
+from .attention import AttentionNames, SelfAttention
 from .layer import LayerSpec, Mixer, NormNames, Residual
 from .mlp import DenseMlp, ExpertLatent, MlpNames, SparseMlp
 from .norm import RmsNorm
@@ -8,6 +8,7 @@ from .recurrent import GatedDeltaNet, Mamba2, RecurrentMixer, ShortConvolution
 from .router import RouterSpec
 
 __all__ = [
+    "AttentionNames",
     "DenseMlp",
     "ExpertLatent",
     "GatedDeltaNet",

@@ -1,14 +1,29 @@
 """Causal self-attention with grouped queries, over a paged cache."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from ..linear import Block, ForwardContext, unchanged
 from ..loader import Loader
-from ..ops import AttentionShape, Function, RotaryShape, Tensor, Window
+from ..ops import AttentionShape, Function, RotaryShape, Step, Tensor, Window
 from ..rope import Rope
 from ..site import Axis, Site, Split
 from .norm import RmsNorm
+
+_AttendTo = Callable[[Tensor, Sequence[Tensor], Step], Tensor]  # of queries, and whatever else the layer projects
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionNames:
+    """What the checkpoint calls the block, after the layer's prefix, and those of its parts whose names vary."""
+
+    block: str = "self_attn"
+    output: str = "o_proj"
+    query_norm: str = "q_norm"
+    key_norm: str = "k_norm"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,51 +39,112 @@ class SelfAttention:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: Literal["each head", "all heads"] | None = None
+    values: Literal["projected", "normed", "normed keys"] = "projected"  # the norm is of each head, with no weights
+    output_gate: bool = False  # `q_proj` has each head's query and then its gate, whose sigmoid multiplies its result
+    soft_cap: float | None = None  # of the scores
+    learned_sinks: bool = False
+    shared_cache: str | None = None  # layers with the same name here have one cache
+    only_reads: bool = False  # it has no keys or values, since an earlier layer writes those to the shared cache
+    names: AttentionNames = AttentionNames()
 
     @property
     def sites(self) -> tuple[Site, Site]:
-        hidden = Axis(self.hidden_size)
-        order = self._rope_order()
-        projections = {
-            "self_attn.q_proj": Axis(self.heads, self.head_size, Split.HEADS, order),
-            "self_attn.k_proj": Axis(self.kv_heads, self.head_size, Split.KV_HEADS, order),
-            "self_attn.v_proj": Axis(self.kv_heads, self.head_size, Split.KV_HEADS),
-        }
+        block, hidden = self.names.block, Axis(self.hidden_size)
+        projections = {f"{block}.q_proj": self._gated_axis if self.output_gate else self._query_axis}
+        if not self.only_reads:
+            projections[f"{block}.k_proj"] = self._key_axis
+            if self.values != "normed keys":
+                projections[f"{block}.v_proj"] = Axis(self.kv_heads, self.head_size, Split.KV_HEADS)
+        mixed = Axis(self.heads, self.head_size, Split.HEADS)
         return (
-            Site(projections, hidden, self.qkv_bias, fused="self_attn.qkv_proj"),
-            Site({"self_attn.o_proj": hidden}, Axis(self.heads, self.head_size, Split.HEADS), self.output_bias),
+            Site(projections, hidden, self.qkv_bias, fused=f"{block}.qkv_proj" if len(projections) == 3 else None),
+            Site({f"{block}.{self.names.output}": hidden}, mixed, self.output_bias),
         )
 
     def build(self, loader: Loader, prefix: str, norm: RmsNorm) -> Block:
-        ops = loader.ops
+        ops, block = loader.ops, f"{prefix}.{self.names.block}"
         qkv_site, output_site = self.sites
-        query_axis, key_axis, _ = qkv_site.outputs.values()
-        widths = [loader.width(axis) for axis in qkv_site.outputs.values()]
-        heads, kv_heads = len(loader.held(query_axis)), len(loader.held(key_axis))
+        _, *kv_axes = qkv_site.outputs.values()
+        widths = [loader.width(axis) for axis in (*[self._query_axis] * (1 + self.output_gate), *kv_axes)]
 
         qkv = loader.linear(prefix, qkv_site)
-        query_norm = self._qk_norm(loader, f"{prefix}.self_attn.q_norm", query_axis, norm)
-        key_norm = self._qk_norm(loader, f"{prefix}.self_attn.k_norm", key_axis, norm)
-        rotary = loader.rotary(self.rope, RotaryShape(heads, kv_heads, self.head_size)) if self.rope else None
-        attention = loader.attention(
-            AttentionShape(
-                heads=heads,
-                kv_heads=kv_heads,
-                head_size=self.head_size,
-                scale=self.scale,
-                window=self.window.size,
-                sink_tokens=self.window.sink_tokens,
-                group=loader.windows.index(self.window),
-            )
-        )
-        attend = ops.rotary_attention(rotary, attention) if rotary else attention
+        query_norm = self._qk_norm(loader, f"{block}.{self.names.query_norm}", self._query_axis, norm)
+        query_scale = self.rope and loader.query_scale(self.rope)
+        attend = self._reading(loader, block) if self.only_reads else self._writing(loader, block, norm)
         output = loader.linear(prefix, output_site)
+        has_gate = self.output_gate
 
         def forward(hidden: Tensor, context: ForwardContext) -> Tensor:
-            queries, keys, values = ops.split(qkv(hidden, context), widths)
-            return output(attend(query_norm(queries), key_norm(keys), values, context.step), context)
+            queries, *others = ops.split(qkv(hidden, context), widths)
+            queries = query_norm(queries)
+            if query_scale:
+                queries = ops.multiply(queries, query_scale(context.step))
+            mixed = attend(queries, others[has_gate:], context.step)
+            return output(ops.multiply(mixed, ops.activate(others[0], "sigmoid")) if has_gate else mixed, context)
 
         return forward
+
+    def _writing(self, loader: Loader, block: str, norm: RmsNorm) -> _AttendTo:
+        ops, shape = loader.ops, self._shape(loader, block)
+        key_norm = self._qk_norm(loader, f"{block}.{self.names.key_norm}", self._key_axis, norm)
+        value_norm = (
+            unchanged if self.values == "projected" else ops.norm(np.ones(self.head_size, np.float32), norm.eps)
+        )
+        rotary = self.rope and loader.rotary(self.rope, RotaryShape(shape.heads, shape.kv_heads, self.head_size))
+        attention = loader.attention(shape)
+        if self.shared_cache:
+            loader.shared_caches[self.shared_cache] = attention
+        attend = ops.rotary_attention(rotary, attention) if rotary else attention
+        return lambda queries, kv, step: attend(queries, key_norm(kv[0]), value_norm(kv[-1]), step)
+
+    def _reading(self, loader: Loader, block: str) -> _AttendTo:
+        assert self.shared_cache
+        ops, shape, attention = loader.ops, self._shape(loader, block), loader.shared_caches[self.shared_cache]
+        unused = tuple(f"{block}.{name}." for name in ("k_proj", "v_proj", self.names.key_norm))
+        for name in loader.weights.names:
+            if name.startswith(unused):  # which Gemma 4's releases have all the same
+                loader.declare(name)
+        if self.rope is None:
+            return lambda queries, _, step: attention(queries, None, None, step)
+        heads = RotaryShape(shape.heads, shape.kv_heads, self.head_size)
+        rotary, (query_width, key_width) = loader.rotary(self.rope, heads), heads.widths
+        widths = [width for width in (key_width, query_width - key_width) if width]
+
+        def attend(queries: Tensor, _: Sequence[Tensor], step: Step) -> Tensor:
+            # A rotary also takes keys, and may turn them in place. A copy of a few queries stands in for them.
+            turned, _ = rotary(queries, ops.scale(ops.split(queries, widths)[0], 1), step)
+            return attention(turned, None, None, step)
+
+        return attend
+
+    def _shape(self, loader: Loader, block: str) -> AttentionShape:
+        """Of this rank's heads."""
+        sinks = loader.read(f"{block}.sinks", Axis(self.heads, split=Split.HEADS)) if self.learned_sinks else ()
+        return AttentionShape(
+            heads=len(loader.held(self._query_axis)),
+            kv_heads=len(loader.held(self._key_axis)),
+            head_size=self.head_size,
+            scale=self.scale,
+            window=self.window.size,
+            sink_tokens=self.window.sink_tokens,
+            group=loader.windows.index(self.window),
+            soft_cap=self.soft_cap,
+            sink_logits=tuple(map(float, sinks)),
+            is_shared=self.shared_cache is not None,
+        )
+
+    @property
+    def _query_axis(self) -> Axis:
+        return Axis(self.heads, self.head_size, Split.HEADS, self._rope_order())
+
+    @property
+    def _gated_axis(self) -> Axis:
+        size, order = self.head_size, self._rope_order()
+        return Axis(self.heads, 2 * size, Split.HEADS, order and (*order, *range(size, 2 * size)), parts=(size, size))
+
+    @property
+    def _key_axis(self) -> Axis:
+        return Axis(self.kv_heads, self.head_size, Split.KV_HEADS, self._rope_order())
 
     def _qk_norm(self, loader: Loader, name: str, heads: Axis, norm: RmsNorm) -> Function:
         if self.qk_norm is None:

@@ -38,6 +38,9 @@ class FusedAttention(PagedAttention):
         fits = blocks * self.block_size * self.shape.kv_heads * self.shape.head_size <= paged.LARGEST_CACHE
         self._kernels = [kernel for kernel in self._checked if fits or kernel.name != paged.NAME]
 
+    def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: PaddleStep) -> Tensor:
+        return step.once(("plan", self.shape), lambda: self.plan(step))(queries, keys, values, self._cache)
+
     def plan(self, step: PaddleStep) -> Plan:
         if isinstance(step, StaticStep):
             return partial(step.rows.attend, self.shape)
@@ -57,13 +60,21 @@ class FusedAttention(PagedAttention):
 
 
 def _attend_in_parts(
-    parts: list[tuple[Tensor, Plan]], order: Tensor, queries: Tensor, keys: Tensor, values: Tensor, cache: Cache
+    parts: list[tuple[Tensor, Plan]],
+    order: Tensor,
+    queries: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
+    cache: Cache,
 ) -> Tensor:
     outputs = [
-        plan(paddle.gather(queries, rows), paddle.gather(keys, rows), paddle.gather(values, rows), cache)
-        for rows, plan in parts
+        plan(paddle.gather(queries, rows), _rows_of(keys, rows), _rows_of(values, rows), cache) for rows, plan in parts
     ]
     return paddle.gather(joined(outputs), order)
+
+
+def _rows_of(tensor: Tensor | None, rows: Tensor) -> Tensor | None:
+    return None if tensor is None else paddle.gather(tensor, rows)
 
 
 def _subset(batch: Batch, sequences: Index) -> tuple[Index, Batch]:

@@ -18,7 +18,9 @@ from .kernel import Kernel, is_fresh, is_single
 
 
 def fits_flash(shape: AttentionShape) -> bool:
-    return not (shape.window and shape.sink_tokens) and shape.head_size % 8 == 0 and shape.head_size <= 256
+    if shape.extras or (shape.window and shape.sink_tokens):
+        return False
+    return shape.head_size % 8 == 0 and shape.head_size <= 256
 
 
 def version_2(shape: AttentionShape) -> list[Kernel]:
@@ -81,13 +83,15 @@ class _Flash(GatheredAttention):
         edges = [*np.unique(runs, return_index=True)[1], len(runs)]
         self._calls = [call(first, last) for first, last in pairwise(edges)]
 
-    def attend(self, queries: Tensor, cache: Cache) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, cache: Cache) -> Tensor:
+        self.store(keys, values, cache)
+        queries = queries.reshape([-1, self._shape.heads, self._shape.head_size])
         size = [-1, self._shape.kv_heads, self._shape.head_size]
         outputs = []
         for tokens, rows, arguments in self._calls:
             context = (paddle.gather(stored, rows).reshape(size) for stored in cache)
             outputs.append(self._operator(self._shape, queries[tokens].contiguous(), *context, **arguments)[0])
-        return joined(outputs)
+        return joined(outputs).flatten(1)
 
 
 # Its masks end at the last key, so it serves every sequence. Paddle builds it for Hopper alone.

@@ -23,7 +23,8 @@ _SHARED_MEMORY = {(8, 0): 163, (9, 0): 227, (10, 0): 227}
 
 
 def fits_paged(shape: AttentionShape) -> bool:
-    return shape.is_plain and shape.head_size in (32, 64, 96, 128)
+    """The operator always writes, so no other layer could share its cache."""
+    return shape.is_plain and not shape.is_shared and shape.head_size in (32, 64, 96, 128)
 
 
 def longest_context(capability: tuple[int, int]) -> int:

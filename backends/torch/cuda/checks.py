@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ...model import AttentionShape, Router, Routing
-from ...runtime.synthetic import TRIAL_SEQUENCES, synthetic_batch, trial_batch
+from ...runtime.synthetic import TRIAL_SEQUENCES, synthetic_batch, trial_batch, trial_shape
 from ..attention import PortableAttention
 from ..ops import TorchOps
 from .attention import TritonAttention
@@ -28,14 +28,14 @@ def long_context_agrees(
     ops: TorchOps, fused: Callable[[AttentionShape], TritonAttention], shape: AttentionShape
 ) -> bool:
     """A short prompt after a context that is put straight into the cache, since computing it would take long."""
-    plain = replace(shape, group=0, window=None, sink_tokens=0, scale=shape.head_size**-0.5)
+    plain = replace(trial_shape(shape), window=None, sink_tokens=0, scale=shape.head_size**-0.5)
     tokens = fused(plain).tile_sizes[0] + 1
     blocks = (_LONG_CONTEXT + tokens) // ops.block_size + 1
     batch = synthetic_batch([(_LONG_CONTEXT, tokens)], [range(blocks)[::-1]], groups=1)
 
     def trial(attention: PortableAttention) -> list[Tensor]:
         attention.allocate(blocks)
-        for seed, cache in enumerate((attention.keys, attention.values)):
+        for seed, cache in enumerate(attention.caches):
             cache.flatten(1).copy_(ops.check.random(blocks, cache[0].numel(), seed))
         queries = ops.check.random(tokens, shape.heads * shape.head_size, seed=2).unflatten(1, (shape.heads, -1))
         return [attention.attend(queries, ops.prepare(batch)).flatten(1)]

@@ -126,6 +126,7 @@ class TritonOps(TorchOps):
         if not (
             isinstance(rotary, TritonRotary)
             and isinstance(attention, TritonAttention)
+            and not attention.shape.value_size
             and checks.cache_write_agrees(self, rotary, attention.shape)
         ):
             return super().rotary_attention(rotary, attention)

@@ -81,7 +81,7 @@ class Recorder:
     def cache_kept(self, bucket: Bucket) -> Iterator[None]:
         """Puts back the blocks that the bucket's trial writes to, which requests may be using."""
         count = int(self.trial(bucket).block_tables.max()) + 1
-        blocks = [cache[:count] for attention in self._attentions for cache in (attention.keys, attention.values)]
+        blocks = [cache[:count] for attention in self._attentions for cache in attention.caches]
         copies = [each.clone() for each in blocks]
         try:
             yield

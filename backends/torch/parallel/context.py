@@ -14,7 +14,9 @@ class ContextParallelAttention:
     Every one of these ranks has computed the step's keys and values, so those are never sent.
     """
 
-    def __init__(self, partial: PartialAttention, collectives: Collectives) -> None:
+    def __init__(self, partial: PartialAttention, collectives: Collectives, sink_logits: Tensor | None) -> None:
+        """`sink_logits` are those of this rank's own heads."""
+        self._sink_logits = sink_logits
         self.partial = partial
         self._collectives = collectives
         self.block_bytes = partial.block_bytes
@@ -25,8 +27,8 @@ class ContextParallelAttention:
     def copy_blocks(self, sources: Ints, targets: Ints) -> None:
         self.partial.copy_blocks(sources, targets)
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: TorchStep) -> Tensor:
         collectives = self._collectives
         parts = self.partial(collectives.gather_queries(queries), keys, values, step)
         by_owner = parts.unflatten(1, (collectives.layout.dcp_size, -1)).transpose(0, 1)
-        return merge(collectives.exchange_parts(by_owner)).to(queries.dtype)
+        return merge(collectives.exchange_parts(by_owner), self._sink_logits).to(queries.dtype)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from ...checkpoint import Matrix, Weight, Weights
 from ...checkpoint.quantized import join
 from ...model import Attention, AttentionShape, Axis, Embedding, Function, Loader, Site, Window
+from ..attention import sink_logits_of
 from ..ops import TorchEmbedding, TorchOps
 from ..step import TorchStep
 from .collectives import Collectives
@@ -41,8 +42,8 @@ class ShardLoader(Loader):
     def attention(self, shape: AttentionShape) -> Attention:
         if self._layout.dcp_size == 1:
             return super().attention(shape)
-        partial = self.ops.partial_attention(replace(shape, heads=shape.heads * self._layout.dcp_size))
-        attention = ContextParallelAttention(partial, self.collectives)
+        partial = self.ops.partial_attention(replace(shape, heads=shape.heads * self._layout.dcp_size, sink_logits=()))
+        attention = ContextParallelAttention(partial, self.collectives, sink_logits_of(shape, self.ops.device))
         self.attentions.append((shape, attention))
         return attention
 

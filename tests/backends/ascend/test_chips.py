@@ -121,7 +121,7 @@ def assert_variant_matches(model, variant, *, head_size=64, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_attention_and_block_copies(npu, chip, variant, fusable, fallbacks):
     assert_variant_matches(fusable[0], variant)
-    fused = variant == "plain" or (chip == "A2" and variant != "sinks")
+    fused = variant == "plain" or (chip == "A2" and variant in ("window", "encoder", "shared"))
     assert bool(set(npu.calls) - {"npu_scatter_nd_update_"}) == fused
     assert bool(npu.calls["npu_scatter_nd_update_"]) == (chip == "310P" and not fused)
     assert len(fallbacks()) == (not fused)

@@ -13,7 +13,14 @@ from slotserve.backends.runtime.synthetic import trial_batch
 
 LENGTH, HEAD_SIZE, BLOCKS = 1600, 40, 160
 WIDTHS = [heads * HEAD_SIZE for heads in (6, 2, 2)]
-VARIANTS = {"plain": {"window": None}, "window": {"window": 700}, "sinks": {"window": 70, "sink_tokens": 3}}
+VARIANTS = {
+    "plain": {"window": None},
+    "window": {"window": 700},
+    "sinks": {"window": 70, "sink_tokens": 3},
+    "learned sinks and a soft cap": {"window": None, "sink_logits": (3.0, -1.0, 0.5, 90.0, 8.0, -30.0), "soft_cap": 4},
+    "latent": {"window": None, "value_size": 33},
+    "latent in a window": {"window": 70, "sink_tokens": 3, "value_size": 32},
+}
 
 
 def attend_in_steps(level, threads, shape, fused, cuts):

@@ -19,6 +19,8 @@ ACTIVATIONS = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 
 
@@ -44,6 +46,7 @@ def assert_attention_after_context(device, shape, chunks, precision, processors)
         keys, values = random(2, first + count, shape.kv_heads, shape.head_size)
         seen = np.flatnonzero(shape.sees(first, np.arange(first)))
         entries = torch.from_numpy(table[seen // 16] * 16 + seen % 16)
+        values = keys[..., -shape.value_size :] if shape.value_size else values
         ours.keys.flatten(0, 1)[entries] = keys[seen]
         ours.values.flatten(0, 1)[entries] = values[seen]
         new_keys.append(keys[first:])
@@ -63,7 +66,10 @@ def dense_attention(shape, queries, keys, values):
     for head in range(shape.heads):
         kv_head = head * shape.kv_heads // shape.heads
         scores = queries[:, head].float() @ keys[:, kv_head].float().T * shape.scale
-        heads.append(scores.masked_fill(hidden, -torch.inf).softmax(1) @ values[:, kv_head].float())
+        scores = (scores / shape.soft_cap).tanh() * shape.soft_cap if shape.soft_cap else scores
+        sink = shape.sink_logits[head] if shape.sink_logits else -torch.inf
+        weights = functional.pad(scores.masked_fill(hidden, -torch.inf), (0, 1), value=sink).softmax(1)
+        heads.append(weights[:, :-1] @ values[:, kv_head].float())
     return torch.stack(heads, dim=1)
 
 

@@ -47,6 +47,19 @@ def test_prompts_after_a_long_context(kernel_device, window, sink_tokens, proces
     assert_attention_after_context(kernel_device, shape, [(703, 34), (574, 9), (128, 5)], "float16", processors)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"heads": 40, "head_size": 576, "value_size": 512},  # in two sets of heads
+        {"heads": 3, "head_size": 16, "soft_cap": 1.5, "sink_logits": (5.0, -2.0, 3.0)},
+    ],
+)
+def test_options_hold_where_contexts_are_split(kernel_device, options):
+    shape = AttentionShape(kv_heads=1, scale=0.1, group=0, window=None, **options)
+    chunks = [(140, 2), (40, 1)] if shape.value_size else [(600, 9), (300, 1)]
+    assert_attention_after_context(kernel_device, shape, chunks, "float16", processors=8)
+
+
 @pytest.mark.parametrize("broken", [False, True])
 def test_the_check_at_load_splits_a_prompts_context(kernel_device, monkeypatch, broken, warnings):
     """Even for a layer whose own window is too short for that."""

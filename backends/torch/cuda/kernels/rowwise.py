@@ -7,7 +7,7 @@ import triton.language as tl
 @triton.jit(do_not_specialize=["entries"])
 def store_kv(
     key_cache,
-    value_cache,
+    value_cache,  # None where only keys are stored
     keys,
     values,
     entries,
@@ -23,7 +23,8 @@ def store_kv(
     real = columns < tl.where(entry >= 0, width, 0)
     places = entry * width + columns
     tl.store(key_cache + places, tl.load(keys + token * key_stride + columns, mask=real), mask=real)
-    tl.store(value_cache + places, tl.load(values + token * value_stride + columns, mask=real), mask=real)
+    if value_cache is not None:
+        tl.store(value_cache + places, tl.load(values + token * value_stride + columns, mask=real), mask=real)
 
 
 @triton.jit
@@ -115,6 +116,10 @@ def add_norm(normed, total, left, right, weight, eps, width: tl.constexpr, padde
 def activate(x, activation: tl.constexpr):
     if activation == "gelu":
         result = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif activation == "sigmoid":
+        result = 1.0 / (1.0 + tl.exp(-x))
+    elif activation == "tanh":
+        result = 2.0 / (1.0 + tl.exp(-2.0 * x)) - 1.0
     else:
         # Both of the others are x * sigmoid(f(x)). The factor is 2 * sqrt(2 / pi).
         logit = x if activation == "silu" else 1.5957691216057308 * (x + 0.044715 * x * x * x)

@@ -21,7 +21,7 @@ from slotserve.server.contract.rig import complete
 from slotserve.server.engine import Job
 from slotserve.server.engine.beams import search_beams
 from tests.support.agreement import assert_matches_transformers
-from tests.support.attention import assert_attention_matches
+from tests.support.attention import VARIANTS, assert_attention_matches
 from tests.support.checkpoints import oracle_logprobs
 from tests.support.engines import cpu, generate, running_engine
 from tests.support.quantized import save_awq
@@ -62,7 +62,7 @@ class Stale(PortablePartial):
         self.values.fill_(torch.nan)
 
 
-@pytest.mark.parametrize("variant", ["plain", "window", "sinks"])
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "encoder"])
 @pytest.mark.parametrize(("ranks", "interleave"), [(2, 1), (3, 4), (8, 16)])
 def test_merged_parts_match_the_reference_whatever_the_cache_held(variant, ranks, interleave):
     ops = TorchOps(torch.device("cpu"), "float32")

@@ -1,0 +1,67 @@
+"""One layer's part of the KV cache, and the calls that write to it and attend."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..batch import Ints
+from ..errors import StartupError
+from ..model import AttentionShape
+from .cache import CacheMemory
+from .library import Library
+from .panels import Format, padded
+from .program import KernelStep, Matrix, Program
+
+PARTIAL_BYTES = 288 * 2**20  # for `Partial` of attention.c; little of it is ever touched
+
+
+class KernelAttention:
+    def __init__(
+        self,
+        shape: AttentionShape,
+        library: Library,
+        memory: CacheMemory,
+        cache_format: Format,
+        partials: NDArray[np.uint8],
+        program: Callable[[], Program],
+    ) -> None:
+        """`program` gives the one that is being recorded."""
+        if shape.head_size > library.max_head_size:
+            raise StartupError(f"head_dim is {shape.head_size}; the cpu kernels take up to {library.max_head_size}")
+        self._program = program
+        self._format = cache_format
+        self._partials = partials
+        self._shape = shape
+        self._memory = memory
+        self._sink_logits = np.array(shape.sink_logits, np.float32) if shape.sink_logits else None
+        features = shape.cached_features // shape.head_size * padded(shape.head_size, library.chunk)
+        self.block_bytes = library.block_size * features * (2 if cache_format is Format.FLOAT16 else 4)
+        self._columns = self._memory.reserve(self.block_bytes)
+
+    def allocate(self, blocks: int) -> None:
+        self._pages = self._memory.pages(blocks)[:, self._columns]
+
+    def copy_blocks(self, sources: Ints, targets: Ints) -> None:
+        self._pages[targets] = self._pages[sources]
+
+    def __call__(self, queries: Matrix, keys: Matrix | None, values: Matrix | None, step: KernelStep) -> Matrix:
+        shape = self._shape
+        program = self._program()
+        cache = (
+            self._pages,
+            self._pages.strides[0],
+            shape.kv_heads,
+            shape.head_size,
+            self._format,
+            shape.group,
+            shape.value_size,
+        )
+        scoring = (float(shape.scale), float(shape.soft_cap or 0), self._sink_logits)
+        mask = (shape.window or 2**31, shape.sink_tokens, shape.causal)
+        partials = (self._partials, PARTIAL_BYTES)
+        out = program.matrix(queries.rows, shape.heads * shape.output_size)
+        if keys is not None:
+            program.record("store_kv", step.struct, keys, values or keys, cache)
+        program.record("attend", step.struct, queries, cache, scoring, mask, partials, out)
+        return out
