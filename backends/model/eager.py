@@ -181,6 +181,10 @@ class EagerOps(Ops):
     def scale(self, tensor: Tensor, factor: float) -> Tensor:
         return tensor * factor
 
+    def scale_features(self, factors: Weight) -> Function:
+        row = self.weight(factors)
+        return lambda tensor: tensor * row
+
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
         return left * right
 

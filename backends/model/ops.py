@@ -288,9 +288,9 @@ class Ops(ABC):
         """One and then the other. A backend may turn the keys as it writes them to the cache."""
         return lambda queries, keys, values, step: attention(*rotary(queries, keys, step), values, step)
 
+    @abstractmethod
     def recurrence(self, spec: RecurrenceSpec) -> Recurrence:
         """A convolution or a scan. Its weights are float32."""
-        raise NotImplementedError
 
     @abstractmethod
     def router(self, routing: Routing, bias: Weight | None = None, scales: Weight | None = None) -> Router:
@@ -330,9 +330,9 @@ class Ops(ABC):
     @abstractmethod
     def scale(self, tensor: Tensor, factor: float) -> Tensor: ...
 
+    @abstractmethod
     def scale_features(self, factors: Weight) -> Function:
         """Multiplies each feature by its own factor."""
-        raise NotImplementedError
 
     @abstractmethod
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:

@@ -32,7 +32,9 @@ from ..model import (
     Weight,
     WeightMover,
 )
+from ..model.recurrence import Recurrence, RecurrenceSpec
 from ..runtime.context_share import WHOLE, ContextShare
+from ..runtime.recurrence import portable_recurrence
 from ..runtime.selfcheck import SelfCheck
 from .arrays import TorchArrays, upload
 from .attention import PortableAttention
@@ -40,6 +42,7 @@ from .moving import TorchMover, off_device
 from .options import BLOCK_SIZE
 from .packed import PackedEmbedding, PackedMatrix, PackedProduct, Product, SideBySide
 from .partial_attention import AllRanks, PartialAttention, PartialFactory, PortablePartial
+from .recurrence import TorchFramework
 from .step import TorchStep
 
 
@@ -168,6 +171,9 @@ class TorchOps(EagerOps):
         """Whether the parts that `fused` would give on all the ranks merge into the portable attention."""
         merged = partial(AllRanks, fused, self.context_share)
         return isinstance(self.check.attention(name, merged, partial(TorchOps.attention, self), shape), AllRanks)
+
+    def recurrence(self, spec: RecurrenceSpec) -> Recurrence:
+        return portable_recurrence(spec, TorchFramework(self.device, self.dtype))
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
         if activation == "silu":
