@@ -9,6 +9,9 @@ from numbers import Real
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
+from .text.reasoning import REASONING_PARSERS
+from .text.tools.formats import TOOL_CALL_PARSERS
+
 S = TypeVar("S", bound="LoadSettings")
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -139,6 +142,12 @@ class ModelSettings(LoadSettings):
     tokenizer: str | None = _setting(None, str, "where the tokenizer and template are, if not with MODEL")
     chat_template: Path | None = _setting(None, Path, "a Jinja file to use instead of the model's template")
     allow_control_markers: bool = _setting(False, _switch, "let markers typed in chat messages become control tokens")
+    tool_call_parser: str | None = _setting(
+        None, _one_of(*TOOL_CALL_PARSERS), "the format of tool calls, by vLLM's name (default: the template's)"
+    )
+    reasoning_parser: str | None = _setting(
+        None, _one_of(*sorted(REASONING_PARSERS)), "the format of reasoning, by vLLM's name (default: the template's)"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Turns one job's tokens into the text of one choice."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...sampling import TokenLogprobs
@@ -9,11 +9,11 @@ from ..engine import Output
 from ..text.chat import Conversation
 from ..text.detokenizer import Detokenizer
 from ..text.model_text import ModelText
-from ..text.reasoning import END_THINK, THINK, Reasoning
+from ..text.reasoning import Reasoning
 from ..text.reply_parser import ReplyParser
 from ..text.stops import StopScanner
 from ..text.tokenizer import Prompt
-from ..text.tools.formats import Tool
+from ..text.tools.schemas import Signature
 from .preparation import Prepared
 from .request import Delta, Request, ScoredToken
 
@@ -40,26 +40,28 @@ class Choice:
     """
 
     def __init__(
-        self, request: Request, prepared: Prepared, text: ModelText, tools: Sequence[Tool], echo: Echo | None
+        self, request: Request, prepared: Prepared, text: ModelText, tools: Mapping[str, Signature], echo: Echo | None
     ) -> None:
         self._prompt = prepared.prompt._replace(text=None)
         self._params = prepared.params
         self._include_stop = request.include_stop
         source = request.inputs[0]
         use = request.tool_use
-        form = text.chat.call_format
+        form = text.chat.reply_format
         new_message = isinstance(source, Conversation) and not source.continue_final_message
         self._detokenizer = Detokenizer(text.tokenizer, starts_text=request.echo or new_message)
         self._stop_ids = prepared.params.stop_ids(text.defaults.end_ids)
         self._stops = StopScanner(request.stops) if request.stops else None
-        self._hidden = text.tokenizer.markers if request.skip_special_tokens else {}
+        self._hidden = text.tokenizer.special if request.skip_special_tokens else {}
         self._parser: ReplyParser | None = None
-        if tools or prepared.reasoning is not Reasoning.NONE:
+        self._markers: dict[int, str] = {}  # which the parser has to see
+        self._length = 0  # of the text so far
+        has_wrapper = isinstance(source, Conversation) and form.reasoning and form.reasoning.answer_start
+        if tools or prepared.reasoning is not Reasoning.NONE or has_wrapper:
             self._parser = ReplyParser(
-                prepared.reasoning, form, tools, one_call=not use.parallel, required=use.required
+                form, prepared.reasoning, tools, one_call=not use.parallel, required=use.required
             )
-            markup = f"{THINK}{END_THINK}[CALL_ID]{form.write('', '')}"  # the parser has to see these
-            self._hidden = {token: marker for token, marker in self._hidden.items() if marker not in markup}
+            self._markers = text.chat.reasoning_markers | (text.chat.call_markers if tools else {})
         self._echo = echo  # until it has been given
         self._position = 0  # in the tokens of the output, or of the echo, that is being read
         self._offset = 0
@@ -84,8 +86,13 @@ class Choice:
         add = self._show if self._stops is None else self._add
         for index, token in enumerate(output.tokens[start:end], start):
             self.token_count += 1
-            hidden = token in self._hidden or (token in self._stop_ids and not self._include_stop)
+            hidden = (token in self._hidden and not self._is_read(token)) or (
+                token in self._stop_ids and not self._include_stop
+            )
             text = "" if hidden else self._detokenizer.push(token)
+            self._length += len(text)
+            if token in self._markers and self._parser is not None:
+                self._parser.note_token(self._length)
             if output.logprobs:
                 self._score(token, text, output.logprobs[index])
             add(delta, text)
@@ -99,6 +106,12 @@ class Choice:
             self._finish(output, delta)
         return delta, True
 
+    def _is_read(self, token: int) -> bool:
+        """Whether the parser needs a special token: as markup, or as part of an argument's value."""
+        if self._parser is None or token in self._stop_ids:
+            return False
+        return token in self._markers or self._parser.is_in_call
+
     def _finish(self, output: Output, delta: Delta) -> None:
         """Flush what was held back, which may yet complete a stop string, and settle the finish reason."""
         delta.cumulative_logprob = output.cumulative_logprob
@@ -109,8 +122,9 @@ class Choice:
             self._show(delta, self._stops.flush() if self._stops else "")
             delta.finish_reason = output.finish_reason
         if self._parser is not None and delta.parsed is not None:
-            delta.parsed += self._parser.push("", last=True)
-            if self._parser.last_call_closed and delta.finish_reason == "stop" and not delta.stop_string:
+            is_cut = delta.finish_reason != "stop" or bool(delta.stop_string)
+            delta.parsed += self._parser.finish(is_cut=is_cut)
+            if self._parser.made_calls and not is_cut:
                 delta.finish_reason = "tool_calls"
 
     def _add(self, delta: Delta, text: str) -> None:

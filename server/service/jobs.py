@@ -30,9 +30,9 @@ def plan_work(
     request: Request, prompts: list[Prepared], adapter: Adapter, text: ModelText, writer: GrammarWriter
 ) -> Work:
     """Make a job and a choice for each of the request's choices, and write its grammar. Call it off the event loop."""
-    tools = [tool.for_parser() for tool in request.tool_use.tools]
-    parameters = [name for tool in tools for name in (tool.parameters or {})["properties"]]
-    kept_bytes = sum(_BYTES_PER_TOOL_PARAMETER + len(name) for name in parameters)
+    tools = request.tool_use.signatures
+    names = [name for tool in tools.values() for key, one in tool.parameters.items() for name in (key, *one.strings)]
+    kept_bytes = sum(_BYTES_PER_TOOL_PARAMETER + len(name) for name in names)
     jobs = []
     choices = []
     for prepared in prompts:
@@ -55,5 +55,5 @@ def plan_work(
             choices.append(Choice(request, prepared, text, tools, echo))
     grammar = None
     if request.has_grammar:
-        grammar = writer.write(request.output_format, request.tool_use, text.chat.call_format, prompts[0].reasoning)
+        grammar = writer.write(request.output_format, request.tool_use, text.chat.reply_format, prompts[0].reasoning)
     return Work(jobs, choices, request.n, request.length_penalty, grammar, kept_bytes)

@@ -118,7 +118,12 @@ class Model:
         settings = self._settings
         config, text_folder = await loading.locate(settings, self.backend_name, self._backend.inner, self._processors)
         reading_text = asyncio.to_thread(
-            ModelText, text_folder, chat_template=settings.chat_template, allow_markers=settings.allow_control_markers
+            ModelText,
+            text_folder,
+            chat_template=settings.chat_template,
+            allow_markers=settings.allow_control_markers,
+            tool_call_parser=settings.tool_call_parser,
+            reasoning_parser=settings.reasoning_parser,
         )
         loading_weights = asyncio.ensure_future(self._backend.load(config))
         try:

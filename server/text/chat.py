@@ -10,11 +10,12 @@ from typing import Any
 from ...sampling import InvalidParameterError
 from .json_reader import JsonError, JsonReader
 from .markers import MarkerGuard
-from .reasoning import Reasoning, reasoning_after
+from .reasoning import CHANNELS, REASONING_PARSERS, Reasoning, reasoning_format_of
+from .reply_parser import ReplyFormat
 from .template import MAX_RENDERED, ChatTemplate
 from .tokenizer import Prompt, Tokenizer
-from .tools.formats import Tool
-from .tools.prompting import ToolPrompter
+from .tools.formats import HARMONY, Tool, format_of
+from .tools.prompting import ToolPrompter, sample_of
 from .turns import plain_turns
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
@@ -30,14 +31,46 @@ class Conversation:
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, *, allow_markers: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        *,
+        allow_markers: bool = False,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
         self._template = template
         self._allow_markers = allow_markers
         self._tokenizer = tokenizer
         self._source = "".join(template.sources.values())
+        sample = sample_of(template)
+        calls = format_of(sample, tool_call_parser)
+        reasoning = REASONING_PARSERS[reasoning_parser] if reasoning_parser else reasoning_format_of(sample)
+        if calls is HARMONY or reasoning is CHANNELS:  # one format for both
+            calls, reasoning = HARMONY, CHANNELS
+        has_opener = bool(calls and tokenizer.added_ids([calls.opener]))
+        self._tools = ToolPrompter(template, calls, is_certain=has_opener or tool_call_parser is not None)
+
+        # A model that was never taught the format of its calls may spell the markers out.
+        thinking = reasoning.markers if reasoning else frozenset()
+        markers = tokenizer.added_ids(thinking | (self._tools.format.markers if self._tools.is_native else set()))
+        tokenizer.add_markers(set(markers.values()))
         self._guard = MarkerGuard(tokenizer, self._source)
-        self._tools = ToolPrompter(template)
-        self.call_format = self._tools.format
+        self._vouched = [] if allow_markers else list(markers.values())
+        # Templates look for these in an assistant's earlier text, to take its reasoning out.
+        self._replayed = [text for id_, text in markers.items() if text in thinking and id_ not in tokenizer.special]
+        # llguidance lets the letters of any other token stand for it.
+        tokens = {text for id_, text in markers.items() if id_ in tokenizer.special or text.startswith("<")}
+        self.reply_format = ReplyFormat(self._tools.format, reasoning, tokens)
+        self.reasoning_markers = tokenizer.added_ids(thinking)
+        self.call_markers = tokenizer.added_ids(self._tools.format.markers)
+
+    @property
+    def reasoning_end_ids(self) -> list[int]:
+        """The tokens that end the model's reasoning, after which its answer or its calls follow."""
+        form = self.reply_format.reasoning
+        return self._tokenizer.encode(form.end).ids if form else []
 
     def render(self, conversation: Conversation, max_length: int = MAX_RENDERED) -> str:
         """The prompt's text, in which users' markers are still disguised."""
@@ -67,15 +100,19 @@ class ChatEncoder:
         return self._guard.encode(rendered, limit)
 
     def reasoning_after(self, prompt: Prompt) -> Reasoning:
-        return reasoning_after(prompt.text or "", self._source)
+        form = self.reply_format.reasoning
+        return form.after(prompt.text or "") if form else Reasoning.NONE
 
     def _apply(
         self, template: Callable[[dict[str, Any]], str], conversation: Conversation, messages: list[dict[str, Any]]
     ) -> str:
         """Run the template on the messages, with the conversation's tools and variables."""
+        switch = conversation.variables.get("enable_thinking")
+        own = partial(self._guard.vouch, markers=self._vouched)
         variables = {
+            **({} if switch is None or "enable_thinking" in self._source else {"thinking": switch}),  # DeepSeek's name
             **conversation.variables,
-            **self._tools.variables(messages, conversation.tools),
+            **self._tools.variables(messages, conversation.tools, own),
             "add_generation_prompt": conversation.add_generation_prompt,
         }
         return template(variables) if self._allow_markers else self._guard.render(template, variables)
@@ -84,6 +121,10 @@ class ChatEncoder:
         adapted = dict(message)
         if message["role"] == "developer" and "developer" not in self._source:
             adapted["role"] = "system"
+        if message["role"] == "assistant" and not self._allow_markers:
+            adapted["content"] = self._guard.vouch(message["content"], self._replayed)
+        if (form := self.reply_format.reasoning) and "reasoning_content" in message:
+            adapted[form.field] = message["reasoning_content"]
         if "tool_calls" in message:
             adapted["tool_calls"] = [_with_parsed_arguments(call, arguments) for call in message["tool_calls"]]
         return adapted

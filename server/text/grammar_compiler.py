@@ -106,7 +106,7 @@ class GrammarCompiler:
         """How a grammar's trial went, and the thread for grammars of that cost."""
         if source.is_fixed:
             return Verdict(True), self._fixed_compiler
-        digest = blake2b(f"{source.kind} {source.text}".encode()).digest()
+        digest = blake2b(f"{source.kind} {source.without_token_ids}".encode()).digest()
         known = self._known.pop(digest, None) or await self._try(source)
         self._known[digest] = known  # now the most recently used
         if len(self._known) > _REMEMBERED:

@@ -4,11 +4,17 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ...sampling import InvalidParameterError
-from .reasoning import END_THINK, THINK, Reasoning
-from .tools.formats import NAME, NO_PARAMETERS, CallFormat, Tool
+from .lark import Lark, regex, styled
+from .reasoning import Reasoning
+from .reply_parser import ReplyFormat
+from .reply_rules import ReplyRules
+from .tools.formats import NO_PARAMETERS, Tool
+from .tools.schemas import Signature, Steps
+from .tools.syntax import JSON
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 MAX_PATTERN_CHARACTERS = 4096
@@ -18,8 +24,6 @@ MAX_REFERENCES = 400
 ANY_OBJECT = {"type": "object"}
 
 _ESCAPES = {ord(character): f"\\{character}" for character in "\\.+*?()|[]{}^$#&~-"}
-# With free whitespace, a model that is unsure can pad until it runs out of tokens.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 @dataclass(frozen=True)
@@ -58,11 +62,17 @@ class ToolUse:
     def is_enforced(self) -> bool:
         return self.required or any(tool.strict for tool in self.tools)
 
+    @cached_property
+    def signatures(self) -> dict[str, Signature]:
+        """What reading each tool's calls needs. Ask for it first off the event loop."""
+        steps = Steps()
+        return {tool.name: Signature.of(tool, steps, is_enforced=self.required or tool.strict) for tool in self.tools}
+
 
 class GrammarSource(NamedTuple):
     kind: Literal["json", "regex", "lark"]
     text: str
-    without_token_ids: str  # as costly to compile, and needs no vocabulary
+    without_token_ids: str  # for the trial: as costly to compile, and needs no vocabulary
     field: str  # where the request gave it
     is_fixed: bool  # no part of it is the client's
 
@@ -74,7 +84,7 @@ class GrammarWriter:
         self._special_id = special_id
 
     def write(
-        self, output: OutputFormat | None, use: ToolUse, call_format: CallFormat, reasoning: Reasoning
+        self, output: OutputFormat | None, use: ToolUse, form: ReplyFormat, reasoning: Reasoning
     ) -> GrammarSource:
         """Check the sizes of a request's schemas and patterns, and write its grammar in the simplest form."""
         field = output.field if output and not use.is_enforced else "tools"
@@ -82,74 +92,25 @@ class GrammarWriter:
             _check_schemas([output.value], output.field)
         elif output and not output.is_choice:
             _check_pattern(output.value, output.field)
-        _check_schemas([_arguments_schema(tool, use) for tool in use.tools if use.only in (None, tool.name)], "tools")
+        schemas = {tool.name: _arguments_schema(tool, use) for tool in use.tools if use.only in (None, tool.name)}
+        _check_schemas(list(schemas.values()), "tools")
         is_fixed = not use.tools and output is not None and output.value == ANY_OBJECT
         if output and not use.tools and reasoning is Reasoning.NONE:
-            text = _schema(output.value) if output.kind == "json" else output.value
+            text = styled(output.value) if output.kind == "json" else output.value
             return GrammarSource(output.kind, text, text, field, is_fixed)
-        with_ids = self._lark(output, use, call_format, reasoning)
-        without = GrammarWriter(lambda marker: None)._lark(output, use, call_format, reasoning)
-        return GrammarSource("lark", with_ids, without, field, is_fixed)
 
-    def _lark(self, output: OutputFormat | None, use: ToolUse, call_format: CallFormat, reasoning: Reasoning) -> str:
-        """A Lark grammar for optional reasoning, followed by one of the answers that the request allows."""
-        rules = [r"ANY: /(.|\n)*/"]
-        answers = []
-        if use.tools:
-            rules += self._call_rules(use, call_format)
-            answers.append(f"{self._literal(call_format.opener)} calls")
-        if output and not use.required:
-            rules.append(
-                f"formatted: {f'%json {_schema(output.value)}' if output.kind == 'json' else _regex(output.value)}"
-            )
-            answers.append("formatted")
-        elif not use.required and call_format.opener:  # free text, which turns into calls at the opener
-            rules.append(self._up_to("lead", call_format.opener))
-            answers = ["ANY", "lead calls"]
-        elif not use.required:  # with no opener, free text is whatever does not begin as a call does
-            heads = (
-                head.replace(NAME, tool.name)
-                for tool in use.tools
-                for head in (call_format.head, *call_format.other_heads)
-            )
-            starts = " | ".join(json.dumps(head.rstrip(" ")) for head in heads)
-            rules.append(rf"PROSE: ANY & ~(/\s*/ ({starts}) ANY)")
-            answers.append("PROSE")
-        rules.append(self._up_to("thought", END_THINK))
-        start = {
-            Reasoning.NONE: "",
-            Reasoning.OPEN: r"thought /\n{0,2}/",
-            Reasoning.POSSIBLE: rf"({self._literal(THINK)} thought /\n{{0,2}}/)?",
-        }[reasoning]
-        return "\n".join([f"start: {start} ({' | '.join(answers)})", *rules])
+        def written(lark: Lark, *others: str) -> str:
+            rules = ReplyRules(lark, form, reasoning)
+            calls = rules.calls(use.signatures, schemas, is_parallel=use.parallel and use.only is None)
+            formatted = None
+            if output:
+                formatted = lark.json(output.value) if output.kind == "json" else regex(output.value)
+            return lark.text(" | ".join([rules.reply(calls, formatted, schemas, is_required=use.required), *others]))
 
-    def _call_rules(self, use: ToolUse, form: CallFormat) -> list[str]:
-        """The Lark rules for tool calls. The one called `calls` begins after the first opener."""
-        tools = [tool for tool in use.tools if use.only in (None, tool.name)]
-        rules = []
-        calls = []
-        for index, tool in enumerate(tools):
-            rules.append(f"arguments_{index}: %json {_schema(_arguments_schema(tool, use))}")
-            calls.append(f"{self._literal(form.head.replace(NAME, tool.name))} arguments_{index}")
-        rules.append(f"call: ({' | '.join(calls)}) {self._literal(form.tail + form.closer)}")
-        more = ""
-        if use.parallel and use.only is None and form.separator is not None:
-            more = f"({self._literal(form.separator + ('' if form.listed else form.opener))} call)*"
-        return [*rules, f'calls: "[" call {more} "]"' if form.listed else f"calls: call {more}"]
-
-    def _up_to(self, rule: str, marker: str) -> str:
-        """A Lark rule for any text, followed by the marker."""
-        literal = self._literal(marker)
-        is_text = literal.startswith('"')  # ANY could match that too, so the rule must stop at its first occurrence
-        return f"{rule}{'[lazy]' if is_text else ''}: ANY {literal}"
-
-    def _literal(self, text: str) -> str:
-        """A text as Lark literals. Special tokens go by id, since in llguidance no text matches them."""
-        parts = []
-        for part in filter(None, re.split(r"(<[^<>]+>|\[[A-Z_]+\])", text)):
-            token = self._special_id(part)
-            parts.append(json.dumps(part, ensure_ascii=False) if token is None else f"<[{token}]>")
-        return " ".join(parts)
+        # The trial compiles the schemas as JSON too, so that llguidance refuses the same ones in every format.
+        trial = Lark(lambda marker: None)
+        as_json = [] if form.calls.call.arguments is JSON else [trial.json(schema) for schema in schemas.values()]
+        return GrammarSource("lark", written(Lark(self._special_id)), written(trial, *as_json), field, is_fixed)
 
 
 def _arguments_schema(tool: Tool, use: ToolUse) -> dict[str, Any]:
@@ -192,13 +153,3 @@ def _check_pattern(pattern: object, field: str) -> None:
         raise InvalidParameterError(
             field, f"a pattern in {field} exceeds the limit of {MAX_PATTERN_CHARACTERS} characters"
         )
-
-
-def _schema(schema: dict[str, Any]) -> str:
-    return json.dumps({**schema, "x-guidance": _JSON_STYLE}, ensure_ascii=False)
-
-
-def _regex(pattern: str) -> str:
-    """A pattern as a Lark literal, escaping the slashes and line breaks that would end it."""
-    escaped = re.sub(r"\\.|[/\n]", lambda match: {"/": r"\/", "\n": r"\n"}.get(match[0], match[0]), pattern, flags=re.S)
-    return f"/{escaped}/"

@@ -3,7 +3,7 @@
 import re
 import secrets
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -12,7 +12,7 @@ from ...sampling import InvalidParameterError
 from .tokenizer import Prompt, Tokenizer
 
 MAX_DISGUISED = 2**16  # each takes some 50 characters until it is restored
-_ROLES = ("system", "developer", "user", "assistant", "tool", "observation")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "observation", "tool_response")
 _SCANNED_AT_ONCE = 2**18  # characters; a search holds the GIL
 
 Variables = dict[str, Any]
@@ -28,6 +28,8 @@ class MarkerGuard:
         self._longest = max(map(len, markers), default=0)
         self._secret = secrets.token_hex(8)
         self._disguised = re.compile(f"{self._secret}x([0-9a-f]+)x")
+        self._password = secrets.token_hex(8)  # never reaches the template, whose errors could show it
+        self._vouched = re.compile(f"{self._password}x([0-9a-f]+)x")
 
         # What a marker can be put together from: its edges, such as < and |, and the name between them.
         ends = {character for marker in markers for character in marker[:1] + marker[-1:]}
@@ -36,7 +38,13 @@ class MarkerGuard:
         self._edges_or_markers = re.compile(_any_of({*markers, *self._edges}) or "(?!)")
         # The template may rely on seeing the words that it uses itself, such as `tool_calls` beside [TOOL_CALLS].
         words = re.findall(r"""(?<=\.)\w+|(?<=['"])\w+(?=['"])""", self._markers.sub(" ", template_source))
-        self._names = set(map(_letters, markers)) - set(map(_letters, [*_ROLES, *words, ""]))
+        self._names = set(map(_letters, markers)) - set(map(_letters, [*_ROLES, *words, "content", ""]))
+
+    def vouch(self, text: str, markers: Collection[str]) -> str:
+        """A text for a message's content, in which these markers are to count as the template's own."""
+        for marker in markers:
+            text = text.replace(marker, f"{self._password}x{marker.encode().hex()}x")
+        return text
 
     def render(self, template: Callable[[Variables], str], variables: Variables) -> str:
         """Run `template` so that every marker in its result is its own.
@@ -44,12 +52,17 @@ class MarkerGuard:
         A template that joins or edits users' strings can put a marker together from pieces. That shows as a marker
         which goes away when the pieces are blanked, and then the pieces are disguised too.
         """
+
+        def run(variables: Variables) -> str:
+            turns = [{**turn, "content": _decoded(self._vouched, turn["content"])} for turn in variables["messages"]]
+            return template({**variables, "messages": turns})
+
         disguised = self._disguise(variables, self._markers, set())
-        rendered = template(disguised)
+        rendered = run(disguised)
         blanked = _with_strings(disguised, self._blank)
-        if blanked == disguised or self._markers_in(rendered) == self._markers_in(template(blanked)):
+        if blanked == disguised or self._markers_in(rendered) == self._markers_in(run(blanked)):
             return rendered
-        return template(self._disguise(variables, self._edges_or_markers, self._names))
+        return run(self._disguise(variables, self._edges_or_markers, self._names))
 
     def encode(self, rendered: str, limit: int) -> Prompt:
         """The prompt of what `render` gave. Its tokens stop soon after `limit`."""
@@ -103,7 +116,7 @@ class MarkerGuard:
         return _with_strings(variables, disguise)
 
     def _restore(self, text: str) -> str:
-        return self._disguised.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
+        return _decoded(self._disguised, text)
 
     def _blank(self, text: str) -> str:
         """A text with question marks for whatever a template could build a marker from."""
@@ -131,6 +144,10 @@ class MarkerGuard:
                 yield match
                 end = match.end()
             position = end
+
+
+def _decoded(disguise: re.Pattern[str], text: str) -> str:
+    return disguise.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
 
 
 def _letters(text: str) -> str:

@@ -1,8 +1,10 @@
 """A model's tokenizer, chat template and generation defaults, read together."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ...backends.checkpoint import Fields
+from ...sampling.slots import MAX_END_IDS
 from .chat import ChatEncoder
 from .defaults import read_defaults
 from .template import ChatTemplate
@@ -12,12 +14,27 @@ from .tokenizer import Tokenizer
 class ModelText:
     """All that a model's folder says about text."""
 
-    def __init__(self, folder: Path, *, chat_template: Path | None = None, allow_markers: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        chat_template: Path | None = None,
+        allow_markers: bool = False,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
         self.tokenizer = Tokenizer(folder)
         template = ChatTemplate(folder, chat_template)
-        self.chat = ChatEncoder(self.tokenizer, template, allow_markers=allow_markers)
+        self.chat = ChatEncoder(
+            self.tokenizer,
+            template,
+            allow_markers=allow_markers,
+            tool_call_parser=tool_call_parser,
+            reasoning_parser=reasoning_parser,
+        )
         end_marker = template.special_tokens.get("eos_token")
-        self.defaults = read_defaults(folder, self.tokenizer.inner.token_to_id(end_marker) if end_marker else None)
+        defaults = read_defaults(folder, self.tokenizer.inner.token_to_id(end_marker) if end_marker else None)
+        self.defaults = replace(defaults, end_ids=self._turn_ends(defaults.end_ids))
         sentences = Fields.read(folder / "config_sentence_transformers.json", optional=True)
         prefixes = sentences.get("prompts", dict[str, str | None], {})
         self._embedding_prefix: str = prefixes.get(sentences.get("default_prompt_name", str, None)) or ""
@@ -30,3 +47,8 @@ class ModelText:
 
     def end_ids(self, vocab_size: int) -> frozenset[int]:
         return frozenset(id_ for id_ in self.defaults.end_ids if 0 <= id_ < vocab_size)
+
+    def _turn_ends(self, listed: frozenset[int]) -> frozenset[int]:
+        """The model's end tokens, with those that end a turn of calls, and without any that only ends reasoning."""
+        more = sorted(self.tokenizer.added_ids(self.chat.reply_format.calls.turn_ends).keys() - listed)
+        return listed.union(more[: MAX_END_IDS - len(listed)]).difference(self.chat.reasoning_markers)

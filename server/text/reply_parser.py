@@ -1,17 +1,23 @@
 """Splits a reply into reasoning, text and tool calls as it arrives. How the text was cut makes no difference."""
 
+import math
+import re
 import secrets
-from collections.abc import Callable, Collection, Generator, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Literal, NamedTuple
 
-from .reasoning import END_THINK, THINK, Reasoning
-from .stops import unfinished_start
-from .tools.formats import NAME, CallFormat, Tool
-from .tools.whole_calls import read_whole_calls
+from .cursor import Cursor, Reading, ignore
+from .markup import spellings
+from .reasoning import CHANNELS, Reasoning, ReasoningFormat
+from .tools.call_reader import MAX_NAME, CallReader
+from .tools.formats import CallFormat
+from .tools.schemas import Signature
 
-T = TypeVar("T")
-Reading = Generator[None, None, T]  # pauses whenever it needs more text
 Kind = Literal["reasoning", "text", "call", "arguments"]
+
+_MESSAGE_ENDS = ("<|end|>", "<|start|>", "<|call|>", "<|return|>")  # in Harmony
+_RECIPIENT = re.compile(rf"to=(functions\.)?([\w.:-]{{1,{MAX_NAME}}})")
 
 
 class Piece(NamedTuple):
@@ -20,200 +26,145 @@ class Piece(NamedTuple):
     call_id: str = ""
 
 
+class ReplyFormat(NamedTuple):
+    """How one model writes its replies."""
+
+    calls: CallFormat
+    reasoning: ReasoningFormat | None
+    tokens: Collection[str] = ()  # the markers that it has tokens for. Spelled out, these are text
+
+
 class ReplyParser:
     """A recursive-descent parser, written as generators that pause when the text runs out. `push` resumes them."""
 
     def __init__(
         self,
+        form: ReplyFormat,
         reasoning: Reasoning,
-        call_format: CallFormat,
-        tools: Sequence[Tool],
+        tools: Mapping[str, Signature],
         *,
-        one_call: bool,
+        one_call: bool = False,
         required: bool = False,
     ) -> None:
-        self._format = call_format
+        self._format = form
         self._tools = tools
-        self._one_call = one_call
         self._required = required
-        self._heads = {
-            _squeezed(head.replace(NAME, tool.name) + "{"): tool.name
-            for tool in tools
-            for head in (call_format.head, *call_format.other_heads)
-        }
-        self._text = ""
-        self._at = 0
-        self._ended = False
         self._pieces: list[Piece] = []
-        self.calls = 0
-        self.last_call_closed = False
+        self._text = partial(self._emit, "text")
+        self._cursor = Cursor(form.tokens)
+        emit = partial(self._emit, "arguments")
+        self._calls = CallReader(self._cursor, form.calls, tools, self._begin, emit, most=1 if one_call else math.inf)
         self.is_reasoning = reasoning is Reasoning.OPEN
-        self.finished = False  # the one call that is allowed has been read
-        self._reading = self._reply(reasoning)
+        self._reading = self._messages(reasoning) if form.reasoning is CHANNELS else self._reply(reasoning)
 
-    def push(self, text: str, *, last: bool = False) -> list[Piece]:
-        self._text += text
-        self._ended = last
+    @property
+    def finished(self) -> bool:
+        """Whether the one call that is allowed has been read."""
+        return self._calls.is_full
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._calls.is_reading
+
+    @property
+    def made_calls(self) -> bool:
+        """Whether there were calls, and all were whole."""
+        return self._calls.count > 0 and not self._calls.unfinished
+
+    def note_token(self, end: int) -> None:
+        """Say that a marker, which ends after so many characters of the reply, was written as its token."""
+        self._cursor.note_token(end)
+
+    def push(self, text: str) -> list[Piece]:
+        self._cursor.append(text)
         next(self._reading, None)
         pieces = self._pieces
         self._pieces = []
         return pieces
 
+    def finish(self, *, is_cut: bool) -> list[Piece]:
+        """Give what was held back. The reply `is_cut` unless the model ended it."""
+        self._cursor.ended = True
+        self._cursor.is_cut = is_cut
+        return self.push("")
+
     def _reply(self, reasoning: Reasoning) -> Reading[None]:
-        if reasoning is Reasoning.OPEN or (reasoning is Reasoning.POSSIBLE and (yield from self._expect([THINK]))):
-            self.is_reasoning = True
-            yield from self._skip_whitespace()
-            yield from self._until(END_THINK, lambda text: self._emit("reasoning", text))
-            self.is_reasoning = False
-            yield from self._skip_whitespace()
-        opener = self._format.opener if self._tools else ""
-        if self._tools and (not opener or (yield from self._expect([opener]))):
-            yield from self._calls()
-        while not self.finished and (yield from self._text_until(opener)):
-            yield from self._calls()
-
-    def _text_until(self, opener: str) -> Reading[bool]:
-        expects_call = self._required or self.calls > 0
-        return self._until(opener, lambda text: self._emit("text", text), drop_partial=expects_call)
-
-    def _calls(self) -> Reading[None]:
-        """Reads calls and the markup between them, from just after an opener."""
-        opener = self._format.opener
-        closer = self._format.closer
-        markup = [text for text in (opener, closer, "[", ",", ";", "]") if text]
-        start = self._at  # where to go back to if what follows is no call
-        opened = bool(opener)  # an opener has been read, and its call has not
+        cursor = self._cursor
+        calls = self._format.calls
+        answer_ends: tuple[str, ...] = ()
+        if form := self._format.reasoning:
+            if reasoning is Reasoning.OPEN or (
+                reasoning is Reasoning.POSSIBLE and (yield from cursor.expect(form.start))
+            ):
+                yield from self._reasoning(form)
+            if (yield from cursor.expect(form.answer_start)):
+                yield from cursor.skip("\n")
+            answer_ends = spellings(form.answer_end)
+        marks = (calls.opener, *calls.other_openers) if self._tools else ()
+        openers = [spelling for mark in marks for spelling in spellings(calls.lead + mark)]
+        if self._tools and (not calls.opener or (yield from cursor.sees(calls.opener))):
+            yield from self._read_calls()
         while not self.finished:
-            found = yield from self._expect([*self._heads, *markup])
-            if found in self._heads:
-                yield from self._streamed_call(self._heads[found])
-                start = self._at
-                opened = False
-                markup = [text for text in markup if text != "["]  # a list opens only before the first call
-            elif found and (found == opener or (self.calls and not opened)):  # markup between calls
-                start = self._at
-                opened = opened or found == opener
-            elif not found and (self._required or self.calls) and self._is_cut_inside([*self._heads, *markup]):
-                self._at = len(self._text)  # the reply ended midway through markup, which is dropped
-                break
-            elif found != "[":  # a call in some other form, or no call
-                self._at = start
-                if not (opened and (yield from self._whole_calls())):
-                    break
-                start = self._at
-                opened = False
-        if self.calls:
-            yield from self._skip_whitespace()
+            expects_call = self._required or self._calls.count > 0
+            found = yield from cursor.until((*openers, *answer_ends), self._text, drop_partial=expects_call)
+            start = cursor.at - len(found)
+            if not found:
+                return
+            if found in answer_ends:
+                yield from cursor.spaces()
+            elif found.strip() in calls.other_openers and calls.opener in cursor.slice(max(start - 32, 0), start):
+                self._text(found)  # the opener before it was text, so this quotes a call
+            else:
+                cursor.at = start
+                yield from self._read_calls()
 
-    def _streamed_call(self, name: str) -> Reading[None]:
-        self._begin_call(name)
-        self._emit("arguments", "{")
-        self.last_call_closed = yield from self._to_closing_brace(lambda text: self._emit("arguments", text))
-        self.finished = self._one_call
-        # More fields may follow the arguments, and a model may also leave the outer brace out.
-        if "}" in self._format.tail and (yield from self._expect(["}", ',"'])) == ',"':
-            self._at -= 1
-            yield from self._to_closing_brace(lambda text: None)
+    def _reasoning(self, form: ReasoningFormat) -> Reading[None]:
+        cursor = self._cursor
+        emit = partial(self._emit, "reasoning")
+        opener = self._format.calls.opener if self._tools else ""
+        self.is_reasoning = True
+        yield from cursor.spaces()
+        if (found := (yield from cursor.until((*spellings(form.end), opener), emit))) and found == opener:
+            # The model is drafting a call, or has forgotten to end its reasoning. Only the rest tells which.
+            start = cursor.at - len(opener)
+            has_end = yield from cursor.until(spellings(form.end), ignore)
+            cursor.at = start
+            if has_end or cursor.is_cut:
+                yield from cursor.until(spellings(form.end), emit)
+        self.is_reasoning = False
+        yield from cursor.spaces()
 
-    def _whole_calls(self) -> Reading[bool]:
-        """Reads up to the end of the markup, and gives whether it held calls. If not, it is passed on as text."""
-        parts: list[str] = []
-        ending = self._format.closer or self._format.opener
-        closed = yield from self._until(ending, parts.append)
-        if closed and not self._format.closer:
-            self._at -= len(ending)
-        calls = read_whole_calls("".join(parts), self._tools)
-        for name, arguments in calls[: 1 if self._one_call else None]:
-            self._begin_call(name)
-            self._emit("arguments", arguments)
-            self.finished = self._one_call
-            self.last_call_closed = True
-        if not calls and (closed or self._looks_like_prose("".join(parts))):
-            self._emit("text", self._format.opener + "".join(parts) + (self._format.closer if closed else ""))
-        return bool(calls)
+    def _read_calls(self) -> Reading[None]:
+        length = yield from self._calls.calls(is_expected=self._required)
+        self._text(self._cursor.slice(self._cursor.at - length, self._cursor.at))
 
-    def _looks_like_prose(self, text: str) -> bool:
-        """Whether a text is anything but a call that was cut off before its arguments."""
-        return not any(head.startswith(_squeezed(text).removeprefix("[")) for head in self._heads)
+    def _messages(self, reasoning: Reasoning) -> Reading[None]:
+        """Reads Harmony, in which a reply is several messages. Each one's header says what it is."""
+        cursor = self._cursor
+        if reasoning is not Reasoning.POSSIBLE or not (yield from cursor.sees("<|channel|>", "<|start|>", "to=")):
+            yield from self._message("analysis" if reasoning is Reasoning.OPEN else "final")
+        while not self.finished:
+            header: list[str] = []
+            if not (yield from cursor.until(["<|message|>"], header.append)):
+                return
+            yield from self._message("".join(header))
 
-    def _is_cut_inside(self, options: Collection[str]) -> bool:
-        return self._ended and any(option.startswith(_squeezed(self._text[self._at :])) for option in options)
+    def _message(self, header: str) -> Reading[None]:
+        recipient = _RECIPIENT.search(header)
+        if recipient and self._tools and (recipient[1] or recipient[2] in self._tools):
+            yield from self._calls.arguments(recipient[2], self._format.calls.call)
+            yield from self._cursor.until(_MESSAGE_ENDS, ignore)
+            return
+        self.is_reasoning = bool(recipient) or "analysis" in header  # as is a message to a tool that was not offered
+        yield from self._cursor.until(_MESSAGE_ENDS, partial(self._emit, "reasoning" if self.is_reasoning else "text"))
+        self.is_reasoning = False
 
-    def _begin_call(self, name: str) -> None:
-        self.calls += 1
-        call_id = secrets.token_hex(5)[:9] if self._format.short_ids else f"call_{secrets.token_hex(12)}"
-        self._pieces.append(Piece("call", name, call_id))
+    def _begin(self, name: str) -> None:
+        is_short = self._format.calls.ids == "short"
+        self._pieces.append(
+            Piece("call", name, secrets.token_hex(5)[:9] if is_short else f"call_{secrets.token_hex(12)}")
+        )
 
     def _emit(self, kind: Kind, text: str) -> None:
         if text:
             self._pieces.append(Piece(kind, text))
-
-    # The rest moves through the text.
-
-    def _more(self) -> Reading[bool]:
-        while self._at == len(self._text) and not self._ended:
-            yield
-        return self._at < len(self._text)
-
-    def _skip_whitespace(self) -> Reading[None]:
-        while (yield from self._more()) and self._text[self._at].isspace():
-            self._at += 1
-
-    def _expect(self, options: Collection[str]) -> Reading[str]:
-        """Moves past the longest option that comes next, whitespace aside. Gives "" and stays if none does."""
-        seen = ""
-        best = ""
-        best_end = self._at
-        while options and (yield from self._more()):
-            character = self._text[self._at]
-            self._at = self._at + 1
-            if not character.isspace():
-                seen += character
-                if seen in options:
-                    best = seen
-                    best_end = self._at
-                options = [option for option in options if option.startswith(seen) and option != seen]
-        self._at = best_end
-        return best
-
-    def _until(self, marker: str, take: Callable[[str], None], *, drop_partial: bool = False) -> Reading[bool]:
-        """Hands over the text up to `marker`, or all of it, and says whether the marker came."""
-        while True:
-            if marker and (found := self._text.find(marker, self._at)) >= 0:
-                take(self._text[self._at : found])
-                self._at = found + len(marker)
-                return True
-            rest = self._text[self._at :]
-            safe = unfinished_start(rest, marker) if marker and (drop_partial or not self._ended) else len(rest)
-            take(rest[:safe])
-            self._at += safe
-            if self._ended:
-                return False
-            yield
-
-    def _to_closing_brace(self, take: Callable[[str], None]) -> Reading[bool]:
-        """Hands over the rest of a JSON object whose opening brace has been read, and says whether it was closed."""
-        depth = 1
-        in_string = False
-        escaped = False
-        while depth and (yield from self._more()):
-            start = self._at
-            while depth and self._at < len(self._text):
-                character = self._text[self._at]
-                self._at = self._at + 1
-                if escaped:
-                    escaped = False
-                elif character == '"':
-                    in_string = not in_string
-                elif in_string:
-                    escaped = character == "\\"
-                elif character == "{":
-                    depth += 1
-                elif character == "}":
-                    depth -= 1
-            take(self._text[start : self._at])
-        return not depth
-
-
-def _squeezed(text: str) -> str:
-    return "".join(text.split())

@@ -48,7 +48,8 @@ class Tokenizer:
         self.inner.no_truncation()
         self.inner.no_padding()
         self._added = self.inner.get_added_tokens_decoder()
-        self.markers: dict[int, str] = {id_: token.content for id_, token in self._added.items() if token.special}
+        self.special: dict[int, str] = {id_: token.content for id_, token in self._added.items() if token.special}
+        self.markers = dict(self.special)  # the tokens that a user's text must not become
 
         steps = _decoder_steps(self.inner.decoder)
         self._byte_level = "ByteLevel" in steps
@@ -56,6 +57,14 @@ class Tokenizer:
         prepends = steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
         self.strips_leading_space: bool = prepends or steps.get("Strip", {}).get("start", 0) > 0
         self._bytes: dict[int, bytes] = {}
+
+    def added_ids(self, texts: Container[str]) -> dict[int, str]:
+        """Those of the texts that have been added to the vocabulary as tokens, special or not."""
+        return {id_: token.content for id_, token in self._added.items() if token.content in texts}
+
+    def add_markers(self, texts: Container[str]) -> None:
+        """Count more added tokens as markers, before any text is encoded. Few vocabularies call `<think>` special."""
+        self.markers |= self.added_ids(texts)
 
     def prompt(self, text: str, *, add_special_tokens: bool, limit: int = sys.maxsize) -> Prompt:
         """Tokenize a text as a prompt, stopping soon after `limit` tokens."""
@@ -126,6 +135,7 @@ class Tokenizer:
             if getattr(self.inner, step) is not None:
                 setattr(plain, step, getattr(self.inner, step))
         plain.add_tokens([token for _, token in sorted(self._added.items())])
+        plain.add_special_tokens([marker for id_, marker in self.markers.items() if id_ not in self.special])
         plain.encode_special_tokens = True
         return plain
 

@@ -7,9 +7,13 @@ Message = dict[str, Any]
 
 
 def plain_turns(messages: list[Message]) -> list[Message]:
-    """The messages with no role twice in a row, no user turn straight after a result, and one call a turn."""
+    """The messages with no role twice in a row, no user turn straight after a result, and one call a turn.
+
+    An assistant's turn that holds nothing, as when a reply was cut off while it reasoned, is left out.
+    """
     turns: list[Message] = []
-    for role, group in groupby(messages, key=lambda message: message["role"]):
+    spoken = (turn for turn in messages if turn["role"] != "assistant" or turn["content"] or turn.get("tool_calls"))
+    for role, group in groupby(spoken, key=lambda message: message["role"]):
         run = list(group)
         if role == "tool":
             turns += run
@@ -17,7 +21,7 @@ def plain_turns(messages: list[Message]) -> list[Message]:
             turns[-1] = _merged([turns[-1], *run])
         else:
             turns.append(_merged(run))
-    return _one_call_a_turn(turns)
+    return one_call_a_turn(turns)
 
 
 def _merged(run: list[Message]) -> Message:
@@ -26,7 +30,7 @@ def _merged(run: list[Message]) -> Message:
     return {**merged, "tool_calls": calls} if calls else merged
 
 
-def _one_call_a_turn(turns: list[Message]) -> list[Message]:
+def one_call_a_turn(turns: list[Message]) -> list[Message]:
     """Split a turn with several calls, so that each call is followed by its own result."""
     split: list[Message] = []
     for are_results, group in groupby(turns, key=lambda turn: turn["role"] == "tool"):

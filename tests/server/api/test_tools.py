@@ -5,6 +5,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from slotserve.server import ServeSettings
 from tests.support.http import CHAT, HI, serving
 from tests.support.scripted import Scripted
 from tests.support.strict import validated
@@ -82,7 +83,11 @@ async def test_a_template_that_ignores_tools_is_still_told_everything(real_model
 
 
 @pytest.mark.parametrize(
-    ("family", "control_tokens"), [*((name, True) for name in TEMPLATES), ("hermes", False), ("mistral", False)]
+    ("family", "control_tokens"),
+    [
+        *((name, True) for name in ("hermes", "llama", "mistral_list", "glm", "harmony", "gemma", "glm_45")),
+        *((name, False) for name in ("hermes", "mistral", "qwen_xml")),
+    ],
 )
 async def test_each_format_is_enforced_on_a_model_that_knows_nothing(
     tmp_path, real_model, tiny_model, family, control_tokens
@@ -96,6 +101,8 @@ async def test_each_format_is_enforced_on_a_model_that_knows_nothing(
         assert "<tool_response>" not in prompt
         for seed in range(3):
             body = {"messages": HI, "seed": seed, "max_tokens": 200, "logit_bias": {"2": 3}}
+            if family == "harmony":  # which may reason first, until its token ends that
+                body["logit_bias"][str(api.server.state.model.text.chat.reasoning_end_ids[0])] = 20
             choice = await both_ways(api, **body, tools=[LIGHT, CLOCK], tool_choice="required")
             assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
             for call in choice.message.tool_calls:
@@ -136,6 +143,29 @@ async def test_a_format_applies_after_the_reasoning(tmp_path, real_model, tiny_m
         True,
         "stop",
     )
+
+
+async def test_flags_choose_the_formats_and_a_call_token_ends_the_turn(tmp_path, real_model):
+    files = text_files_with(tmp_path, real_model, TEMPLATES["harmony"])
+    (files / "chat_template.jinja").write_text("{{ messages | tojson }}<|start|>assistant")
+    script = (
+        "<|channel|>analysis<|message|>Dark.<|end|><|start|>assistant"
+        '<|channel|>commentary to=functions.set_light json<|message|>{"on": true}<|call|>Never said'
+    )
+    async with serving(files, Scripted(files, script), tool_call_parser="openai") as api:
+        choice = await both_ways(api, messages=HI, tools=[LIGHT])
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.reasoning, choice.message.content) == ("tool_calls", "Dark.", None)
+    assert (call.function.name, call.function.arguments) == ("set_light", '{"on": true}')
+    async with serving(files, Scripted(files, "[THINK]Hm[/THINK]Yes<|im_end|>"), reasoning_parser="mistral") as api:
+        message = (await both_ways(api, messages=HI)).message
+    assert (message.reasoning, message.content) == ("Hm", "Yes")
+
+
+@pytest.mark.parametrize("setting", ["tool_call_parser", "reasoning_parser"])
+def test_an_unknown_format_is_refused_with_the_list(setting):
+    with pytest.raises(ValueError, match=r"must be one of .*gemma4.*, and is 'nope'"):
+        ServeSettings(model="m", **{setting: "nope"})
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,39 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from slotserve.server.service.request import merged
-from slotserve.server.text.reasoning import Reasoning
-from slotserve.server.text.reply_parser import ReplyParser
-from slotserve.server.text.tools.formats import GLM, HERMES, LLAMA, MISTRAL, MISTRAL_LIST, Tool
+from slotserve.server.text.cursor import Cursor
+from slotserve.server.text.grammars import ToolUse
+from slotserve.server.text.reasoning import THINK, Reasoning
+from slotserve.server.text.reply_parser import ReplyFormat, ReplyParser
+from slotserve.server.text.tools import formats
+from slotserve.server.text.tools.formats import GLM, HERMES, LLAMA, MISTRAL, MISTRAL_LIST, QWEN_XML, Tool
+from tests.support.http import strict_json
+from tests.support.replies import calls_in
 
+STRING = {"type": "string"}
+WRITE = {
+    "properties": {
+        "path": STRING,
+        "content": STRING,
+        "tag": {"anyOf": [STRING, {"type": "null"}]},
+        "version": {"$ref": "#/$defs/version"},
+        "mode": {"enum": ["644", "755"]},
+        "size": {"type": ["number", "null"]},
+        "force": {"allOf": [{"type": "boolean"}]},
+        "lines": {"type": "array"},
+    },
+    "$defs": {"version": {"oneOf": [{"const": "3.10"}, {"type": "integer"}]}},
+}
 TOOLS = [
-    Tool("get", parameters={"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}),
+    Tool("get", parameters={"properties": {"city": STRING, "days": {"type": "integer"}}}),
     Tool("get_all"),
+    Tool("write", parameters=WRITE),
 ]
+SIGNATURES = ToolUse(tools=TOOLS).signatures
 TRICKY = r'{"city": "}{ \" \\", "more": {"a": [1]}}'
 GET, GET_ALL = [("call", "get"), ("arguments", TRICKY)], [("call", "get_all"), ("arguments", "{}")]
 
@@ -19,9 +42,13 @@ def hermes(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-def parse(chunks, form=HERMES, reasoning=Reasoning.POSSIBLE, one_call=False):
-    parser = ReplyParser(reasoning, form, TOOLS, one_call=one_call)
-    pieces = [piece for chunk in chunks for piece in parser.push(chunk)] + parser.push("", last=True)
+def parser_of(form=HERMES, reasoning=Reasoning.POSSIBLE, **options):
+    return ReplyParser(ReplyFormat(form, THINK), reasoning, SIGNATURES, **options)
+
+
+def parse(chunks, form=HERMES, reasoning=Reasoning.POSSIBLE, is_cut=True, **options):
+    parser = parser_of(form, reasoning, **options)
+    pieces = [piece for chunk in chunks for piece in parser.push(chunk)] + parser.finish(is_cut=is_cut)
     return [piece[:2] for piece in merged(pieces)]
 
 
@@ -45,7 +72,7 @@ CASES = [
     (HERMES, '<tool_call>{"name": "get_all"}</tool_call>', GET_ALL),
     (HERMES, "<tool_call>nonsense</tool_call>!", [("text", "<tool_call>nonsense</tool_call>!")]),
     (HERMES, '<tool_call>\n{"name": "ge', []),
-    (HERMES, '<tool_call>\n{"name": "get", "arguments": {"ci', [("call", "get"), ("arguments", '{"ci')]),
+    (HERMES, '<tool_call>\n{"name": "get", "arguments": {"ci', [("call", "get"), ("arguments", "{")]),
     (
         HERMES,
         "<tool_call>\n<function=get>\n<parameter=city>\n12\n</parameter>\n<parameter=days>\n3\n</parameter>\n"
@@ -103,7 +130,7 @@ def test_how_the_text_is_cut_makes_no_difference(fragments, form, one_call):
 
 
 def test_arguments_stream_before_the_call_ends():
-    parser = ReplyParser(Reasoning.NONE, HERMES, TOOLS, one_call=False)
+    parser = parser_of()
     assert [piece[:2] for piece in merged(parser.push(hermes("get", '{"city": "Ro')[:-14]))] == [
         ("call", "get"),
         ("arguments", '{"city": "Ro'),
@@ -111,8 +138,8 @@ def test_arguments_stream_before_the_call_ends():
 
 
 def test_a_required_call_that_is_cut_inside_its_opener_leaves_no_text():
-    parser = ReplyParser(Reasoning.NONE, HERMES, TOOLS, one_call=False, required=True)
-    assert parser.push("<tool") + parser.push("", last=True) == []
+    parser = parser_of(required=True)
+    assert parser.push("<tool") + parser.finish(is_cut=True) == []
 
 
 def test_reasoning_that_the_template_opened():
@@ -121,3 +148,149 @@ def test_reasoning_that_the_template_opened():
 
 def test_only_one_call_where_one_is_allowed():
     assert parse([hermes("get", TRICKY) * 2], one_call=True) == GET
+
+
+def calls(text, form=QWEN_XML):
+    """The arguments of each call in a reply that the model ended, or None for one that was left unfinished."""
+    results = []
+    for chunks in ([text], text):
+        parser = parser_of(form)
+        pieces = [piece for chunk in chunks for piece in parser.push(chunk)] + parser.finish(is_cut=False)
+        assert not [piece for piece in pieces if piece.kind == "text"]
+        results.append([decoded(arguments) for _, arguments in calls_in(pieces)])
+        assert parser.made_calls == (None not in results[-1])
+    assert results[0] == results[1]
+    return results[0]
+
+
+def decoded(arguments):
+    try:
+        return strict_json(arguments)
+    except json.JSONDecodeError:
+        return None
+
+
+def tag(key, value):
+    return f"<parameter={key}>\n{value}\n</parameter>\n"
+
+
+def xml(*parts):
+    return f"<tool_call>\n<function=write>\n{''.join(parts)}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        *(("tag", text, text) for text in ("3.10", "2920", "NaN", "true", "[1]", '"a"', "nullify", "None of it", "")),
+        *(("tag", text, None) for text in ("null", "None")),
+        *(("content", text, text) for text in ("null", "  a\n\n", "\n\tb ", '{"a": 1}', "\\n\\")),
+        ("content", "Write <parameter=path> to name a file.", "Write <parameter=path> to name a file."),
+        ("content", "End with </parameter> and </function>.", "End with </parameter> and </function>."),
+        ("content", "So:\n<parameter=path>\nb", "So:\n<parameter=path>\nb"),
+        ("content", f"So:\n{xml(tag('path', 'b'), tag('tag', 'c'))}", f"So:\n{xml(tag('path', 'b'), tag('tag', 'c'))}"),
+        ("version", "3.10", "3.10"),
+        ("version", "3", 3),
+        ("mode", "644", "644"),
+        ("size", " 2.5 ", 2.5),
+        ("size", "Infinity", "Infinity"),
+        ("size", "about 3", "about 3"),
+        ("force", "True", True),
+        ("lines", "['a', None, 1,]", ["a", None, 1]),
+        ("lines", '["</parameter>\\n</function>"]', ["</parameter>\n</function>"]),
+        ("lines", "[1, {a b c]", "[1, {a b c]"),
+        ("lines", "[1] or so", "[1] or so"),
+        ("unlisted", "12", "12"),
+    ],
+)
+def test_a_value_in_tags_is_whole_and_has_its_schemas_type(key, text, value):
+    assert calls(xml(tag("path", "a"), tag(key, text))) == [{"path": "a", key: value}]
+    assert calls(xml(tag(key, text), tag("path", "a"))) == [{"path": "a", key: value}]
+
+
+A, B = tag("path", "a"), tag("content", "b")
+BOTH = {"path": "a", "content": "b"}
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "expected"),
+    [
+        (QWEN_XML, xml(A, "</function>\n<function=write>\n", B), [{"path": "a"}, {"content": "b"}]),
+        (QWEN_XML, xml(A, "<function=write>\n", B), [{"path": "a"}, {"content": "b"}]),
+        (QWEN_XML, xml(A, B).removeprefix("<tool_call>"), [BOTH]),
+        (QWEN_XML, xml(A, B).replace("</function>", ""), [BOTH]),
+        (QWEN_XML, xml(A, B).replace("\n", ""), [BOTH]),
+        (QWEN_XML, xml(A, B).partition("</function>")[0], [BOTH]),
+        (QWEN_XML, xml(A.replace("</parameter>\n", ""), B) * 2, [BOTH, BOTH]),
+        (QWEN_XML, xml(A, B.replace("</parameter>\n", "")) + xml(A, B), [BOTH, BOTH]),
+        (QWEN_XML, xml(A, B, A), [BOTH]),
+        (QWEN_XML, xml(A, B, tag("path", "c")), [None]),
+        (QWEN_XML, xml(A, "and then\n", B), [None]),
+        (QWEN_XML, xml(A, B).partition("b\n")[0], [None]),
+        (QWEN_XML, hermes("write", json.dumps(BOTH)), [BOTH]),
+        (
+            formats.GLM_45,
+            "<tool_call>write<arg_key>path</arg_key> <arg_value> a\n</arg_value></tool_call>",
+            [{"path": " a\n"}],
+        ),
+        (formats.GLM_47, "<tool_call>write\n<arg_key>path</arg_key>\n<arg_value>a</tool_call>", [{"path": "a"}]),
+        (HERMES, hermes("write", """{'path': 'a', content: "b",}"""), [BOTH]),
+        (HERMES, hermes("write", '{"path": "a"}, "content": "b"'), [BOTH]),
+        (HERMES, hermes("write", json.dumps(json.dumps(BOTH))), [BOTH]),
+        (
+            HERMES,
+            hermes("write", '{"path": "\\d\n\\ud83d\\ude00\\ude00", "tag": NaN}'),
+            [{"path": "\\d\n😀\ufffd", "tag": "NaN"}],
+        ),
+        (HERMES, hermes("write", '{"path": "a" "content": "b"}') + hermes("get_all", "{}"), [None, {}]),
+        (HERMES, hermes("write", '{"lines": ' + "[" * 5000), [None]),
+        (formats.KIMI, "<|tool_call_begin|>get_all:7<|tool_call_argument_begin|><|tool_call_end|>", [{}]),
+        (formats.PHI, 'functools[{"name": "get_all", "arguments": {}}]', [{}]),
+        (formats.PHI, '<|tool_call|>{"name": "get_all", "parameters": {}}<|/tool_call|>', [{}]),
+        (
+            formats.LFM,
+            "<|tool_call_start|>[write(path='it's\\x41', lines=(.5, None))]",
+            [{"path": "it'sA", "lines": [0.5, None]}],
+        ),
+        (formats.LFM, '<|tool_call_start|>[write(path="""a"b""")]<|tool_call_end|>', [{"path": 'a"b'}]),
+        (formats.LFM, '<|tool_call_start|>[write("a", "b")]<|tool_call_end|>', [None]),
+        (
+            formats.GEMMA,
+            '<|tool_call>call:write{<|"|>path<|"|>: "a", tag:None<tool_call|>',
+            [{"path": "a", "tag": None}],
+        ),
+    ],
+)
+def test_imperfect_markup_is_mended_or_the_call_left_unfinished(form, text, expected):
+    assert calls(text, form) == expected
+
+
+def test_a_call_inside_reasoning_counts_only_if_the_reasoning_never_ends():
+    call = hermes("get_all", "{}")
+    assert parse(f"<think>So {call}", is_cut=False) == [("reasoning", "So "), *GET_ALL]
+    assert parse(f"<think>So {call}") == [("reasoning", f"So {call}")]
+    assert parse(f"<think>So {call}?</think>No", is_cut=False) == [("reasoning", f"So {call}?"), ("text", "No")]
+
+
+@pytest.mark.parametrize(
+    ("form", "start", "repeated"),
+    [
+        (HERMES, "", "<tool_call> "),
+        (HERMES, "", '<tool_call>{"a'),
+        (HERMES, "<think>", "<tool_call>"),
+        (HERMES, '<tool_call>{"name": "get", "arguments": {"a": "', "\\n "),
+        (HERMES, "", " "),
+        (QWEN_XML, "<tool_call><function=write><parameter=content>", "<parameter=x></function>"),
+        (QWEN_XML, "<tool_call><function=write><parameter=content>", "</parameter> "),
+        (QWEN_XML, "", xml(tag("content", "<parameter=a>"), tag("lines", "['"))),
+    ],
+)
+def test_reading_takes_linear_work(monkeypatch, form, start, repeated):
+    looked_at, original = [], Cursor.slice
+    monkeypatch.setattr(Cursor, "slice", lambda *given: (looked_at.append(len(text := original(*given))), text)[1])
+
+    def work(times):
+        looked_at.clear()
+        parse([start, *[repeated] * times], form, is_cut=False)
+        return sum(looked_at) + len(looked_at)
+
+    assert work(240) < 6 * work(60)  # and not 16 times
