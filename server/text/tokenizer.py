@@ -1,4 +1,4 @@
-"""A model's tokenizer, from its `tokenizer.json` or its GGUF file, and the bytes that each of its tokens stands for."""
+"""A model's tokenizer, from its `tokenizer.json` or the like, and the bytes that each of its tokens stands for."""
 
 import json
 import re
@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from ...backends import CheckpointError
+from ...backends.checkpoint.byte_level import BYTE_OF_CHARACTER
 from ...backends.checkpoint.gguf import gguf_tokenizer, is_gguf
+from ...backends.checkpoint.tiktoken import has_only_tiktoken, tiktoken_tokenizer
 from .windows import token_runs
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# Byte-level vocabularies write printable bytes as themselves, and the others as the characters from 256 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHARACTER = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 256))
 
 
 class Prompt(NamedTuple):
@@ -36,7 +35,7 @@ class Encoded(NamedTuple):
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        source = gguf_tokenizer(folder) if is_gguf(folder) else None
+        source = _converted(folder)
         file = folder if source else folder / "tokenizer.json"
         try:
             self.inner = (
@@ -145,11 +144,18 @@ class Tokenizer:
             return (
                 piece.encode()
                 if token in self._added
-                else piece.translate(_BYTE_OF_CHARACTER).encode("latin-1", "replace")
+                else piece.translate(BYTE_OF_CHARACTER).encode("latin-1", "replace")
             )
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(match[1])
         return (piece if token in self.markers else piece.replace("▁", " ")).encode()
+
+
+def _converted(model: Path) -> bytes | None:
+    """What `tokenizer.json` would hold, for a model that has its vocabulary in another form."""
+    if is_gguf(model):
+        return gguf_tokenizer(model)
+    return tiktoken_tokenizer(model) if has_only_tiktoken(model) else None
 
 
 def _decoder_steps(decoder: Any) -> dict[str, dict[str, Any]]:

@@ -29,6 +29,13 @@ def _by_case(number: str, ending: str = "") -> tuple[str]:
     return ("|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES]),)
 
 
+def _by_script() -> tuple[str]:
+    """As by case, with runs of Chinese characters kept apart."""
+    upper, lower = (rf"{letters[:-1]}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER))
+    words = [f"{_LEAD}{upper}*{lower}+{_CONTRACTION}?", f"{_LEAD}{upper}+{lower}*{_CONTRACTION}?"]
+    return ("|".join([r"[\p{Han}]+", *words, _DIGITS, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES]),)
+
+
 _NAMES = {
     "gpt-2 phi-2 olmo exaone4 granite-docling": Splitting((_GPT2,)),
     "smollm starcoder refact command-r exaone": Splitting((_DIGIT, _GPT2)),
@@ -39,6 +46,7 @@ _NAMES = {
     "deepseek-r1-qwen": Splitting(_by_words(_DIGIT)),
     "seed-coder": Splitting(_by_words(_DIGIT, r" ?[^\s\p{L}\p{N}\r\n]+")),
     "tekken pixtral": Splitting(_by_case(_DIGIT), whole_words=True, adds_bos=True),
+    "kimi-k2": Splitting(_by_script(), whole_words=True),
     "gpt-4o": Splitting(_by_case(_DIGITS, f"{_CONTRACTION}?")),
 }
 SPLITTINGS = {name: splitting for names, splitting in _NAMES.items() for name in names.split()}

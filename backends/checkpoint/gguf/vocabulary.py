@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from ...errors import CheckpointError
+from ..byte_level import byte_level_steps
 from ..fields import Fields
 from .header import Header, read_header
 from .paths import part_paths
@@ -112,17 +113,11 @@ class _Vocabulary:
             found = "is missing" if name is None else f"is {name[:80]!r}"
             raise self._refusal("pre", f"{found}, so how this vocabulary splits text is not known")
         splitting = SPLITTINGS[name]
-        splits = [
-            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-            for pattern in splitting.patterns
-        ]
-        to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         composes = self._metadata.flag("tokenizer.ggml.normalizer.nfc", splitting.composes)
         return {
             "normalizer": {"type": "NFC"} if composes else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
+            **byte_level_steps(splitting.patterns),
             "post_processor": self._post_processor(adds_bos=splitting.adds_bos),
-            "decoder": to_bytes,
             "model": {"merges": self._listed_merges(), "ignore_merges": splitting.whole_words},
         }
 

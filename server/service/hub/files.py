@@ -10,6 +10,7 @@ from ....backends.checkpoint.formats import MODELOPT_CONFIG, MODELSLIM_CONFIG
 from ....backends.checkpoint.gguf.paths import part_names
 from ....backends.checkpoint.heads import SETFIT_CONFIG
 from ....backends.checkpoint.sentence import SENTENCE_CONFIG, read_modules
+from ....backends.checkpoint.tiktoken import TIKTOKEN_FILE
 from ....backends.checkpoint.weights import SINGLE_FILE, main_file, shard_names, stays_inside
 from .variants import matching
 
@@ -71,6 +72,8 @@ class Copy:
     def settings(self) -> list[str]:
         """The small files that are read."""
         names = [name for part, name in _REQUIRED_SETTINGS.items() if part in self.parts]
+        if Part.TEXT in self.parts and self._offers(TIKTOKEN_FILE) and not self._offers("tokenizer.json"):
+            names[names.index("tokenizer.json")] = TIKTOKEN_FILE
         patterns = [pattern for part, group in _OPTIONAL_SETTINGS.items() if part in self.parts for pattern in group]
         names += [name for name in self._listed() if any(fnmatchcase(name, pattern) for pattern in patterns)]
         if Part.TEXT in self.parts and self._offers("chat_template.json") and not self._has_usual_template():
