@@ -20,6 +20,17 @@ SHAPE = {
     "eos_token_id": None,
 }
 
+# Three groups of four experts, of which a token sees two.
+GROUPED_EXPERTS = {
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 1.6,
+    "moe_intermediate_size": 28,
+}
+
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 40},
@@ -42,7 +53,16 @@ FAMILIES = {
     "phi3": {"sliding_window": 47, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 512},
     "glm": {"head_dim": 16},
     "glm4": {"head_dim": 16},
+    "glm4_moe": {**GROUPED_EXPERTS, "head_dim": 16, "attention_bias": True, "use_qk_norm": True},
     "ernie4_5": {"use_bias": True},
+    "ernie4_5_moe": {
+        "num_hidden_layers": 3,
+        "moe_layer_end_index": 1,
+        "moe_num_experts": 6,
+        "moe_k": 2,
+        "moe_intermediate_size": 28,
+    },
+    "minimax_m2": {"num_local_experts": 6, "num_experts_per_tok": 2, "partial_rotary_factor": 0.5},
     "mixtral": {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 45},
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 30},
     "granite": {
@@ -66,6 +86,9 @@ FAMILIES = {
 
 # What a family's entry cannot keep for one use of `settings_for`, where the rules there do not do.
 EXCEPTIONS = {
+    ("glm4_moe", "defaults"): {"n_routed_experts": 9, "moe_intermediate_size": 28},
+    ("ernie4_5_moe", "defaults"): {"moe_num_experts": 9, "moe_intermediate_size": 28},
+    ("minimax_m2", "defaults"): {"num_local_experts": 9},
     ("qwen3_moe", "defaults"): {"num_local_experts": 9, "moe_intermediate_size": 28},
 }
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")

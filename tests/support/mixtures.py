@@ -18,7 +18,7 @@ MLPS = {  # the activation, and whether there are biases
     "ungated": ("squared_relu", False),
     "ungated, biased": ("squared_relu", True),
 }
-CASES = list(zip(ROUTERS, [*MLPS, "clamped"], strict=True))[:3]
+CASES = list(zip(ROUTERS, [*MLPS, "clamped"], strict=True))
 
 
 class Mixture:

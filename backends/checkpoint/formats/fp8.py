@@ -11,7 +11,7 @@ class Fp8(Format):
     stored = ("weight", "weight_scale", "weight_scale_inv")
 
     def __init__(self, config: Fields) -> None:
-        choice(config, "fmt", ("e4m3",), "e4m3")
+        choice(config, "fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
         self._blocks = [block_size(config, "weight_block_size")] if "weight_block_size" in config else []
 
     def readers(self, module: Module) -> Readers:

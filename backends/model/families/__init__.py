@@ -6,8 +6,9 @@ from pathlib import Path
 from ...checkpoint import Fields, read_config
 from ...checkpoint.formats import read_format
 from ..architecture import Architecture
-from . import bert, gemma, glm, llama, mistral, olmo, qwen
+from . import bert, ernie, gemma, glm, llama, minimax, mistral, olmo, qwen
 from .nesting import WRAPPERS, text_config
+from .unserved import refuse_unserved
 
 FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "llama": llama.llama,
@@ -20,7 +21,10 @@ FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "phi3": llama.phi3,
     "glm": glm.glm,
     "glm4": glm.glm4,
-    "ernie4_5": llama.ernie4_5,
+    "glm4_moe": glm.glm4_moe,
+    "ernie4_5": ernie.ernie4_5,
+    "ernie4_5_moe": ernie.ernie4_5_moe,
+    "minimax_m2": minimax.minimax_m2,
     "smollm3": llama.smollm3,
     "granite": llama.granite,
     "seed_oss": llama.seed_oss,
@@ -41,6 +45,7 @@ def architecture_of(config: Fields) -> Architecture:
     text = text_config(config)
     family = text.get("model_type", str)
     if family not in FAMILIES:
+        refuse_unserved(text)
         raise text.error("model_type", f"is {family!r}; supported: {', '.join([*FAMILIES, *WRAPPERS])}")
     read_format(config)  # so that one that cannot be honoured is refused before the weights are fetched
     return FAMILIES[family](text)

@@ -1,11 +1,12 @@
 """Readers of the fields that mixtures of experts share."""
 
 from dataclasses import replace
+from typing import Literal
 
 from ...checkpoint import Fields
 from ..layers import DenseMlp, MlpNames, RouterSpec, SparseMlp
 from ..ops import Routing
-from .common import read_activation
+from .common import layer_count, read_activation, read_mlp
 
 _COUNTS = ("num_local_experts", "n_routed_experts", "moe_num_experts", "num_experts")
 
@@ -55,7 +56,7 @@ def read_experts(config: Fields, router: RouterSpec, size_field: str = "moe_inte
     )
 
 
-def with_shared(config: Fields, mlp: SparseMlp, count_field: str, *, bias: bool = False) -> SparseMlp:
+def with_shared(config: Fields, mlp: SparseMlp, count_field: str) -> SparseMlp:
     """Adds as many shared experts as that field says, each of a routed one's size."""
     if not config.get(count_field, int, 0):
         return mlp
@@ -63,7 +64,19 @@ def with_shared(config: Fields, mlp: SparseMlp, count_field: str, *, bias: bool 
         hidden_size=mlp.hidden_size,
         intermediate_size=mlp.intermediate_size * config.count(count_field),
         activation=mlp.activation,
-        bias=bias,
         names=MlpNames("mlp.shared_experts"),
     )
     return replace(mlp, shared=shared)
+
+
+def read_sparse_after_dense(config: Fields, router: RouterSpec) -> list[DenseMlp | SparseMlp]:
+    """Each layer's MLP as DeepSeek lays them out: a few dense ones, and then routed experts beside shared ones."""
+    count = layer_count(config)
+    if config.count("moe_layer_freq", 1) != 1:
+        raise config.error("moe_layer_freq", "is not supported unless it is 1")
+    usual = ["dense" if index < config.get("first_k_dense_replace", int, 0) else "sparse" for index in range(count)]
+    kinds = config.get("mlp_layer_types", list[Literal["dense", "sparse"]], usual)
+    if len(kinds) != count:
+        raise config.error("mlp_layer_types", f"has {len(kinds)} entries for {count} layers")
+    sparse = with_shared(config.with_defaults(n_shared_experts=1), read_experts(config, router), "n_shared_experts")
+    return [read_mlp(config) if kind == "dense" else sparse for kind in kinds]

@@ -20,15 +20,6 @@ def phi3(config: Fields) -> DecoderSpec:
     return read_decoder(config, [LayerSpec(replace(attention, window=window), mlp) for window in read_windows(config)])
 
 
-def ernie4_5(config: Fields) -> DecoderSpec:
-    config = config.with_defaults(
-        head_dim=128, num_key_value_heads=2, rms_norm_eps=1e-5, rope_theta=5e5, tie_word_embeddings=True
-    )
-    bias = config.flag("use_bias")
-    attention = replace(read_attention(config, bias=bias), interleaved_rope=True)
-    return read_decoder(config, [LayerSpec(attention, read_mlp(config, bias=bias))] * layer_count(config))
-
-
 def smollm3(config: Fields) -> DecoderSpec:
     config = config.with_defaults(num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True)
     attention = read_attention(config, bias=config.flag("attention_bias"))
