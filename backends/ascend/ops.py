@@ -31,7 +31,7 @@ from ..model import (
 )
 from ..runtime.selfcheck import SelfCheck
 from ..torch.ops import TorchEmbedding, TorchOps
-from ..torch.packed import SideBySide
+from ..torch.packed import side_by_side
 from ..torch.partial_attention import AllRanks, PartialAttention, PartialFactory, PortablePartial
 from .attention_310p import NzAttention, ScatteredAttention
 from .attention_a2 import EncoderAttention, InferAttention
@@ -170,7 +170,7 @@ class AscendOps(TorchOps):
             (self._fused and self._packer.linear(self, part, own_bias)) or self.linear(self.widen(part), own_bias)
             for part, own_bias in parts_with_biases(matrix, bias)
         ]
-        return SideBySide(products)
+        return lambda tensor: side_by_side([product(tensor) for product in products])
 
     def quantized_experts(self, weights: QuantizedExperts, activation: Gating) -> Experts:
         """Packed and grouped, or else packed one by one, or else widened."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..checkpoint.quantized import Matrix, Quantized, Weight
 from ..model import Function
 from ..torch.ops import TorchOps
-from ..torch.packed import SideBySide
+from ..torch.packed import side_by_side
 from . import packed
 from .chips import Chip
 from .experts import GroupedProduct
@@ -39,9 +39,14 @@ class Packer:
         def product(matrix: Quantized, bias: Weight | None) -> Function:
             step = packed.LONGEST_AXIS
             pieces = [matrix.rows(slice(first, first + step)) for first in range(0, matrix.shape[0], step)]
-            multiply = SideBySide([packed.linear_product(self._npu, piece, method, ops.dtype) for piece in pieces])
+            products = [packed.linear_product(self._npu, piece, method, ops.dtype) for piece in pieces]
             offset = None if bias is None else ops.weight(bias)
-            return multiply if offset is None else lambda tensor: multiply(tensor) + offset
+
+            def multiply(tensor: Tensor) -> Tensor:
+                result = side_by_side([each(tensor) for each in products])
+                return result if offset is None else result + offset
+
+            return multiply
 
         name = f"{_OPERATORS[method]}, with {matrix.bits}-bit weights,"
         if not ops.check.packed(name, product, matrix, bias, partial(packed.trial_inputs, matrix, method)):

@@ -186,8 +186,12 @@ async def test_cpu_widens_only_when_asked_for_float32(saved, caplog, settings):
     assert widened == (["float32"] if settings.get("dtype") == "float32" else [])
 
 
-@pytest.mark.parametrize("backend", [partial(cpu, isa="numpy"), torch_backend])
-async def test_lora(saved, tmp_path, backend):
+@pytest.mark.parametrize(
+    ("backend", "tolerance"),
+    [(partial(cpu, isa="numpy"), 5e-4), (partial(torch_backend, packed_weights=True), 5e-4), (cpu, 0.3)],
+)
+async def test_lora(saved, tmp_path, backend, tolerance):
+    """The packed kernels of `cpu` round activations, which moves a logprob less than the adapter does."""
     from tests.support.adapters import save_adapter
 
     model, prompt = saved("mixed"), list(range(20, 50))
@@ -195,8 +199,10 @@ async def test_lora(saved, tmp_path, backend):
     job = Job(prompt, SamplingParams(max_tokens=4, temperature=0, logprobs=0), adapter=Adapter(1, b"1"))
     async with running_engine(backend(), model.folder, adapters={"a": tmp_path}, kv_cache_tokens=256) as engine:
         output = await complete(engine, job)
-    expected = oracle_logprobs(oracle, prompt + output.tokens)[len(prompt) - 1 : -1].max(1)
-    np.testing.assert_allclose([entry.logprob for entry in output.logprobs], expected, atol=5e-4)
+    chosen = np.arange(4) + len(prompt) - 1, output.tokens
+    expected, without = (oracle_logprobs(each, prompt + output.tokens)[chosen] for each in (oracle, model.oracle()))
+    np.testing.assert_allclose([entry.logprob for entry in output.logprobs], expected, atol=tolerance)
+    assert np.abs(expected - without).max() > 2 * tolerance
 
 
 async def test_a_quantized_draft_changes_no_token(saved):

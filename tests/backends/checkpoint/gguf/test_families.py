@@ -68,6 +68,9 @@ async def test_a_mix_of_types_against_transformers_reading_the_same_file(tmp_pat
     import torch
     from transformers import AutoModelForCausalLM
 
+    from slotserve.backends.paddle import PaddleBackend
+    from tests.backends.torch.helpers import backend as torch_backend
+
     shape = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
     save_tiny(tmp_path / "original", "llama", **shape)
     metadata, tensors = converted(tmp_path / "original")
@@ -78,3 +81,5 @@ async def test_a_mix_of_types_against_transformers_reading_the_same_file(tmp_pat
     oracle = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, dtype=torch.float32)
     await assert_matches_transformers(cpu(), file, oracle.requires_grad_(False), dtype="float32")
     await assert_matches_transformers(cpu(), file, oracle, tolerance=0.3)  # packed, with activations in 8 bits
+    for backend in (torch_backend(), PaddleBackend(PaddleBackend.Options(device="cpu"))):
+        await assert_matches_transformers(backend, file, oracle, lengths=[20])
