@@ -8,6 +8,8 @@ import shlex
 import statistics
 import subprocess
 from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +21,10 @@ from slotserve.server.service.hub import resolve_model
 
 from .chart import draw
 from .limits import best_rate, measure_hardware
-from .servers import slotserve
+from .servers import answering, slotserve
 
 US = "slotserve"
-Results = dict[str, dict[str, list[dict[str, Any]]]]  # by workload, by contender, one for each repeat
+Results = dict[str, list[dict[str, Any]]]  # by contender, one for each repeat
 
 
 def rate(workload: str, result: dict[str, Any]) -> float:
@@ -35,55 +37,83 @@ def time_in_process(command: str, workload: Workload, seed: int) -> dict[str, An
     return dict(json.loads(output))
 
 
-def run(urls: dict[str, str], timers: dict[str, str], workloads: list[str], repeats: int) -> Results:
-    results: Results = {name: defaultdict(list) for name in workloads}
+def shortened(workload: Workload) -> Workload:
+    """One request from each client, and half of `batch`'s tokens."""
+    workload = replace(workload, requests=workload.clients)
+    return replace(workload, prompt_tokens=64, output_tokens=64) if workload.name == "batch" else workload
+
+
+def llama_arguments(model: Path, workload: Workload) -> list[str]:
+    """A slot for each client and no more, since each takes its memory at once. It saves no prompts on the side."""
+    context = workload.shared_tokens + workload.prompt_tokens + workload.output_tokens + 64
+    slots = ["--parallel", str(workload.clients), "--ctx-size", str(workload.clients * context), "--cache-ram", "0"]
+    return ["--model", str(model), "--threads", str(host.usable_cores()), *slots]
+
+
+def run(urls: dict[str, str], timers: dict[str, str], workload: Workload, repeats: int) -> Results:
+    results: Results = defaultdict(list)
+    contenders = [*urls, *(timers if workload.clients == 1 else ())]
     for repeat in range(repeats):
         seed = secrets.randbelow(10**6)  # so that no prefix cache holds the prompts
-        for name in workloads:
-            workload = WORKLOADS[name]
-            contenders = [*urls, *(timers if workload.clients == 1 else ())]
-            for contender in contenders[:: -1 if repeat % 2 else 1]:
-                if contender in urls:
-                    result = asyncio.run(measure(urls[contender], workload, seed=seed))
-                else:
-                    result = time_in_process(timers[contender], workload, seed)
-                results[name][contender].append(result)
+        for contender in contenders[:: -1 if repeat % 2 else 1]:
+            if contender in urls:
+                results[contender].append(asyncio.run(measure(urls[contender], workload, seed=seed)))
+            else:
+                results[contender].append(time_in_process(timers[contender], workload, seed))
     return results
+
+
+def report(name: str, results: Results, limit: float) -> dict[str, float]:
+    """Prints each contender's median rate, and gives them."""
+    rates = {who: [rate(name, result) for result in runs] for who, runs in results.items()}
+    medians = {who: statistics.median(each) for who, each in rates.items()}
+    best_peer = max((value for who, value in medians.items() if who != US), default=0)
+    print(f"{name}: limit {limit:.0f}" + (f", {medians[US] / best_peer:.2f}x the best peer" if best_peer else ""))
+    for who, value in medians.items():
+        gaps = [result["itl_p99_ms"] for result in results[who] if result.get("itl_p99_ms")]
+        tail = f"   p99 gap {statistics.median(gaps):.0f} ms" if gaps else ""
+        spread = f"{min(rates[who]):.1f} to {max(rates[who]):.1f}"
+        print(f"  {who:12}{value:8.1f} ({spread})   {value / limit:4.0%} of the limit{tail}", flush=True)
+    return medians
+
+
+def bytes_per_weight(path: Path, weights: int, flags: str) -> float:
+    if path.is_file():
+        return path.stat().st_size / weights
+    return 1 if "int8" in flags else 4.5 / 8 if "int4" in flags else 2
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--flags", default="", help="for `slotserve serve`, as one string")
+    parser.add_argument("--llama-server", metavar="COMMAND", help="started on MODEL, which is then a GGUF file")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL", help="a server that is running")
     parser.add_argument("--timer", action="append", default=[], metavar="NAME=COMMAND", help="a one-client peer")
     parser.add_argument("--workload", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--short", action="store_true", help=shortened.__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the rates in")
     flags = parser.parse_args()
     peers, timers = (dict(entry.split("=", 1) for entry in entries) for entries in (flags.peer, flags.timer))
 
-    hardware, model = measure_hardware(), read_architecture(resolve_model(flags.model))
+    path = resolve_model(flags.model)
+    hardware, model = measure_hardware(), read_architecture(path)
+    weight_bytes = bytes_per_weight(path, model.weights_per_token, flags.flags)
     print(f"memory {hardware.bytes_per_second / 1e9:.0f} GB/s, float32 {hardware.flops / 1e9:.0f} GFLOP/s")
+    rates = {}
     with slotserve(flags.model, "--speculative=off", *shlex.split(flags.flags)) as server:
-        results = run({US: server.url, **peers}, timers, flags.workload, flags.repeats)
-
-    weight_bytes = 1 if "int8" in flags.flags else 2
-    rates = {
-        name: {who: statistics.median(rate(name, result) for result in runs) for who, runs in by_contender.items()}
-        for name, by_contender in results.items()
-    }
-    for name, own in rates.items():
-        limit = best_rate(WORKLOADS[name], model, hardware, weight_bytes)
-        best_peer = max((value for who, value in own.items() if who != US), default=0)
-        print(f"{name}: limit {limit:.0f}" + (f", {own[US] / best_peer:.2f}x the best peer" if best_peer else ""))
-        for who, value in own.items():
-            gaps = [result["itl_p99_ms"] for result in results[name][who] if result.get("itl_p99_ms")]
-            tail = f"   p99 gap {statistics.median(gaps):.0f} ms" if gaps else ""
-            print(f"  {who:12}{value:8.1f}   {value / limit:4.0%} of the limit{tail}")
+        for name in flags.workload:
+            workload = shortened(WORKLOADS[name]) if flags.short else WORKLOADS[name]
+            urls = {US: server.url, **peers}
+            with ExitStack() as stack:
+                if flags.llama_server:
+                    command = [*shlex.split(flags.llama_server), *llama_arguments(path, workload)]
+                    urls["llama.cpp"] = stack.enter_context(answering(command)).url
+                results = run(urls, timers, workload, flags.repeats)
+            rates[name] = report(name, results, best_rate(workload, model, hardware, weight_bytes))
     if flags.chart:
-        title = f"{flags.model.rpartition('/')[2]}, {8 * weight_bytes}-bit weights, {host.usable_cores()} cores"
-        flags.chart.write_text(draw(rates, title, US))
+        flags.chart.write_text(draw(rates, f"{flags.model.rpartition('/')[2]}, {host.usable_cores()} cores", US))
 
 
 if __name__ == "__main__":

@@ -24,12 +24,12 @@ def measure_hardware() -> Hardware:
         return Hardware(*map(float, subprocess.check_output([program, str(host.usable_cores())], env=apart).split()))
 
 
-def best_rate(workload: Workload, model: DecoderSpec, hardware: Hardware, weight_bytes: int) -> float:
-    """Each phase takes the longer of its reading and its arithmetic. Bytes multiply four times as fast."""
+def best_rate(workload: Workload, model: DecoderSpec, hardware: Hardware, weight_bytes: float) -> float:
+    """Each phase takes the longer of its reading and its arithmetic. Quantized weights multiply four times as fast."""
     mixers = model.attentions
     weights = model.weights_per_token
     body = weights - model.hidden_size * model.vocab_size
-    multiplies = hardware.flops / 2 * (4 if weight_bytes == 1 else 1)
+    multiplies = hardware.flops / 2 * (4 if weight_bytes < 2 else 1)
 
     def attention(context: float) -> float:
         return 4 * sum(mixer.heads * mixer.head_size for mixer in mixers) * context / hardware.flops

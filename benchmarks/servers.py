@@ -1,14 +1,21 @@
-"""Starts `slotserve serve` for a measurement."""
+"""Starts `slotserve serve`, or a peer, for a measurement."""
 
+import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
+import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+_REQUEST = json.dumps({"prompt": "Hello", "max_tokens": 1, "temperature": 0}).encode()
+_POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -37,3 +44,35 @@ def slotserve(
                 yield Running(ready[1], process.pid, time.perf_counter() - start)
             finally:
                 process.terminate()
+
+
+@contextmanager
+def answering(command: Sequence[str]) -> Iterator[Running]:
+    """Any server that takes `--port`, once it has given a first token."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.NamedTemporaryFile() as log:
+        start = time.perf_counter()
+        with subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process:
+            try:
+                while not _answers(url):
+                    if process.poll() is not None:
+                        sys.exit(Path(log.name).read_text())
+                    time.sleep(_POLL_SECONDS)
+                yield Running(url, process.pid, time.perf_counter() - start)
+            finally:
+                process.kill()
+
+
+def _answers(url: str) -> bool:
+    request = urllib.request.Request(f"{url}/v1/completions", _REQUEST, {"Content-Type": "application/json"})
+    try:
+        with urllib.request.urlopen(request) as reply:
+            return bool(json.load(reply)["choices"])
+    except urllib.error.HTTPError as error:
+        if error.code != 503:
+            raise
+    except OSError:  # it is not listening yet
+        pass
+    return False

@@ -1,55 +1,18 @@
 """Times slotserve and llama.cpp's server alike, from launch to a first token, and gives their peak memory."""
 
 import argparse
-import json
 import shlex
-import socket
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Sequence
 
-from .servers import Running
-
-_REQUEST = json.dumps({"prompt": "Hello", "max_tokens": 1, "temperature": 0}).encode()
-_POLL_SECONDS = 0.02
+from .servers import answering
 
 
 def first_token(command: Sequence[str]) -> tuple[float, float]:
-    """The seconds until a server, which takes `--port`, has answered, and its peak resident memory in MB."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryFile("w+") as log:
-        start = time.perf_counter()
-        with subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process:
-            try:
-                while not _answers(url):
-                    if process.poll() is not None:
-                        log.seek(0)
-                        sys.exit(log.read())
-                    time.sleep(_POLL_SECONDS)
-                server = Running(url, process.pid, time.perf_counter() - start)
-                return server.ready_seconds, server.memory_mb("VmHWM")
-            finally:
-                process.kill()
-
-
-def _answers(url: str) -> bool:
-    request = urllib.request.Request(f"{url}/v1/completions", _REQUEST, {"Content-Type": "application/json"})
-    try:
-        with urllib.request.urlopen(request) as reply:
-            return bool(json.load(reply)["choices"])
-    except urllib.error.HTTPError as error:
-        if error.code != 503:
-            raise
-    except OSError:  # it is not listening yet
-        pass
-    return False
+    """The seconds until a server has answered, and its peak resident memory in MB."""
+    with answering(command) as server:
+        return server.ready_seconds, server.memory_mb("VmHWM")
 
 
 def measure(name: str, command: Sequence[str], repeats: int) -> float:
