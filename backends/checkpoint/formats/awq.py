@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..fields import Fields
-from ..quantized.form import Bytes, Quantized, Runs, Scales, integers
+from ..quantized.form import Bytes, Quantized, Runs, Scales, integers, unpack_bits
 from ..safetensors import FLOATS
-from .format import Format, Module, Readers, choice
+from .format import Format, Module, Readers, choice, transposed
 
 _OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # that a word's nibbles are for
 
@@ -35,14 +35,21 @@ class Awq(Format):
         size = min(self._group_size or inputs, inputs)
         groups = math.ceil(inputs / size)
         scales = Runs(module.array("scales", FLOATS, groups, width * 8).T, size)
-        zeros = Runs(_by_output(module.array("qzeros", ["I32"], groups, width)), size)
-        return Quantized.from_codes(_by_output(words), integers(4), Scales(scales), zeros=zeros)
+        zeros = Runs(unpack_bits(_by_output(module.array("qzeros", ["I32"], groups, width)), 4)[:, :groups], size)
+        return Quantized(inputs=inputs, table=integers(4), codes=_by_output(words), scales=Scales(scales), zeros=zeros)
 
 
 def _by_output(words: NDArray[np.int32]) -> Bytes:
-    """From `[n, outputs / 8]` words to `[outputs, n]` values."""
-    words = np.ascontiguousarray(words.T)
-    values = np.empty((len(words) * 8, words.shape[1]), np.uint8)
-    for nibble, output in enumerate(_OUTPUTS):
-        values[output::8] = (words >> 4 * nibble) & 15
-    return values
+    """From `[n, outputs / 8]` words to `[outputs, n]` values, by `pack_bits`.
+
+    Eight inputs' words are a square of nibbles, which three rounds of swaps transpose.
+    """
+    padded = np.pad(words.view(np.uint32), ((0, -len(words) % 8), (0, 0)))
+    square = [transposed(padded[row::8]) for row in range(8)]
+    for step, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        for row in (row for row in range(8) if not row & step):
+            differences = (square[row] >> 4 * step ^ square[row + step]) & mask
+            square[row] ^= differences << 4 * step
+            square[row + step] ^= differences
+    rows = np.stack([square[_OUTPUTS.index(output)] for output in range(8)], axis=1)
+    return rows.reshape(-1, rows.shape[2]).view(np.uint8)[:, : math.ceil(len(words) / 2)]

@@ -98,6 +98,14 @@ def block_size(config: Fields, name: str) -> Block:
     return block
 
 
+def transposed(words: NDArray[Any]) -> NDArray[Any]:
+    """A contiguous copy of `words.T`. It takes a few rows at a time, or each word would miss the processor's cache."""
+    result = np.empty(words.shape[::-1], words.dtype)
+    for first in range(0, len(words), 16):
+        result[:, first : first + 16] = words[first : first + 16].T
+    return result
+
+
 def in_group_order(matrix: Quantized, module: Module, tensor: str, groups: NDArray[Any]) -> Quantized:
     """Sorts the columns by `groups`, the values of a `tensor` that gives each input's group."""
     order = np.argsort(groups, kind="stable").astype(np.int32)

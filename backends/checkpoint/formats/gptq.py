@@ -7,7 +7,7 @@ import numpy as np
 from ..fields import Fields
 from ..quantized.form import Quantized, Runs, Scales, integers, unpack_bits
 from ..safetensors import FLOATS
-from .format import Format, Module, Readers, choice, in_group_order
+from .format import Format, Module, Readers, choice, in_group_order, transposed
 
 _ONE_IN_EACH = {4: 0x11111111, 8: 0x01010101}  # by the bits of a code
 
@@ -51,7 +51,7 @@ class Gptq(Format):
         matrix = Quantized(
             inputs=inputs,
             table=integers(bits, zero=2 ** (bits - 1) if is_symmetric else 0),
-            codes=np.ascontiguousarray(words.T).view(np.uint8),
+            codes=transposed(words).view(np.uint8),
             scales=Scales(Runs(module.array("scales", FLOATS, len(zero_words), outputs).T, size)),
             zeros=None if is_symmetric else Runs(zeros, size),
         )
