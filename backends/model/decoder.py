@@ -6,6 +6,7 @@ from functools import partial
 from ..checkpoint.side_models import is_side_model
 from .architecture import Architecture, Transformer
 from .layers import LayerSpec, RecurrentMixer, Residual, RmsNorm, SelfAttention
+from .layers.gemma4 import LayerInputs
 from .linear import ForwardContext, Updates, unchanged
 from .loader import Loader
 from .ops import Function, Step, Tensor, Window
@@ -23,6 +24,8 @@ class DecoderSpec(Architecture):
     has_head: bool = True  # False where only hidden states are wanted
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_soft_cap: float | None = None
+    layer_inputs: LayerInputs | None = None
 
     @property
     def attentions(self) -> list[SelfAttention]:
@@ -68,6 +71,8 @@ class Decoder(Transformer):
         return self.run_layers(self.embedding(step), ForwardContext(step, updates))
 
     def run_layers(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        if self.architecture.layer_inputs:
+            context = context._replace(layer_inputs=self._layer_inputs(hidden, context))
         residual = Residual(hidden)
         for layer in self.layers:
             residual = layer(residual, context)
@@ -75,12 +80,18 @@ class Decoder(Transformer):
 
     def head(self, hidden: Tensor) -> Tensor:
         result = self._project(self.norm(hidden))
-        scale = self.architecture.logit_scale
-        return self.ops.scale(result, scale) if scale != 1 and self.architecture.has_head else result
+        ops, spec = self.ops, self.architecture
+        if spec.has_head and spec.logit_scale != 1:
+            result = ops.scale(result, spec.logit_scale)
+        if spec.has_head and (cap := spec.logit_soft_cap):
+            result = ops.scale(ops.activate(ops.scale(result, 1 / cap), "tanh"), cap)
+        return result
 
     def _load_ends(self, spec: DecoderSpec, loader: Loader) -> None:
         self.embedding = loader.embedding(spec.embedding_name, spec.vocab_size, spec.hidden_size, spec.embedding_scale)
         self.norm = spec.norm.build(loader, spec.norm_name, Axis(spec.hidden_size))
+        if spec.layer_inputs:
+            self._layer_inputs = spec.layer_inputs.build(loader, spec.norm)
         self._project: Function = unchanged
         if spec.has_head:
             if spec.tied_embeddings or (spec.tied_embeddings is None and "lm_head.weight" not in loader.weights):

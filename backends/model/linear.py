@@ -1,6 +1,6 @@
 """A loaded matrix, and the context through which a pass can add to its product."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ class ForwardContext(NamedTuple):
 
     step: Step
     updates: Updates  # LoRA's, if this pass uses any adapter
+    layer_inputs: Sequence[Tensor] = ()  # one for each layer, in a model that has `LayerInputs`
 
 
 Block = Callable[[Tensor, ForwardContext], Tensor]

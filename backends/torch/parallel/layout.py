@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ...errors import StartupError
 from ...interface import LoadConfig
 from ...model import Architecture, Axis, DecoderSpec, Split
+from ...model.layers import SelfAttention
 from ...runtime.context_share import ContextShare
 
 
@@ -74,6 +75,12 @@ class Layout:
             raise StartupError("an encoder cannot be split across devices; leave out the parallel sizes")
         if model.is_recurrent and self.dcp_size > 1:
             raise StartupError("--decode-context-parallel-size does not apply to a model with recurrent layers")
+        if self.pp_size > 1 and (
+            model.layer_inputs or any(isinstance(each, SelfAttention) and each.only_reads for each in model.attentions)
+        ):
+            raise StartupError(
+                "--pipeline-parallel-size does not apply to a model with per-layer embeddings or a shared KV cache"
+            )
         axes = {axis for layer in model.layers for site in layer.sites for axis in site.axes if self.splits(axis)}
         counts = [(count, kind) for kind in Split for count in sorted({a.count for a in axes if a.split is kind})]
         if self.expert_parallel and not any(kind is Split.EXPERTS for _, kind in counts):
