@@ -1,4 +1,4 @@
-"""Runs the GPU tests, the benchmarks and a profile in under eight minutes, and writes a folder of reports.
+"""Runs the GPU tests, the benchmarks and a profile in under nine minutes, and writes a folder of reports.
 
 It needs no network and no install: it runs the checkout, with any wheels that `make gpu-wheels` has fetched.
 """
@@ -48,8 +48,9 @@ def plan(folder: Path, tiny: bool) -> list[Part]:
     tests += ["-v", "--tb=short", f"--numprocesses={min(os.cpu_count() or 1, 12)}"]
     return [
         benchmark("8b", 130, 2, "single 256-clients 256-clients-sampled single-sampled long"),
-        Part("tests", 115, [*tests, "--collect-only"] if tiny else tests),
+        Part("tests", 140, [*tests, "--collect-only"] if tiny else tests),
         Part("profile", 55, ["-m", "benchmarks.gpu_profile", "8b", "30b-a3b", *trial]),
+        Part("packed", 35, ["-m", "benchmarks.gpu_packed", *trial]),
         benchmark("30b-a3b", 165, 1, "single 256-clients 256-clients-sampled"),
     ]
 

@@ -26,7 +26,7 @@ def test_every_part_runs_in_the_tiny_mode(tmp_path):
     done = run_report(tmp_path, "--tiny")
     assert done.returncode == 0, done.stdout + done.stderr
     summary = (tmp_path / "summary.txt").read_text()
-    assert re.findall(r"^(\S+): ok", summary, re.MULTILINE) == ["8b", "tests", "profile", "30b-a3b"]
+    assert re.findall(r"^(\S+): ok", summary, re.MULTILINE) == ["8b", "tests", "profile", "packed", "30b-a3b"]
     assert len(re.findall(r" [1-9]\d* tokens/s .* prompts of [34]\d,", summary)) == 8
     assert "test_family" in (tmp_path / "tests.log").read_text()
     assert "aten::" in (tmp_path / "profile.log").read_text()
@@ -64,5 +64,5 @@ def test_the_shapes_have_as_many_weights_as_the_real_models():
     assert counts == {"135m": 134_515_008, "8b": 8_030_261_248, "30b-a3b": 30_532_122_624}
 
 
-def test_the_limits_come_to_under_eight_minutes(tmp_path):
-    assert sum(part.seconds for part in gpu_report.plan(tmp_path, tiny=False)) + gpu_report.GRACE_SECONDS < 480
+def test_the_limits_come_to_under_nine_minutes(tmp_path):
+    assert sum(part.seconds for part in gpu_report.plan(tmp_path, tiny=False)) + gpu_report.GRACE_SECONDS < 540

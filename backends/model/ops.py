@@ -109,6 +109,7 @@ class AttentionShape:
     soft_cap: float | None = None  # scores become `soft_cap * tanh(score / soft_cap)`
     sink_logits: tuple[float, ...] = ()  # learned sinks: for each head, one more score, of a key whose value is zero
     is_shared: bool = False  # later layers attend to this cache too, and bring no keys
+    fp8_cache: bool = False  # keys and values are stored in E4M3; set by the `Ops` that can
 
     @property
     def output_size(self) -> int:

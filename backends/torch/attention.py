@@ -15,6 +15,7 @@ from .arrays import upload
 from .step import TorchStep
 
 NO_KEYS = -1e30  # the score of a key that is not seen; finite, so that a query which sees none gives no NaN
+_FP8_LARGEST = 448
 
 
 class PortableAttention:
@@ -27,7 +28,8 @@ class PortableAttention:
         self.block_size = block_size
         self.device = device
         self.dtype = dtype
-        self.block_bytes = block_size * shape.cached_features * dtype.itemsize
+        self._stored = torch.uint8 if shape.fp8_cache else dtype  # as bytes, since few operators take 8-bit floats
+        self.block_bytes = block_size * shape.cached_features * self._stored.itemsize
         self.sink_logits = sink_logits_of(shape, device)
         self._planned = replace(shape, sink_logits=())  # so that layers share a plan
 
@@ -41,9 +43,18 @@ class PortableAttention:
         self.keys = self.values = torch.empty(0)
         # On the host, pages that are never written take no memory, and nothing reads an entry before it is written.
         make = torch.empty if self.device.type == "cpu" else torch.zeros
-        self.keys = make(size, dtype=self.dtype, device=self.device)
+        self.keys = make(size, dtype=self._stored, device=self.device)
         part = self.shape.value_size
-        self.values = self.keys[..., -part:] if part else make(size, dtype=self.dtype, device=self.device)
+        self.values = self.keys[..., -part:] if part else make(size, dtype=self._stored, device=self.device)
+
+    def encode(self, tensor: Tensor) -> Tensor:
+        """As the cache stores it."""
+        if not self.shape.fp8_cache:
+            return tensor
+        return tensor.clamp(-_FP8_LARGEST, _FP8_LARGEST).to(torch.float8_e4m3fn).view(torch.uint8)
+
+    def decode(self, stored: Tensor) -> Tensor:
+        return stored.view(torch.float8_e4m3fn).to(self.dtype) if self.shape.fp8_cache else stored
 
     def copy_blocks(self, sources: Ints, targets: Ints) -> None:
         from_blocks, to_blocks = upload(np.stack([sources, targets]).astype(np.int64), self.device)
@@ -64,7 +75,7 @@ class PortableAttention:
             ("entries", group), lambda: step.upload(step.batch.cache_entries(group, self.block_size).astype(np.int64))
         )
         for cache, fresh in zip(self.caches, (keys, values), strict=False):
-            cache.flatten(0, 1)[entries] = fresh
+            cache.flatten(0, 1)[entries] = self.encode(fresh)
 
     def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
         groups, order = step.once(("padded", self._planned, self.share), lambda: self._plan(step))
@@ -74,7 +85,7 @@ class PortableAttention:
         shape = self.shape
         # A KV head's query heads count as further queries, so keys and values need no repeating.
         folded = queries[rows].unflatten(2, (shape.kv_heads, -1)).permute(0, 2, 3, 1, 4)
-        context = [cache.flatten(0, 1)[entries].transpose(1, 2) for cache in self.caches]
+        context = [self.decode(cache.flatten(0, 1)[entries]).transpose(1, 2) for cache in self.caches]
         keys, values = context[0], context[-1][..., -shape.output_size :]
         mask = visible if rows.shape[1] == 1 else visible.repeat(1, 1, folded.shape[2], 1)
         mixed = self.attend_densely(folded.flatten(2, 3), keys, values, mask)

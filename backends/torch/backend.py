@@ -46,6 +46,7 @@ class TorchBackend(ParallelBackend):
         ops = device.create_ops(device.precision(config.dtype, architecture))
         ops.cache_share = self.options.cache_share or device.cache_share
         ops.packed_weights = True if config.quantization else self.options.packed_weights
+        ops.fp8_cache = self.options.kv_dtype == "fp8"
         ops.quantization = config.quantization
         if architecture.gives_logits:
             ops.arrays = device.create_arrays(architecture.vocab_size)

@@ -28,6 +28,8 @@ def choose_device(options: TorchOptions, rank: RankInfo = _ALONE) -> Device:
         raise StartupError(f"option fp8_products needs a CUDA device, and this is {kind}; leave it unset")
     if kind == "cpu":
         return Cpu(torch.device("cpu"), options)
+    if options.kv_dtype == "fp8":
+        raise StartupError("option kv_dtype=fp8 needs 8-bit floats, which MPS lacks; leave it unset")
     if not torch.backends.mps.is_available():
         raise StartupError("device mps needs a Mac with Apple silicon; elsewhere use --backend-option device=auto")
     return Mps(torch.device("mps"), options)

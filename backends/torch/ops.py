@@ -1,7 +1,7 @@
 """`Ops` from stock torch operators, which run on any device. Subclasses swap in fused ones."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
@@ -40,7 +40,7 @@ from .arrays import TorchArrays, upload
 from .attention import PortableAttention
 from .moving import TorchMover, off_device
 from .options import BLOCK_SIZE
-from .packed import PackedEmbedding, PackedMatrix, PackedProduct, Product, SideBySide
+from .packed import PackedMatrix, PackedProduct, Product, SideBySide
 from .partial_attention import AllRanks, PartialAttention, PartialFactory, PortablePartial
 from .recurrence import TorchFramework
 from .step import TorchStep
@@ -50,6 +50,7 @@ class TorchOps(EagerOps):
     block_size = BLOCK_SIZE
     context_share = WHOLE
     cache_share = 0.5
+    fp8_cache = False
     packed_weights: bool | None = None  # None packs only what has a kernel
 
     def __init__(self, device: torch.device, precision: str) -> None:
@@ -92,7 +93,7 @@ class TorchOps(EagerOps):
 
     def quantized_embedding(self, matrix: Matrix, scale: float) -> Embedding:
         if isinstance(matrix, Quantized) and matrix.input_order is None and (product := self.pack(matrix, None)):
-            return PackedEmbedding(product, scale)
+            return TorchEmbedding(product, scale)
         return super().quantized_embedding(matrix, scale)
 
     def quantized_linear(self, matrix: Matrix, bias: Weight | None = None) -> Function:
@@ -154,8 +155,15 @@ class TorchOps(EagerOps):
 
         return lambda queries, keys, step: (turn(queries, step), turn(keys, step))
 
+    @property
+    def coarsest_precision(self) -> str:
+        return self.quantization or ("int8" if self.fp8_cache else self.precision)
+
+    def cached(self, shape: AttentionShape) -> AttentionShape:
+        return replace(shape, fp8_cache=self.fp8_cache)
+
     def attention(self, shape: AttentionShape) -> Attention:
-        return PortableAttention(shape, self.block_size, self.device, self.dtype)
+        return PortableAttention(self.cached(shape), self.block_size, self.device, self.dtype)
 
     def share_context(self, share: ContextShare) -> None:
         """Call it before the model is built. A block then spans the ranks, and each holds as much of it as before."""
@@ -165,7 +173,7 @@ class TorchOps(EagerOps):
     def partial_attention(self, shape: AttentionShape) -> PartialAttention:
         """Attention over this rank's share of each context."""
         share = self.context_share
-        return PortablePartial(shape, share, self.block_size // share.ranks, self.device, self.dtype)
+        return PortablePartial(self.cached(shape), share, self.block_size // share.ranks, self.device, self.dtype)
 
     def partial_agrees(self, name: str, fused: PartialFactory, shape: AttentionShape) -> bool:
         """Whether the parts that `fused` would give on all the ranks merge into the portable attention."""
@@ -217,15 +225,20 @@ class TorchOps(EagerOps):
 
 @dataclass(frozen=True)
 class TorchEmbedding:
-    table: Tensor
+    table: Tensor | Product
     scale: float
 
     def __call__(self, step: TorchStep) -> Tensor:
-        rows = functional.embedding(step.tokens, self.table)
+        rows = self.rows(step.tokens)
         return rows if self.scale == 1 else rows * self.scale
 
+    def rows(self, tokens: Tensor) -> Tensor:
+        """Unscaled."""
+        return functional.embedding(tokens, self.table) if isinstance(self.table, Tensor) else self.table.rows(tokens)
+
     def as_head(self) -> Function:
-        return lambda tensor: functional.linear(tensor, self.table)
+        table = self.table
+        return (lambda tensor: functional.linear(tensor, table)) if isinstance(table, Tensor) else table
 
 
 def _with_biases(matrix: Matrix, bias: Weight | None) -> list[tuple[Weight | Quantized, Weight | None]]:

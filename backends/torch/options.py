@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -12,6 +12,7 @@ class TorchOptions(BackendOptions, frozen=True, kw_only=True):
 
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")] = "auto"
     cache_share: Annotated[float, Meta(gt=0, le=1)] | None = None
+    kv_dtype: Literal["auto", "fp8"] = "auto"
     triton: bool | None = None
     cuda_graphs: bool | None = None
     packed_weights: bool | None = None

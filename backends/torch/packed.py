@@ -1,7 +1,6 @@
 """Matrices that stay packed on the device, and their products by stock operators, which widen a piece at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch.nn import functional
 
 from ..checkpoint.quantized import Quantized, Runs, Scales
 from ..model import Function
-from .step import TorchStep
 
 Rows = slice | Tensor
 
@@ -152,19 +150,6 @@ class SideBySide(NamedTuple):
 
     def __call__(self, tensor: Tensor) -> Tensor:
         return side_by_side([product(tensor) for product in self.products])
-
-
-@dataclass(frozen=True)
-class PackedEmbedding:
-    product: Product
-    scale: float
-
-    def __call__(self, step: TorchStep) -> Tensor:
-        rows = self.product.rows(step.tokens)
-        return rows if self.scale == 1 else rows * self.scale
-
-    def as_head(self) -> Function:
-        return self.product
 
 
 def side_by_side(tensors: list[Tensor]) -> Tensor:

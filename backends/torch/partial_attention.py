@@ -57,7 +57,7 @@ class PortablePartial(PortableAttention):
         rows, entries = step.once(("held", self.shape.group, self.share), lambda: step.upload(self.held(step)))
         if len(rows):
             for cache, fresh in zip(self.caches, (keys, values), strict=False):
-                cache.flatten(0, 1)[entries] = fresh[rows]
+                cache.flatten(0, 1)[entries] = self.encode(fresh[rows])
 
     def held(self, step: TorchStep) -> np.ndarray:
         """Two rows: the step's tokens that this rank holds, and their entries in its cache."""

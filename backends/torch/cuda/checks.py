@@ -36,7 +36,7 @@ def long_context_agrees(
     def trial(attention: PortableAttention) -> list[Tensor]:
         attention.allocate(blocks)
         for seed, cache in enumerate(attention.caches):
-            cache.flatten(1).copy_(ops.check.random(blocks, cache[0].numel(), seed))
+            cache.flatten(1).copy_(attention.encode(ops.check.random(blocks, cache[0].numel(), seed)))
         queries = ops.check.random(tokens, shape.heads * shape.head_size, seed=2).unflatten(1, (shape.heads, -1))
         return [attention.attend(queries, ops.prepare(batch)).flatten(1)]
 
@@ -58,10 +58,11 @@ def cache_write_agrees(ops: TorchOps, rotary: TritonRotary, shape: AttentionShap
         step = ops.prepare(trial_batch([(last, 1), (last // 2, 1)], ops.block_size))
         queries, keys, values = ops.split(ops.check.random(2, sum(widths)), widths)
         if fused:
-            return [attention.rotate_and_store(rotary, queries, keys, values, step), *caches]
-        queries, keys = rotary(queries, keys, step)
-        attention.store_kv(keys, values, step)
-        return [queries, *caches]
+            queries = attention.rotate_and_store(rotary, queries, keys, values, step)
+        else:
+            queries, keys = rotary(queries, keys, step)
+            attention.store_kv(keys, values, step)
+        return [queries, *map(attention.decode, caches)]
 
     case = (widths, shape.head_size, rotary.table.shape[1])
     return ops.check.agree("Triton rotary with the cache write", case, lambda: True, lambda: False, trial)

@@ -55,7 +55,7 @@ class TritonOps(TorchOps):
 
     @property
     def coarsest_precision(self) -> str:
-        return self.quantization or ("int8" if self.packing.rounds_to_fp8 else self.precision)
+        return self.quantization or ("int8" if self.packing.rounds_to_fp8 else super().coarsest_precision)
 
     @property
     def may_pack(self) -> bool:
@@ -97,7 +97,7 @@ class TritonOps(TorchOps):
         def fused(shape: AttentionShape) -> TritonAttention:
             return TritonAttention(shape, self.block_size, self.device, self.dtype, self._processors)
 
-        portable = super().attention
+        shape, portable = self.cached(shape), super().attention
         made = self.check.attention("Triton attention", fused, portable, shape) if shape.causal else portable(shape)
         if isinstance(made, TritonAttention) and checks.long_context_agrees(self, fused, shape):
             return made
@@ -105,7 +105,7 @@ class TritonOps(TorchOps):
         return portable(shape)
 
     def partial_attention(self, shape: AttentionShape) -> PartialAttention:
-        share = self.context_share
+        shape, share = self.cached(shape), self.context_share
         size = self.block_size // share.ranks
         fused = partial(
             TritonPartial, block_size=size, device=self.device, dtype=self.dtype, processors=self._processors

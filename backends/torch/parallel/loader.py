@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
-from torch.nn import functional
 
 from ...checkpoint import Matrix, Weight, Weights
 from ...checkpoint.quantized import join
@@ -92,7 +91,7 @@ class _VocabParallelEmbedding:
         held = self.collectives.layout.vocabulary(self.vocab_size)
         wanted = step.tokens - held.start
         nearest = wanted.clamp(0, len(held) - 1)
-        rows = functional.embedding(nearest, self.own.table).masked_fill((wanted != nearest)[:, None], 0)
+        rows = self.own.rows(nearest).masked_fill((wanted != nearest)[:, None], 0)
         return self.collectives.all_reduce(rows) * self.own.scale
 
     def as_head(self) -> Function:

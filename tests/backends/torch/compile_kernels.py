@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,8 +30,9 @@ ROUTING = Routing(experts=128, per_token=8, normalise=True)
 
 
 def make_attention(dtype, heads, kv_heads, head_size, window):
+    """The case in float16 has an FP8 cache."""
     shape = AttentionShape(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=1.0, window=window, group=0)
-    return TritonAttention(shape, 16, CPU, dtype, processors=8)
+    return TritonAttention(replace(shape, fp8_cache=dtype == torch.float16), 16, CPU, dtype, processors=8)
 
 
 def launch_all(dtype, heads, kv_heads, head_size, window, step):
@@ -72,14 +74,15 @@ def launch_sampler(rows, context, vocab_size=151_936):
     Sampler(arrays, slots).launch(logits, order, slots.length)
 
 
-def main(capability):
+def compile_only(capability):
+    """From now on a launch only compiles its kernel, and describes it in the result."""
     target = GPUTarget("cuda", capability, 32)
     driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
     built, run = {}, JITFunction.run
 
-    def compile_only(self, *args, warmup, **kwargs):
+    def describe(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
         built[kernel.hash] = {
             "name": kernel.name,
@@ -87,9 +90,15 @@ def main(capability):
             "cubin": len(kernel.asm["cubin"]),
             "target": next(line.split()[1] for line in kernel.asm["ptx"].splitlines() if line.startswith(".target")),
             "tensor_cores": "mma." in kernel.asm["ptx"],
+            "fp8": ".e4m3.e4m3" in kernel.asm["ptx"],
         }
 
-    JITFunction.run = compile_only
+    JITFunction.run = describe
+    return built
+
+
+def main(capability):
+    built = compile_only(capability)
     for case in CASES:
         launch_all(*case, 19, KernelStep(trial_batch([(0, 40), (5, 1)], 16), CPU, 16))
     for case in EXPERTS:

@@ -34,8 +34,8 @@ def assert_attention_after_context(device, shape, chunks, precision, processors)
     batch.block_tables[: shape.group] = 0
     ours = TritonAttention(shape, 16, device, dtype, processors)
     ours.allocate(batch.block_tables.max() + 1)
-    ours.keys.fill_(torch.nan)
-    ours.values.fill_(torch.nan)
+    for cache in ours.caches:
+        cache.copy_(ours.encode(torch.tensor(torch.nan)))
 
     def random(*size):
         return torch.from_numpy(rng.standard_normal(size, np.float32)).to(device, dtype)
@@ -47,10 +47,12 @@ def assert_attention_after_context(device, shape, chunks, precision, processors)
         seen = np.flatnonzero(shape.sees(first, np.arange(first)))
         entries = torch.from_numpy(table[seen // 16] * 16 + seen % 16)
         values = keys[..., -shape.value_size :] if shape.value_size else values
-        ours.keys.flatten(0, 1)[entries] = keys[seen]
-        ours.values.flatten(0, 1)[entries] = values[seen]
+        ours.keys.flatten(0, 1)[entries] = ours.encode(keys[seen])
+        ours.values.flatten(0, 1)[entries] = ours.encode(values[seen])
         new_keys.append(keys[first:])
         new_values.append(values[first:])
+        if shape.fp8_cache:
+            keys, values = (each.to(torch.float8_e4m3fn).float() for each in (keys, values))
         expected.append(dense_attention(shape, queries[start : start + count], keys, values))
 
     inputs = (each.flatten(1) for each in (queries, torch.cat(new_keys), torch.cat(new_values)))

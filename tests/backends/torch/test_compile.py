@@ -4,7 +4,10 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+
+import pytest
+
+from tests.support.processes import ROOT
 
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89
 LAYER = {"attend", "merge", "store_kv", "rotate", "rotate_and_store", "gate", "add_norm"}
@@ -12,18 +15,28 @@ EXPERTS = {"route", "group_pairs", "multiply", "combine"}
 SAMPLER = {"mask_logits", "penalize", "summarize", "choose"}
 
 
+def build(cache, script, *arguments):
+    """In a process of its own, since Triton cannot both interpret and compile."""
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-m", f"{__package__}.{script}", *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize(("capability", "layout", "fp8"), [("80", "q6_k", False), ("90", "fp8 blocks", True)])
+def test_packed_kernels_compile(tmp_path, capability, layout, fp8):
+    """Three tilings each, for linear layers and for experts. The script takes other layouts, or them all."""
+    report = build(tmp_path, "compile_packed", capability, layout)
+    products = [kernel for kernel in report["kernels"] if kernel["name"] == "multiply_packed"]
+    assert [(kernel["tensor_cores"], kernel["fp8"]) for kernel in products] == [(True, fp8)] * 6
+    assert max(kernel["shared"] for kernel in report["kernels"]) <= SMALLEST_SHARED_MEMORY
+    assert report["recompiled"] == 0
+
+
 def test_kernels_compile_for_ampere_and_hopper(tmp_path):
-    """In processes of their own, since Triton cannot both interpret and compile."""
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-
-    def build(capability):
-        command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), capability]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-        assert done.returncode == 0, done.stderr
-        return capability, json.loads(done.stdout)
-
     with ThreadPoolExecutor() as pool:
-        reports = list(pool.map(build, ["80", "90"]))
+        reports = list(pool.map(lambda each: (each, build(tmp_path, "compile_kernels", each)), ["80", "90"]))
     for capability, report in reports:
         kernels = report["kernels"]
         assert {kernel["name"] for kernel in kernels} == LAYER | EXPERTS | SAMPLER

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 
 from slotserve.backends.checkpoint.quantized import Runs, Scales, integers
+from slotserve.backends.runtime.synthetic import trial_batch
 from tests.backends.checkpoint.test_quantized import matrices
 
 from .helpers import download, triton_ops
@@ -110,3 +111,15 @@ def test_a_wrong_fp8_product_gives_way_to_decoded_weights(kernel_device, monkeyp
     ops.quantized_linear(random_matrix("fp8 by rows", 8, 32))
     assert (ops.coarsest_precision, ops.widened_weights) == ("float16", 0)
     assert [text.split(" failed")[0] for text in warnings()] == ["Triton FP8 product"]
+
+
+def test_an_embedding_and_its_tied_head_stay_packed(kernel_device, warnings):
+    ops, matrix = triton_ops(kernel_device), random_matrix("q6_k", 20, 32)
+    embedding, batch = (
+        ops.quantized_embedding(matrix, 2),
+        replace(trial_batch([(0, 3)], 16), tokens=np.int32([19, 0, 7])),
+    )
+    rows, weights = embedding(ops.prepare(batch)), matrix.dense()
+    np.testing.assert_allclose(download(rows), 2 * weights[batch.tokens], rtol=1e-6)
+    np.testing.assert_allclose(download(embedding.as_head()(rows)), download(rows) @ weights.T, atol=1e-5)
+    assert (ops.widened_weights, warnings()) == (0, [])

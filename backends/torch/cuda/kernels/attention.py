@@ -14,6 +14,8 @@ head's result is followed by the log-sum-exp of its scores.
 import triton
 import triton.language as tl
 
+from .fp8 import from_e4m3
+
 _LN_2 = tl.constexpr(0.6931471805599453)
 
 
@@ -37,6 +39,13 @@ def _load_heads(starts, real_rows, size: tl.constexpr, width: tl.constexpr):
 
 
 @triton.jit
+def _load_cached(starts, needed, size: tl.constexpr, width: tl.constexpr, dtype: tl.constexpr):
+    """A cache of bytes holds E4M3, which every `dtype` holds exactly."""
+    heads = _load_heads(starts, needed, size, width)
+    return from_e4m3(heads).to(dtype) if heads.dtype == tl.uint8 else heads
+
+
+@triton.jit
 def _score(
     query,
     lead_query,
@@ -52,11 +61,13 @@ def _score(
     value_width: tl.constexpr,
 ):
     """The scores of the keys at `offsets`, and their values."""
-    key = _load_heads(key_cache + offsets + lead_size, needed, value_size, value_width)
-    value = key if value_cache is None else _load_heads(value_cache + offsets, needed, value_size, value_width)
+    key = _load_cached(key_cache + offsets + lead_size, needed, value_size, value_width, query.dtype)
+    value = key
+    if value_cache is not None:
+        value = _load_cached(value_cache + offsets, needed, value_size, value_width, query.dtype)
     scores = tl.dot(query, tl.trans(key), input_precision="ieee")
     if lead_size > 0:
-        lead_key = _load_heads(key_cache + offsets, needed, lead_size, lead_width)
+        lead_key = _load_cached(key_cache + offsets, needed, lead_size, lead_width, query.dtype)
         scores = tl.dot(lead_query, tl.trans(lead_key), scores, input_precision="ieee")
     scores *= scale
     if soft_cap is not None:

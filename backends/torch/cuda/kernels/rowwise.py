@@ -3,6 +3,14 @@
 import triton
 import triton.language as tl
 
+from .fp8 import to_e4m3
+
+
+@triton.jit
+def _store(places, values, mask):
+    """Places that are bytes belong to an FP8 cache."""
+    tl.store(places, to_e4m3(values) if places.dtype.element_ty == tl.uint8 else values, mask=mask)
+
 
 @triton.jit(do_not_specialize=["entries"])
 def store_kv(
@@ -22,9 +30,9 @@ def store_kv(
     entry = tl.load(entries + token).to(tl.int64)
     real = columns < tl.where(entry >= 0, width, 0)
     places = entry * width + columns
-    tl.store(key_cache + places, tl.load(keys + token * key_stride + columns, mask=real), mask=real)
+    _store(key_cache + places, tl.load(keys + token * key_stride + columns, mask=real), mask=real)
     if value_cache is not None:
-        tl.store(value_cache + places, tl.load(values + token * value_stride + columns, mask=real), mask=real)
+        _store(value_cache + places, tl.load(values + token * value_stride + columns, mask=real), mask=real)
 
 
 @triton.jit
@@ -36,7 +44,7 @@ def _turn(output, source, angles, columns, real, head_size: tl.constexpr, pairs:
     cos = tl.load(angles + features % pairs, mask=turns, other=1.0).to(tl.float32)
     sin = tl.load(angles + pairs + features % pairs, mask=turns, other=0.0).to(tl.float32)
     turned = own * cos + tl.where(leads, -partner, partner) * sin
-    tl.store(output + columns, turned.to(output.dtype.element_ty), mask=real)
+    _store(output + columns, turned.to(source.dtype.element_ty), mask=real)
 
 
 @triton.jit(do_not_specialize=["positions"])
@@ -94,7 +102,7 @@ def rotate_and_store(
     stored = columns < tl.where(entry >= 0, key_width, 0)
     _turn(key_cache + entry * key_width, key, angles, columns, stored, head_size, pairs)
     value = tl.load(values + token * value_stride + columns, mask=stored)
-    tl.store(value_cache + entry * key_width + columns, value, mask=stored)
+    _store(value_cache + entry * key_width + columns, value, mask=stored)
 
 
 @triton.jit

@@ -9,8 +9,8 @@ TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
 EXPERT = {**TENSOR, "expert_parallel": True}
 
 
-def on_cpu(kind=TorchBackend):
-    return kind(TorchOptions(device="cpu"))
+def on_cpu(kind=TorchBackend, **options):
+    return kind(TorchOptions(device="cpu", **options))
 
 
 def followers(parent=None):
