@@ -35,6 +35,7 @@ _NESTINGS = {
     "embed_tokens.": "model.embed_tokens.",
     "layers.": "model.layers.",
     "norm.": "model.norm.",
+    "backbone.": "model.",
     "bert.": "",
     "distilbert.": "",
     "roberta.": "",

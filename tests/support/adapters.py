@@ -4,7 +4,8 @@ import peft
 import torch
 from transformers import AutoModelForCausalLM
 
-_REFUSED = re.compile(r"\.(gate|router|router\.proj|kv_b_proj)$")  # routers, and a matrix that attention folds
+# Routers, a matrix that attention folds, and one that peft will not adapt in Mamba.
+_REFUSED = re.compile(r"\.(gate|router|router\.proj|kv_b_proj|mixer\.out_proj)$")
 
 
 def dense_projections(model):

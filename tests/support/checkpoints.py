@@ -31,6 +31,53 @@ GROUPED_EXPERTS = {
     "moe_intermediate_size": 28,
 }
 
+_DELTA_NETS = {
+    "head_dim": 16,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 6,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+}
+_QWEN_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 28,
+    "shared_expert_intermediate_size": 20,
+}
+_CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+RECURRENT_FAMILIES = {
+    "qwen3_5_text": {**_DELTA_NETS, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": {**_DELTA_NETS, **_QWEN_EXPERTS, "linear_num_value_heads": 6},
+    "qwen3_next": {**_DELTA_NETS, **_QWEN_EXPERTS, "mlp_only_layers": [1], "linear_conv_kernel_dim": 3},
+    "nemotron_h": {
+        "num_hidden_layers": 5,
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp", "linear_attention"],
+        "n_groups": 6,
+        "mamba_num_heads": 12,
+        "mamba_head_dim": 5,
+        "ssm_state_size": 7,
+        "use_bias": True,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 28,
+        "moe_shared_expert_intermediate_size": 20,
+        "moe_latent_size": 20,
+        "routed_scaling_factor": 2.5,
+    },
+    "lfm2": {**_CONVOLUTIONS, "conv_bias": True, "block_multiple_of": 6, "block_ffn_dim_multiplier": 1.2},
+    "lfm2_moe": {
+        **_CONVOLUTIONS,
+        "conv_L_cache": 5,
+        "num_dense_layers": 1,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 28,
+        "routed_scaling_factor": 1.5,
+    },
+}
+
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 40},
@@ -82,10 +129,27 @@ FAMILIES = {
             "full_attention": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64},
         },
     },
+    **RECURRENT_FAMILIES,
 }
 
 # What a family's entry cannot keep for one use of `settings_for`, where the rules there do not do.
 EXCEPTIONS = {
+    ("qwen3_5_text", "defaults"): {"linear_key_head_dim": 8, "head_dim": 16},
+    ("qwen3_5_moe_text", "defaults"): {"linear_value_head_dim": 8, "head_dim": 16, "moe_intermediate_size": 4},
+    ("qwen3_next", "defaults"): {
+        "linear_key_head_dim": 8,
+        "head_dim": 16,
+        "moe_intermediate_size": 4,
+        "num_experts": 12,
+    },
+    ("nemotron_h", "npu"): {"moe_latent_size": 32},
+    ("nemotron_h", "defaults"): {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "mamba_head_dim": 2,
+        "moe_intermediate_size": 28,
+        "moe_shared_expert_intermediate_size": 20,
+    },
+    ("lfm2_moe", "defaults"): {"layer_types": ["conv", "conv", "full_attention", "conv"], "moe_intermediate_size": 28},
     ("glm4_moe", "defaults"): {"n_routed_experts": 9, "moe_intermediate_size": 28},
     ("ernie4_5_moe", "defaults"): {"moe_num_experts": 9, "moe_intermediate_size": 28},
     ("minimax_m2", "defaults"): {"num_local_experts": 9},
@@ -109,6 +173,8 @@ def settings_for(family, use):
         settings |= {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 64}
         for count in filter(None, map(settings.get, _EXPERT_COUNTS)):
             settings |= {name: count for name in _EXPERTS_PER_TOKEN if name in settings}
+        if "linear_key_head_dim" in settings:  # a narrow head's output is often near 0, and its norm magnifies rounding
+            settings |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
         if "n_group" in settings:
             settings["topk_group"] = settings["n_group"]
     else:
@@ -128,6 +194,8 @@ def save_tiny(folder, family, *, dtype="float32", shard=None, seed=0, **config):
         # The usual start, with plain norms and tiny matrices, would hide most mistakes.
         noise = torch.randn_like(weight) * (0.15 if weight.ndim > 1 else 0.2)
         weight.copy_(weight + noise if "norm" in name else noise)
+        if name.endswith("A_log"):  # some heads forget within a token, and others remember hundreds
+            weight.copy_(noise * 10 - 2)
     saved = model.state_dict()
     for name, buffer in model.named_buffers():  # such as a router's bias, which starts at zero
         if name in saved and buffer.is_floating_point():

@@ -6,7 +6,7 @@ from pathlib import Path
 from ...checkpoint import Fields, read_config
 from ...checkpoint.formats import read_format
 from ..architecture import Architecture
-from . import bert, ernie, gemma, glm, llama, minimax, mistral, olmo, qwen
+from . import bert, ernie, gemma, glm, lfm, llama, minimax, mistral, nemotron, olmo, qwen, qwen_hybrid
 from .nesting import WRAPPERS, text_config
 from .unserved import refuse_unserved
 
@@ -17,6 +17,12 @@ FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen_hybrid.qwen3_next,
+    "qwen3_5_text": qwen_hybrid.qwen3_5_text,
+    "qwen3_5_moe_text": qwen_hybrid.qwen3_5_moe_text,
+    "nemotron_h": nemotron.nemotron_h,
+    "lfm2": lfm.lfm2,
+    "lfm2_moe": lfm.lfm2_moe,
     "gemma3_text": gemma.gemma3_text,
     "phi3": llama.phi3,
     "glm": glm.glm,

@@ -1,7 +1,6 @@
 """Readers of the fields that most decoders' configs share. A family changes what they give with `replace`."""
 
-from collections.abc import Callable, Iterable
-from typing import Literal
+from collections.abc import Callable, Collection, Iterable
 
 from ...checkpoint import Fields
 from ..decoder import DecoderSpec
@@ -9,7 +8,7 @@ from ..layers import DenseMlp, LayerSpec, RmsNorm, SelfAttention
 from ..ops import Activation, Window
 from ..rope import read_rope
 
-_MAX_LAYERS = 4096
+MAX_LAYERS = 4096
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -67,25 +66,29 @@ def read_mlp(config: Fields, *, bias: bool = False, activation_field: str = "hid
 
 
 def layer_count(config: Fields) -> int:
-    if (count := config.count("num_hidden_layers")) > _MAX_LAYERS:
-        raise config.error("num_hidden_layers", f"is {count}, over the limit of {_MAX_LAYERS}")
+    if (count := config.count("num_hidden_layers")) > MAX_LAYERS:
+        raise config.error("num_hidden_layers", f"is {count}, over the limit of {MAX_LAYERS}")
     return count
 
 
 def read_windows(config: Fields, slides: Callable[[int], bool] = lambda layer: True) -> list[Window]:
     """Each layer's window. `slides` is the family's rule for a config that does not list its `layer_types`."""
-    count = layer_count(config)
     if "sliding_window" not in config:
-        return [Window()] * count
-    if "layer_types" in config:
-        kinds = config.get("layer_types", list[Literal["full_attention", "sliding_attention"]])
-        if len(kinds) != count:
-            raise config.error("layer_types", f"has {len(kinds)} entries for {count} layers")
-        sliding = [kind == "sliding_attention" for kind in kinds]
-    else:
-        sliding = [slides(index) for index in range(count)]
-    window = Window(config.count("sliding_window"))
-    return [window if is_sliding else Window() for is_sliding in sliding]
+        return [Window()] * layer_count(config)
+    windows = {"full_attention": Window(), "sliding_attention": Window(config.count("sliding_window"))}
+    kinds = read_layer_types(config, windows, lambda layer: "sliding_attention" if slides(layer) else "full_attention")
+    return [windows[kind] for kind in kinds]
+
+
+def read_layer_types(config: Fields, known: Collection[str], usual: Callable[[int], str]) -> list[str]:
+    """Each layer's type. `usual` is the family's rule for a config that does not list them."""
+    count = layer_count(config)
+    kinds: list[str] = config.get("layer_types", list[str]) if "layer_types" in config else [*map(usual, range(count))]
+    if len(kinds) != count:
+        raise config.error("layer_types", f"has {len(kinds)} entries for {count} layers")
+    if unknown := [kind for kind in kinds if kind not in known]:
+        raise config.error("layer_types", f"has {unknown[0]!r}; supported: {', '.join(known)}")
+    return kinds
 
 
 def rope_section(config: Fields, layer_type: str = "full_attention") -> Fields:

@@ -9,6 +9,8 @@ from ...checkpoint import Fields
 # rest belong here: some others add cross-attention, or let a prompt attend both ways.
 WRAPPERS = {
     "gemma3": "gemma3_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 
 

@@ -22,13 +22,17 @@ def qwen3_moe(config: Fields) -> DecoderSpec:
     config = config.with_defaults(num_experts_per_tok=8)
     attention, dense = _qwen3_attention(config), read_mlp(config)
     sparse = read_experts(config, read_router(config, normalise=config.flag("norm_topk_prob")))
-    dense_layers = config.get("mlp_only_layers", list[int], [])
-    every = config.count("decoder_sparse_step", 1)
     layers = [
-        LayerSpec(replace(attention, window=window), dense if index in dense_layers or (index + 1) % every else sparse)
-        for index, window in enumerate(_windows(config, first_sliding=0))
+        LayerSpec(replace(attention, window=window), sparse if is_sparse else dense)
+        for window, is_sparse in zip(_windows(config, first_sliding=0), sparse_layers(config), strict=True)
     ]
     return read_decoder(config, layers)
+
+
+def sparse_layers(config: Fields) -> list[bool]:
+    """Whether each layer has experts."""
+    dense, every = config.get("mlp_only_layers", list[int], []), config.count("decoder_sparse_step", 1)
+    return [layer not in dense and (layer + 1) % every == 0 for layer in range(layer_count(config))]
 
 
 def _qwen3_attention(config: Fields) -> SelfAttention:

@@ -83,7 +83,7 @@ def assert_agrees(folder, oracle, tp_size, pp_size, whole_experts=False):
     batch.tokens[:] = [0, 202, 101, 102, *np.random.default_rng(0).integers(203, size=LENGTH - 4)]
 
     def run(shard):
-        shard.allocate([int(batch.block_tables.max()) + 1] * len(shard.windows))
+        shard.allocate([int(batch.block_tables.max()) + 1] * len(shard.block_bytes))
         return shard.head(shard.forward(shard.ops.prepare(batch), {}))
 
     with ThreadPoolExecutor(len(shards)) as pool:
