@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -187,8 +186,11 @@ async def _whole(http: web.Request, model: Model, admitted: Admitted, head: dict
         if piece.kind != "arguments":
             content.append(_block(piece, piece.text))
         else:
-            with suppress(JsonError):  # the call was cut short
+            try:
                 content[-1]["input"] = arguments.read(piece.text.encode())
+            except JsonError:  # where only the call broke off, nothing else says that its input is not simply empty
+                if choice.finish_reason != "length":
+                    content[-1]["input"] = {"unparsed_arguments": piece.text}
     return await long_json_response(http, {**head, "content": content, **_ending(choice), "usage": _usage(reply.usage)})
 
 

@@ -9,7 +9,6 @@ from ..engine import Output
 from ..text.chat import Conversation
 from ..text.detokenizer import Detokenizer
 from ..text.model_text import ModelText
-from ..text.reasoning import Reasoning
 from ..text.reply_parser import ReplyParser
 from ..text.stops import StopScanner
 from ..text.tokenizer import Prompt
@@ -56,8 +55,7 @@ class Choice:
         self._parser: ReplyParser | None = None
         self._markers: dict[int, str] = {}  # which the parser has to see
         self._length = 0  # of the text so far
-        has_wrapper = isinstance(source, Conversation) and form.reasoning and form.reasoning.answer_start
-        if tools or prepared.reasoning is not Reasoning.NONE or has_wrapper:
+        if tools or (form.reasoning and isinstance(source, Conversation)):
             self._parser = ReplyParser(
                 form, prepared.reasoning, tools, one_call=not use.parallel, required=use.required
             )

@@ -58,8 +58,8 @@ class ChatEncoder:
         tokenizer.add_markers(set(markers.values()))
         self._guard = MarkerGuard(tokenizer, self._source)
         self._vouched = [] if allow_markers else list(markers.values())
-        # Templates look for these in an assistant's earlier text, to take its reasoning out.
-        self._replayed = [text for id_, text in markers.items() if text in thinking and id_ not in tokenizer.special]
+        # These reach a client as text and come back in an assistant's turn, where templates look for `</think>`.
+        self._replayed = [text for id_, text in markers.items() if id_ not in tokenizer.special]
         # llguidance lets the letters of any other token stand for it.
         tokens = {text for id_, text in markers.items() if id_ in tokenizer.special or text.startswith("<")}
         self.reply_format = ReplyFormat(self._tools.format, reasoning, tokens)

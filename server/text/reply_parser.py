@@ -93,9 +93,9 @@ class ReplyParser:
         calls = self._format.calls
         answer_ends: tuple[str, ...] = ()
         if form := self._format.reasoning:
-            if reasoning is Reasoning.OPEN or (
-                reasoning is Reasoning.POSSIBLE and (yield from cursor.expect(form.start))
-            ):
+            # Some models open their reasoning again where the prompt has closed it. A token leaves no doubt of that.
+            may_open = reasoning is Reasoning.POSSIBLE or not form.markers.isdisjoint(self._format.tokens)
+            if reasoning is Reasoning.OPEN or (may_open and (yield from cursor.expect(form.start))):
                 yield from self._reasoning(form)
             if (yield from cursor.expect(form.answer_start)):
                 yield from cursor.skip("\n")

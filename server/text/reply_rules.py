@@ -45,26 +45,25 @@ class ReplyRules:
     def reply(self, calls: str, formatted: str | None, names: Collection[str], *, is_required: bool) -> str:
         """A whole reply. Unless a call is required, it may be an answer: `formatted`, or else any text."""
         lark = self._lark
-        opener = self._calls.opener
         thinking = self._thinking
-        options = [f"{self._lead} {lark.literal(opener)} {calls}"] if calls else []
-        if is_required:
-            pass
-        elif thinking and thinking.answer_start:
+        options = [f"{self._lead} {lark.literal(self._calls.opener)} {calls}"] if calls else []
+        if thinking and thinking.answer_start and not is_required:
             options += self._wrapped_answers(thinking.answer_start, thinking.answer_end, calls, formatted)
-        elif formatted:
-            options.append(formatted)
-        elif opener:  # free text, which turns into calls at the opener
-            options = ["ANY", f"{lark.closed_by('ANY', opener)} {calls}"]
-        else:  # with no opener, free text is whatever does not begin as a call does
-            heads = (call.head for call in (self._calls.call, *self._calls.other_calls))
-            starts = (quoted(head.replace(NAME, name).rstrip(" ")) for head in heads for name in names)
-            options.append(lark.terminal(rf"ANY & ~(/\s*/ {either(*starts)} ANY)"))
+        elif not is_required:
+            options = [*options, formatted] if formatted else self._free_text_or(calls, names)
         if thinking is None:
             return either(*options)
         thought = f"{lark.closed_by('ANY', thinking.end.strip())} {'' if thinking is CHANNELS else _NEWLINES}"
         before = thought if self._is_open else f"({self._lead} {lark.literal(thinking.start)} {thought})?"
         return f"{before} {either(*options)}"
+
+    def _free_text_or(self, calls: str, names: Collection[str]) -> list[str]:
+        """Free text turns into calls at the opener. With no opener, it is whatever does not begin as a call does."""
+        if opener := self._calls.opener:
+            return ["ANY", f"{self._lark.closed_by('ANY', opener)} {calls}"]
+        heads = (call.head for call in (self._calls.call, *self._calls.other_calls))
+        starts = (quoted(head.replace(NAME, name).rstrip(" ")) for head in heads for name in names)
+        return [calls, self._lark.terminal(rf"ANY & ~(/\s*/ {either(*starts)} ANY)")]
 
     def _wrapped_answers(self, start: str, end: str, calls: str, formatted: str | None) -> list[str]:
         """The answers of a model that puts markers around them."""

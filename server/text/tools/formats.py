@@ -53,12 +53,12 @@ class CallFormat:
     def markers(self) -> frozenset[str]:
         calls = (self.call, *self.other_calls)
         parts = (part for call in calls for part in (call.head, call.tail, *call.arguments.markup))
-        return markers_in(self.opener, self.closer, *parts)
+        return markers_in(self.opener, self.closer, *self.turn_ends, *parts)
 
     def write(self, calls: Sequence[tuple[str, Any]], own: Own = str) -> str:
         """Calls, each a name and its arguments, as the model would write them."""
         head, syntax, tail = self.call
-        written = own(self.separator or "").join(
+        written = own("\n" if self.separator is None else self.separator).join(
             own(head).replace(ID, str(number)).replace(NAME, name) + syntax.write(arguments, own) + own(tail)
             for number, (name, arguments) in enumerate(calls)
         )

@@ -69,7 +69,12 @@ class Schemas:
                 return [copied(item) for item in node]
             if not isinstance(node, dict):
                 return node
-            copy = {key: copied(value) for key, value in node.items() if key not in ("$defs", "definitions", "$id")}
+            copy = {}
+            for key, value in node.items():
+                if key in ("properties", "patternProperties") and isinstance(value, dict):  # whose keys are any names
+                    copy[key] = {name: copied(one) for name, one in value.items()}
+                elif key not in _NOTES:
+                    copy[key] = value if key in ("enum", "const") else copied(value)
             if isinstance(reference := node.get("$ref"), str):
                 copy["$ref"] = f"#/$defs/{names.setdefault(reference, f'd{len(names)}')}"
             return copy

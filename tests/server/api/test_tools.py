@@ -162,6 +162,24 @@ async def test_flags_choose_the_formats_and_a_call_token_ends_the_turn(tmp_path,
     assert (message.reasoning, message.content) == ("Hm", "Yes")
 
 
+async def test_a_call_that_breaks_off_is_not_taken_for_whole_and_can_be_sent_back(tmp_path, real_model):
+    files = text_files_with(tmp_path, real_model, TEMPLATES["qwen_xml"])
+    script = "<tool_call>\n<function=set_light>\n<parameter=room>\nhal<|im_end|>"
+    async with serving(files, backend := Scripted(files, script)) as api:
+        choice = await both_ways(api, messages=HI, tools=[LIGHT])
+        (call,) = choice.message.tool_calls
+        result = {"role": "tool", "tool_call_id": call.id, "content": "not JSON"}
+        await api.post(CHAT, messages=[*HI, choice.message.model_dump(), result], tools=[LIGHT])
+        tools = [{"name": "set_light", "input_schema": SCHEMA}]
+        message = await api.post("/v1/messages", messages=HI, tools=tools, max_tokens=99)
+    assert (choice.finish_reason, call.function.arguments) == ("stop", '{"room": "hal')
+    assert '{"room": "hal' in backend.prompts[2]
+    assert (message["stop_reason"], message["content"][0]["input"]) == (
+        "end_turn",
+        {"unparsed_arguments": '{"room": "hal'},
+    )
+
+
 @pytest.mark.parametrize("setting", ["tool_call_parser", "reasoning_parser"])
 def test_an_unknown_format_is_refused_with_the_list(setting):
     with pytest.raises(ValueError, match=r"must be one of .*gemma4.*, and is 'nope'"):

@@ -269,3 +269,16 @@ def test_a_schema_that_tags_cannot_be_held_to_is_refused_by_name_and_still_read(
     with pytest.raises(InvalidParameterError, match=f"the schema of the tool 'odd' {problem}"):
         family.grammar(tools, required=True)
     assert decoded(family.read(family.written([("odd", {"a": "b"})], tools), tools).pieces) == [("odd", {"a": "b"})]
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "gemma", "lfm"])
+def test_unions_merge_and_a_property_may_be_named_as_a_keyword(tmp_path, name):
+    inner = {"type": "object", "properties": {"title": {"type": "integer"}}, "required": ["title"]}
+    base = {"properties": {"a": {"type": "string", "format": "uuid"}, "b": inner}, "required": ["b"]}
+    kinds = [{"properties": {"kind": {"const": kind}}, "required": ["kind"]} for kind in ("x", [1])]
+    tools = [Tool("f", parameters={"allOf": [{"$ref": "#/$defs/base"}], "anyOf": kinds, "$defs": {"base": base}})]
+    family = Family(tmp_path, TEMPLATES[name])
+    grammar = family.grammar(tools, required=True)
+    right = {"a": "123e4567-e89b-12d3-a456-426614174000", "b": {"title": 1}, "kind": "x"}
+    for change, fits in [({}, True), ({"kind": [1]}, True), ({"kind": "y"}, False), ({"b": {"title": "1"}}, False)]:
+        assert family.accepts(grammar, family.written([("f", right | change)], tools)) == fits, change

@@ -78,6 +78,8 @@ def test_harmony_has_messages_of_each_kind_and_ends_at_its_call_token(tmp_path):
         [("text", "On it."), ("call", "note"), ("arguments", '{"n":1}')],
         "tool_calls",
     )
+    quoted = family.ids("<|channel|>final<|message|>") + family.spelled("a<|call|>b<|end|>c")
+    assert kinds(family.read(quoted, TOOLS)) == [("text", "a<|call|>b<|end|>c")]
     assert kinds(family.read("<|channel|>analysis to=python code<|message|>1<|call|>", TOOLS)) == [("reasoning", "1")]
 
 
@@ -94,6 +96,11 @@ def test_a_marker_is_markup_only_as_a_token(tmp_path, tokens):
     value = "<|im_start|><think></tool_call>"
     reply = family.read(family.format.calls.write([("note", {"text": value})]), TOOLS)
     assert calls_in(reply.pieces) == [("note", json.dumps({"text": value}))]
+
+
+def test_reasoning_that_the_model_opens_again_is_still_reasoning(tmp_path):
+    family = Family(tmp_path, THINKERS["gemma"][0] + "<|channel>thought\n<channel|>")
+    assert kinds(family.read("<|channel>thought\nHm<channel|>Yes")) == [("reasoning", "Hm"), ("text", "Yes")]
 
 
 def test_a_template_still_finds_the_reasoning_in_an_assistants_text(tmp_path):
