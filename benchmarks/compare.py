@@ -8,7 +8,7 @@ import shlex
 import statistics
 import subprocess
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from slotserve.server.service.hub import resolve_model
 from .chart import draw
 from .limits import best_rate, measure_hardware
 from .servers import answering, slotserve
+from .shapes import SHAPES, random_checkpoint
 
 US = "slotserve"
 Results = dict[str, list[dict[str, Any]]]  # by contender, one for each repeat
@@ -85,7 +86,7 @@ def bytes_per_weight(path: Path, weights: int, flags: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("model", help=f"or random weights in one of these shapes: {', '.join(SHAPES)}")
     parser.add_argument("--flags", default="", help="for `slotserve serve`, as one string")
     parser.add_argument("--llama-server", metavar="COMMAND", help="started on MODEL, which is then a GGUF file")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL", help="a server that is running")
@@ -95,14 +96,19 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the rates in")
     flags = parser.parse_args()
+    with random_checkpoint(SHAPES[flags.model]) if flags.model in SHAPES else nullcontext(flags.model) as source:
+        compare(str(source), flags)
+
+
+def compare(source: str, flags: argparse.Namespace) -> None:
     peers, timers = (dict(entry.split("=", 1) for entry in entries) for entries in (flags.peer, flags.timer))
 
-    path = resolve_model(flags.model)
+    path = resolve_model(source)
     hardware, model = measure_hardware(), read_architecture(path)
     weight_bytes = bytes_per_weight(path, model.weights_per_token, flags.flags)
     print(f"memory {hardware.bytes_per_second / 1e9:.0f} GB/s, float32 {hardware.flops / 1e9:.0f} GFLOP/s")
     rates = {}
-    with slotserve(flags.model, "--speculative=off", *shlex.split(flags.flags)) as server:
+    with slotserve(source, "--speculative=off", *shlex.split(flags.flags)) as server:
         for name in flags.workload:
             workload = shortened(WORKLOADS[name]) if flags.short else WORKLOADS[name]
             urls = {US: server.url, **peers}

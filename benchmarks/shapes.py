@@ -38,10 +38,16 @@ def _qwen3_moe(dense: Config, experts: int, per_token: int, inner: int) -> Confi
     return dense | sizes | {"model_type": "qwen3_moe", "norm_topk_prob": True}
 
 
+def _qwen3_5(dense: Config, heads: int) -> Config:
+    sizes = {"linear_num_key_heads": heads, "linear_num_value_heads": heads}
+    return dense | sizes | {"model_type": "qwen3_5_text", "tie_word_embeddings": True}
+
+
 SHAPES = {
     "135m": _llama(49152, 576, 1536, 30, 9, 3, 64) | {"tie_word_embeddings": True},  # SmolLM2
     "8b": _llama(128256, 4096, 14336, 32, 32, 8, 128),  # Llama 3.1
     "30b-a3b": _qwen3_moe(_llama(151936, 2048, 6144, 48, 32, 4, 128), 128, 8, 768),  # Qwen3
+    "0.8b-hybrid": _qwen3_5(_llama(248320, 1024, 3584, 24, 8, 2, 256), 16),  # Qwen3.5
 }
 
 
@@ -87,12 +93,11 @@ def _shards(config: Config) -> list[Tensors]:
     ends: Tensors = {"model.embed_tokens.weight": vocabulary, "model.norm.weight": vocabulary[1:]}
     if not config.get("tie_word_embeddings"):
         ends["lm_head.weight"] = vocabulary
-    layer = _layer(config)
     layers = range(config["num_hidden_layers"])
-    return [ends, *({f"model.layers.{i}.{name}.weight": shape for name, shape in layer.items()} for i in layers)]
+    return [ends, *({f"model.layers.{i}.{name}": shape for name, shape in _layer(config, i).items()} for i in layers)]
 
 
-def _layer(config: Config) -> Tensors:
+def _layer(config: Config, index: int) -> Tensors:
     hidden, head = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     tensors: Tensors = {
@@ -110,7 +115,22 @@ def _layer(config: Config) -> Tensors:
     for mlp, inner in mlps.items():
         tensors |= {f"{mlp}.{name}_proj": (inner, hidden) for name in ("gate", "up")}
         tensors[f"{mlp}.down_proj"] = (hidden, inner)
+    if is_hybrid := "linear_num_key_heads" in config:  # its queries come with gates
+        tensors |= {"self_attn.q_proj": (2 * queries, hidden), "self_attn.q_norm": (head,), "self_attn.k_norm": (head,)}
+    tensors = {f"{name}.weight": shape for name, shape in tensors.items()}
+    if is_hybrid and (index + 1) % 4:
+        return {name: shape for name, shape in tensors.items() if "self_attn" not in name} | _delta_net(config)
     return tensors
+
+
+def _delta_net(config: Config) -> Tensors:
+    hidden, heads, size = config["hidden_size"], config["linear_num_value_heads"], 128
+    mixed = (2 * config["linear_num_key_heads"] + heads) * size
+    outputs = {"qkv": mixed, "z": heads * size, "a": heads, "b": heads}
+    tensors: Tensors = {f"in_proj_{name}.weight": (count, hidden) for name, count in outputs.items()}
+    tensors |= {"conv1d.weight": (mixed, 1, 4), "A_log": (heads,), "dt_bias": (heads,), "norm.weight": (size,)}
+    tensors["out_proj.weight"] = (hidden, heads * size)
+    return {f"linear_attn.{name}": shape for name, shape in tensors.items()}
 
 
 def _write(file: BinaryIO, tensors: Tensors, seed: int) -> None:
