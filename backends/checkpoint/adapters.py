@@ -83,7 +83,8 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], largest: f
             module, half = _module_of(name)
             if module not in shapes:
                 raise CheckpointError(
-                    f"{folder / WEIGHTS}: tensor {name} adapts no attention or MLP matrix of this model"
+                    f"{folder / WEIGHTS}: tensor {name} adapts no attention or MLP matrix of this model that takes "
+                    "an adapter; routers, routed experts and latent attention's kv_b_proj take none"
                 )
             pairs.setdefault(module, {})[half] = name
         alphas = _own_alphas(config, map(_peft_name, _text_tensors(weights)))

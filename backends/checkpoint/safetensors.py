@@ -30,6 +30,7 @@ _DTYPES: dict[str, Any] = {
 }
 # A model's tensors are nested differently when it is saved alone, under a head, or inside a multimodal one.
 _NESTINGS = {
+    "language_model.model.blocks.": "model.layers.",  # Kimi K2.5, when transformers saves it again
     "language_model.": "",
     "model.language_model.": "model.",
     "embed_tokens.": "model.embed_tokens.",

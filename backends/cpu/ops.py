@@ -130,6 +130,22 @@ class KernelOps(Ops):
         offsets = None if bias is None else np.pad(bias.astype(np.float32), (0, self.library.panel))
         return lambda tensor: self.project(tensor, packed, offsets)
 
+    def head_linear(self, weights: Weight) -> Function:
+        heads, outputs, inputs = weights.shape
+        products = [self.exact_linear(matrix) for matrix in weights]
+
+        def multiply(tensor: Matrix) -> Matrix:
+            out = self.program.matrix(tensor.rows, heads * outputs)
+
+            def one_head(head: int) -> None:  # a product writes whole panels, and so cannot write in place
+                result = products[head](tensor.columns(head * inputs, inputs))
+                self.program.record("copy_heads", result, out.columns(head * outputs, outputs), 1, 0)
+
+            self.program.record_apart(one_head, heads)
+            return out
+
+        return multiply
+
     def output_head(self, weight: Weight) -> Function:
         return self.embedding(weight, 1.0).as_head()
 
@@ -237,6 +253,13 @@ class KernelOps(Ops):
 
     def split(self, tensor: Matrix, widths: Sequence[int]) -> list[Matrix]:
         return [tensor.columns(end - width, width) for width, end in zip(widths, accumulate(widths), strict=True)]
+
+    def join_heads(self, tensors: Sequence[Matrix], heads: int) -> Matrix:
+        sizes = [tensor.width // heads for tensor in tensors]
+        out = self.program.matrix(tensors[0].rows, heads * sum(sizes))
+        for tensor, place in zip(tensors, self.split(out, sizes), strict=True):
+            self.program.record("copy_heads", tensor, place, heads, sum(sizes))
+        return out
 
     def select(self, tensor: Matrix, rows: Ints) -> NDArray[np.float32]:
         return tensor.values()[rows]

@@ -5,7 +5,7 @@ A pass makes hundreds of kernel calls. Made from Python, each would have to win 
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +67,8 @@ class Program:
         self._calls: list[bytes] = []
         self._spare: dict[int, list[NDArray[np.float32]]] = defaultdict(list)  # by stride
         self._counts: list[NDArray[np.int64]] = []
+        self._inner: list[NDArray[Any]] = []  # what the calls of `record_apart` point at
+        self._leases: list[NDArray[np.float32]] | None = None  # while a list, it keeps all space from being reused
 
     def row_count(self) -> NDArray[np.int64]:
         self._counts.append(np.zeros(1, np.int64))
@@ -79,10 +81,25 @@ class Program:
         buffer = spare.pop() if spare else host.untouched((self._max_rows, stride), np.float32)
         lease = np.asarray(buffer.data)  # every view of it keeps this array alive, and not merely `buffer`
         weakref.finalize(lease, spare.append, buffer)
+        if self._leases is not None:
+            self._leases.append(lease)
         return Matrix(lease, stride, width, rows)
 
     def record(self, kernel: str, *arguments: Any) -> None:
         self._calls.append(self._library.encode(kernel, *arguments))
+
+    def record_apart(self, record: Callable[[int], None], count: int) -> None:
+        """Makes one call of what `record` records for each number. They run at once, each on one thread."""
+        first, self._leases = len(self._calls), []
+        parts = []
+        for number in range(count):
+            record(number)
+            parts.append(b"".join(self._calls[first:]))
+            del self._calls[first:]
+        self._leases = None
+        calls, edges = np.frombuffer(b"".join(parts), np.uint8), np.cumsum([0, *map(len, parts)], dtype=np.int64)
+        self._inner += calls, edges
+        self.record("apart", calls, edges, count)
 
     def split_before_last(self, kernel: str, *, keeping: Iterable[str]) -> tuple["Program", "Program"]:
         """Two programs that together do what this one does. Call it before `run`.

@@ -67,7 +67,11 @@ class EagerOps(Ops):
         """Each row's values at its own `columns`."""
 
     @abstractmethod
-    def concatenate(self, tensors: list[Tensor]) -> Tensor: ...
+    def concatenate(self, tensors: list[Tensor], axis: int = 0) -> Tensor: ...
+
+    @abstractmethod
+    def transposed(self, tensor: Tensor) -> Tensor:
+        """With the first two of its three axes swapped."""
 
     @abstractmethod
     def zeros_like(self, tensor: Tensor) -> Tensor: ...
@@ -94,6 +98,20 @@ class EagerOps(Ops):
 
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         return self.resident_product(self.weight(weight), None if bias is None else self.weight(bias))
+
+    def head_linear(self, weights: Weight) -> Function:
+        heads, outputs, inputs = weights.shape
+        matrices = self.weight(weights.transpose(0, 2, 1).copy())
+
+        def multiply(tensor: Tensor) -> Tensor:
+            by_head = self.transposed(tensor.reshape([-1, heads, inputs]))
+            return self.transposed(by_head @ matrices).reshape([-1, heads * outputs])
+
+        return multiply
+
+    def join_heads(self, tensors: Sequence[Tensor], heads: int) -> Tensor:
+        rows = tensors[0].shape[0]
+        return self.concatenate([tensor.reshape([rows, heads, -1]) for tensor in tensors], 2).reshape([rows, -1])
 
     def float32_linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         matrix = self.constant(weight.astype(np.float32))

@@ -209,6 +209,10 @@ class Ops(ABC):
         """As `exact_linear`, in float32 whatever the model's dtype. Only a router can take its result."""
         return self.exact_linear(weight, bias)
 
+    @abstractmethod
+    def head_linear(self, weights: Weight) -> Function:
+        """Each head's product with its own matrix, of `[heads, outputs, inputs]`. They are never quantized."""
+
     def output_head(self, weight: Weight) -> Function:
         """As `linear`, for the matrix that gives the logits, which suffers more than the others from rounding."""
         return self.linear(weight)
@@ -345,6 +349,10 @@ class Ops(ABC):
     @abstractmethod
     def split(self, tensor: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         """Consecutive runs of features."""
+
+    @abstractmethod
+    def join_heads(self, tensors: Sequence[Tensor], heads: int) -> Tensor:
+        """Each head's features from one tensor after another, and then the next head's."""
 
     @abstractmethod
     def select(self, tensor: Tensor, rows: Ints) -> Tensor: ...

@@ -98,8 +98,11 @@ class NumpyOps(EagerOps):
     def take_columns(self, tensor: Tensor, columns: Tensor) -> Tensor:
         return np.take_along_axis(tensor, columns, axis=1)
 
-    def concatenate(self, tensors: list[Tensor]) -> Tensor:
-        return np.concatenate(tensors)
+    def concatenate(self, tensors: list[Tensor], axis: int = 0) -> Tensor:
+        return np.concatenate(tensors, axis)
+
+    def transposed(self, tensor: Tensor) -> Tensor:
+        return tensor.swapaxes(0, 1)
 
     def zeros_like(self, tensor: Tensor) -> Tensor:
         return np.zeros_like(tensor)

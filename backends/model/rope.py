@@ -59,6 +59,11 @@ def with_query_growth(rope: Rope, parameters: Fields) -> Rope:
     return replace(rope, query_period=period, query_growth=parameters.number("llama_4_scaling_beta"))
 
 
+def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    """What YaRN multiplies both queries and keys by, for a context that it stretches by `factor`."""
+    return 0.1 * weight * math.log(max(factor, 1)) + 1
+
+
 def _rope(frequencies: NDArray[np.floating]) -> Rope:
     return Rope(tuple(frequencies.tolist()))
 
@@ -97,9 +102,6 @@ def _yarn(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
     def pair_that_turns(turns: float) -> float:
         return pairs * math.log(original / (turns * 2 * math.pi)) / math.log(parameters.number("rope_theta"))
 
-    def magnitude_at(weight: float) -> float:
-        return 0.1 * weight * math.log(max(factor, 1)) + 1
-
     first, last = (
         pair_that_turns(parameters.number("beta_fast", 32)),
         pair_that_turns(parameters.number("beta_slow", 1)),
@@ -109,7 +111,9 @@ def _yarn(frequencies: Floats, parameters: Fields, config: Fields) -> Rope:
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     stretched = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
     upper, lower = parameters.get("mscale", float, 0), parameters.get("mscale_all_dim", float, 0)
-    magnitude = magnitude_at(upper) / magnitude_at(lower) if upper and lower else magnitude_at(1)
+    magnitude = (
+        yarn_magnitude(factor, upper) / yarn_magnitude(factor, lower) if upper and lower else yarn_magnitude(factor)
+    )
     return replace(
         _rope(frequencies * (1 - stretched) + frequencies / factor * stretched),
         magnitude=parameters.number("attention_factor", magnitude),

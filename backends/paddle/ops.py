@@ -140,8 +140,11 @@ class PaddleOps(EagerOps):
     def take_columns(self, tensor: Tensor, columns: Tensor) -> Tensor:
         return paddle.take_along_axis(tensor, columns, axis=1, broadcast=False)
 
-    def concatenate(self, tensors: list[Tensor]) -> Tensor:
-        return joined(tensors)
+    def concatenate(self, tensors: list[Tensor], axis: int = 0) -> Tensor:
+        return joined(tensors, axis)
+
+    def transposed(self, tensor: Tensor) -> Tensor:
+        return tensor.transpose([1, 0, 2])
 
     def zeros_like(self, tensor: Tensor) -> Tensor:
         return paddle.zeros_like(tensor)

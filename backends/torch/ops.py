@@ -201,8 +201,11 @@ class TorchOps(EagerOps):
     def take_columns(self, tensor: Tensor, columns: Tensor) -> Tensor:
         return tensor.gather(1, columns)
 
-    def concatenate(self, tensors: list[Tensor]) -> Tensor:
-        return torch.cat(tensors)
+    def concatenate(self, tensors: list[Tensor], axis: int = 0) -> Tensor:
+        return torch.cat(tensors, axis)
+
+    def transposed(self, tensor: Tensor) -> Tensor:
+        return tensor.transpose(0, 1)
 
     def zeros_like(self, tensor: Tensor) -> Tensor:
         return torch.zeros_like(tensor)

@@ -2,7 +2,9 @@ import re
 
 import peft
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
+
+from .checkpoints import causal_lm
 
 # Routers, a matrix that attention folds, and one that peft will not adapt in Mamba.
 _REFUSED = re.compile(r"\.(gate|router|router\.proj|kv_b_proj|mixer\.out_proj)$")
@@ -20,6 +22,7 @@ def save_adapter(folder, base, seed, **config):
     settings = peft.LoraConfig(
         **{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False, **config}
     )
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), settings)
+    plain = causal_lm(AutoConfig.from_pretrained(base)).from_pretrained(base, dtype=torch.float32)
+    model = peft.get_peft_model(plain, settings)
     model.save_pretrained(folder)
     return model.eval().requires_grad_(False)

@@ -77,6 +77,16 @@ RECURRENT_FAMILIES = {
         "routed_scaling_factor": 1.5,
     },
 }
+LATENT = {
+    **GROUPED_EXPERTS,
+    "num_key_value_heads": None,
+    "q_lora_rank": 30,
+    "kv_lora_rank": 44,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 14,
+}
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -111,6 +121,19 @@ FAMILIES = {
     },
     "minimax_m2": {"num_local_experts": 6, "num_experts_per_tok": 2, "partial_rotary_factor": 0.5},
     "mixtral": {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 45},
+    "deepseek_v3": {
+        **LATENT,
+        "first_k_dense_replace": 1,
+        "attention_bias": True,
+        "rope_parameters": {**_YARN, "mscale": 0.7, "mscale_all_dim": 1.3},
+    },
+    "glm4_moe_lite": {**LATENT, "num_key_value_heads": 6, "q_lora_rank": None, "rope_interleave": False},
+    "mistral4": {
+        **LATENT,
+        "head_dim": 22,
+        "norm_topk_prob": False,
+        "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    },
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 30},
     "granite": {
         "attention_multiplier": 0.2,
@@ -133,7 +156,15 @@ FAMILIES = {
 }
 
 # What a family's entry cannot keep for one use of `settings_for`, where the rules there do not do.
+_LATENT_DEFAULTS = {"num_key_value_heads": 8, "n_routed_experts": 16, "moe_intermediate_size": 28}
+_LATENT_ON_NPU = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_key_value_heads": 4, "q_lora_rank": 32}
 EXCEPTIONS = {
+    ("deepseek_v3", "npu"): _LATENT_ON_NPU,
+    ("glm4_moe_lite", "npu"): _LATENT_ON_NPU,
+    ("mistral4", "npu"): {**_LATENT_ON_NPU, "kv_lora_rank": 256, "head_dim": 74},
+    ("deepseek_v3", "defaults"): {**_LATENT_DEFAULTS, "head_dim": 64},
+    ("glm4_moe_lite", "defaults"): {**_LATENT_DEFAULTS, "head_dim": 64},
+    ("mistral4", "defaults"): {**_LATENT_DEFAULTS, "head_dim": 128},
     ("qwen3_5_text", "defaults"): {"linear_key_head_dim": 8, "head_dim": 16},
     ("qwen3_5_moe_text", "defaults"): {"linear_value_head_dim": 8, "head_dim": 16, "moe_intermediate_size": 4},
     ("qwen3_next", "defaults"): {
@@ -182,13 +213,23 @@ def settings_for(family, use):
     return settings | EXCEPTIONS.get((family, use), {})
 
 
+def causal_lm(config):
+    """transformers' class for it. Its table lacks Mistral 4, which is released only inside a multimodal model."""
+    import transformers
+
+    if config.model_type == "mistral4":
+        return transformers.Mistral4ForCausalLM
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
 def save_tiny(folder, family, *, dtype="float32", shard=None, seed=0, **config):
     """Returns the model in float32, with its weights rounded as they were stored."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**SHAPE, **config}), dtype=torch.float32)
+    settings = AutoConfig.for_model(family, **{**SHAPE, **config})
+    model = causal_lm(settings)._from_config(settings, dtype=torch.float32)
     model.requires_grad_(False)
     for name, weight in model.named_parameters():
         # The usual start, with plain norms and tiny matrices, would hide most mistakes.
@@ -201,7 +242,7 @@ def save_tiny(folder, family, *, dtype="float32", shard=None, seed=0, **config):
         if name in saved and buffer.is_floating_point():
             buffer += torch.randn_like(buffer) * 0.2
     model.to(getattr(torch, dtype)).save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    return type(model).from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
 def oracle_logprobs(model, tokens):

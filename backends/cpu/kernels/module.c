@@ -11,7 +11,7 @@
 #include "pool.h"
 
 #define EACH_KERNEL(X) \
-    X(attend) X(clamp) X(clear) X(codes_inputs) X(codes_matmul) X(combine) X(convolve) X(draw) X(embed) X(embed_codes) \
+    X(apart) X(attend) X(clamp) X(clear) X(codes_inputs) X(codes_matmul) X(combine) X(convolve) X(copy_heads) X(draw) X(embed) X(embed_codes) \
     X(gate) X(gather) X(gelu) X(matmul) X(norm) X(nucleus) X(pack_codes) X(pack_runs) X(pack_weights) X(quantize) \
     X(quantize_int4) X(rotate) X(route) X(scale) X(scan) X(scan_gates) X(scatter) X(squash) X(store_kv) \
     X(tile_rows) X(top)

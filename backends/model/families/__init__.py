@@ -6,7 +6,7 @@ from pathlib import Path
 from ...checkpoint import Fields, read_config
 from ...checkpoint.formats import read_format
 from ..architecture import Architecture
-from . import bert, ernie, gemma, glm, lfm, llama, minimax, mistral, nemotron, olmo, qwen, qwen_hybrid
+from . import bert, deepseek, ernie, gemma, glm, lfm, llama, minimax, mistral, nemotron, olmo, qwen, qwen_hybrid
 from .nesting import WRAPPERS, text_config
 from .unserved import refuse_unserved
 
@@ -31,6 +31,10 @@ FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "ernie4_5": ernie.ernie4_5,
     "ernie4_5_moe": ernie.ernie4_5_moe,
     "minimax_m2": minimax.minimax_m2,
+    "deepseek_v3": deepseek.deepseek_v3,
+    "kimi_k2": deepseek.deepseek_v3,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
+    "mistral4": deepseek.mistral4,
     "smollm3": llama.smollm3,
     "granite": llama.granite,
     "seed_oss": llama.seed_oss,

@@ -1,6 +1,7 @@
 """The parts of a decoder's layer. Each is a spec that declares its matrices, and builds itself through a `Loader`."""
 
 from .attention import AttentionNames, SelfAttention
+from .latent import LatentAttention
 from .layer import LayerSpec, Mixer, NormNames, Residual
 from .mlp import DenseMlp, ExpertLatent, MlpNames, SparseMlp
 from .norm import RmsNorm
@@ -12,6 +13,7 @@ __all__ = [
     "DenseMlp",
     "ExpertLatent",
     "GatedDeltaNet",
+    "LatentAttention",
     "LayerSpec",
     "Mamba2",
     "Mixer",

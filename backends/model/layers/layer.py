@@ -9,6 +9,7 @@ from ..loader import Loader
 from ..ops import Function, Ops, Tensor
 from ..site import Axis, Site
 from .attention import SelfAttention
+from .latent import LatentAttention
 from .mlp import DenseMlp, SparseMlp
 from .norm import RmsNorm
 from .recurrent import RecurrentMixer
@@ -25,7 +26,7 @@ class Residual(NamedTuple):
 
 
 Layer = Callable[[Residual, ForwardContext], Residual]
-Mixer = SelfAttention | RecurrentMixer
+Mixer = SelfAttention | LatentAttention | RecurrentMixer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +51,7 @@ class LayerSpec:
         return tuple(site for part in (self.mixer, self.mlp) if part for site in part.sites)
 
     @property
-    def attention(self) -> SelfAttention | None:
+    def attention(self) -> SelfAttention | LatentAttention | None:
         """The mixer, if it caches keys and values."""
         return None if isinstance(self.mixer, RecurrentMixer) else self.mixer
 

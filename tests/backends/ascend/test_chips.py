@@ -90,7 +90,9 @@ async def test_family(npu, chip, family, tmp_path, fallbacks):
     settings = settings_for(family, "npu")
     oracle = save_tiny(tmp_path, family, dtype="float16", **settings)
     await assert_matches_transformers(Watched(npu), tmp_path, oracle, tolerance=0.1, dtype="float16")
-    if chip == "310P" and "sliding_window" in settings:
+    if "kv_lora_rank" in settings:
+        assert all("no fused attention for latent attention" in text for text in fallbacks())
+    elif chip == "310P" and "sliding_window" in settings:
         assert fallbacks() == [
             "this NPU has no fused attention for a sliding window, so the portable operator runs instead"
         ]
