@@ -27,14 +27,14 @@ class ReplyRules:
         form = self._calls
         steps = Steps()
         # Harmony's models put the recipient on either side of the channel.
-        spellings = (form.call, *form.other_calls) if self._thinking is CHANNELS else (form.call,)
+        shapes = (form.call, *form.other_calls) if self._thinking is CHANNELS else (form.call,)
         options = []
         for name, schema in schemas.items():
             try:
                 arguments = ArgumentRules(lark, schema, tools[name], steps).write(form.call.arguments)
             except SchemaError as error:
                 raise InvalidParameterError("tools", f"the schema of the tool {name!r} {error}") from None
-            options.append(f"{either(*(self._head(call, name) for call in spellings))} {arguments}")
+            options.append(f"{either(*(self._head(call, name) for call in shapes))} {arguments}")
         if not options:
             return ""
         calls = call = lark.rule(f"{either(*options)} {lark.literal(form.call.tail)}")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..lark import Lark, either, quoted, regex
 from .bare_strings import bare_string, count
 from .literal_reader import NUMBER
-from .schemas import CONFLICT, Schema, SchemaError, Schemas, Signature, Steps, further_properties, items_of, type_of
+from .schemas import CONFLICT, Schema, SchemaError, Schemas, Signature, Steps, further_properties, items_of
 from .syntax import JSON, KEY, Literals, Tags, as_json
 
 _NOT_ENFORCED = (
@@ -198,7 +198,7 @@ def _only(value: Any) -> Schema:
         items = [{"const": item} for item in value]
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
     properties = {key: {"const": item} for key, item in value.items()}
-    return {"type": type_of(value), "properties": properties, "required": list(value), "additionalProperties": False}
+    return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
 
 
 def _refuse_unenforced(schema: Schema, *more: str) -> None:

@@ -69,7 +69,7 @@ class Schemas:
                 return [copied(item) for item in node]
             if not isinstance(node, dict):
                 return node
-            copy = {}
+            copy: Schema = {}
             for key, value in node.items():
                 if key in ("properties", "patternProperties") and isinstance(value, dict):  # whose keys are any names
                     copy[key] = {name: copied(one) for name, one in value.items()}

@@ -27,8 +27,8 @@ class TagReader:
         self._emit = emit
         self._tail = tail
         self._ends = ends
-        self._opening, self._after_key = tags.key.split(KEY)
-        self._key_characters = re.compile(f"[^\n<{re.escape(self._after_key[0])}]*")
+        self._opening, after_key = tags.key.split(KEY)
+        self._key_characters = re.compile(f"[^\n<{re.escape(after_key[0])}]*")
         self._given: dict[str, tuple[int, int]] = {}  # in this call, with where each value stands
 
         # From looking ahead. A key's tag goes by the place where its name begins.
@@ -143,7 +143,7 @@ class TagReader:
         while found := (yield from cursor.until((*end_tags, *others), take, drop_partial=True)):
             start = cursor.at - len(found)
             if found in end_tags:
-                if (yield from self._can_end_value()):
+                if tool.is_enforced or ((yield from self._can_end_value()) and not (yield from self._ends_again())):
                     return
                 holds_end_tag = True
             else:
@@ -162,6 +162,16 @@ class TagReader:
         """Whether another key or the end of the call comes next, as far as the text goes."""
         self._cursor.ran_out = False
         return (yield from self._cursor.sees(self._opening, *self._ends)) or self._cursor.ran_out
+
+    def _ends_again(self) -> Reading[bool]:
+        """Whether another end tag, with real markup after it, comes before any key. Then the first was only quoted."""
+        cursor = self._cursor
+        start = cursor.at
+        end = self._tags.end.strip()
+        found = yield from cursor.until((self._opening.strip(), end), ignore)
+        ends_again = found == end and (yield from cursor.sees(self._opening, *self._ends))
+        cursor.at = start
+        return ends_again
 
     def _lacks_end_tag(self, tool: Signature, found: str) -> Reading[bool]:
         """Whether a tag that was found in a value shows that the model left that value's end tag out."""

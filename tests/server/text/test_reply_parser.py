@@ -188,6 +188,7 @@ def xml(*parts):
         ("content", "End with </parameter> and </function>.", "End with </parameter> and </function>."),
         ("content", "So:\n<parameter=path>\nb", "So:\n<parameter=path>\nb"),
         ("content", f"So:\n{xml(tag('path', 'b'), tag('tag', 'c'))}", f"So:\n{xml(tag('path', 'b'), tag('tag', 'c'))}"),
+        ("content", "So:\n</parameter>\n</function>\nDone", "So:\n</parameter>\n</function>\nDone"),
         ("version", "3.10", "3.10"),
         ("version", "3", 3),
         ("mode", "644", "644"),
@@ -281,6 +282,7 @@ def test_a_call_inside_reasoning_counts_only_if_the_reasoning_never_ends():
         (HERMES, "", " "),
         (QWEN_XML, "<tool_call><function=write><parameter=content>", "<parameter=x></function>"),
         (QWEN_XML, "<tool_call><function=write><parameter=content>", "</parameter> "),
+        (QWEN_XML, "<tool_call><function=write><parameter=content>", "</parameter></function>"),
         (QWEN_XML, "", xml(tag("content", "<parameter=a>"), tag("lines", "['"))),
     ],
 )
