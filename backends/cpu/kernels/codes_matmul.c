@@ -189,6 +189,9 @@ static void codes_matmul(const CodesMatmul *op, int64_t task, int64_t tasks) {
     int64_t rows = block.end - block.start;
     Floats totals[2 * BLOCK_ROWS];
     memset(totals, 0, 2 * rows * sizeof(Floats));
+    // The results lie too far apart for the processor to foresee, and storing them would wait for each line.
+    for (int64_t row = block.start; row < block.end; row++)
+        UNROLLED for (int lane = 0; lane < PANEL; lane += 16) __builtin_prefetch(row_of(&op->out, row) + panel * PANEL + lane, 1, 3);
     const char *inputs = op->blocks + block.start * count_groups(codes) * group_bytes(codes->coding);
     versions[codes->coding][codes->span / GROUP](totals, inputs, rows, codes, panel);
     for (int64_t row = 0; row < rows; row++)
