@@ -67,7 +67,8 @@ class Safetensors(Weights):
         return self.view(name, part).copy()
 
     def view(self, name: str, part: tuple[slice, ...]) -> Weight:
-        return self.mapped(name, FLOATS)[(*part, ...)]
+        tensor = self.mapped(name, FLOATS)
+        return tensor[part] if part else tensor
 
     def array(self, name: str, dtypes: Collection[str], index: int | None = None) -> NDArray[Any]:
         """A tensor in one of `dtypes`, or one `index` of it."""
@@ -92,7 +93,8 @@ class Safetensors(Weights):
         file, offsets = self._files[path]
         dtype, shape = np.dtype(_DTYPES[self.dtype(name)]), self.shape(name)
         data = file.view(stored_name, offsets[stored_name], math.prod(shape) * dtype.itemsize)
-        return data.view(dtype).reshape(shape)
+        tensor: NDArray[Any] = data.view(dtype)
+        return tensor.reshape(shape)
 
     def _header(self, name: str) -> Any:
         if name not in self._places:

@@ -42,7 +42,7 @@ class GgufWeights(Weights):
 
     def load(self, name: str, part: tuple[slice, ...]) -> Weight | Quantized:
         tensor = self.view(name, part)
-        return tensor.detached() if isinstance(tensor, Quantized) else np.require(tensor, requirements="CW")
+        return tensor.detached() if isinstance(tensor, Quantized) else np.require(tensor, requirements=["C", "W"])
 
     def view(self, name: str, part: tuple[slice, ...]) -> Weight | Quantized:
         tensor = self._tensors[name]

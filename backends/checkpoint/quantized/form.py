@@ -185,7 +185,7 @@ class Quantized:
         codes = deinterleave(self.codes, 4, low_run)
         high_bits = None if self.high_bits is None else deinterleave(self.high_bits, self.bits - 4, high_run)
         ordered = replace(self, codes=codes, high_bits=high_bits, interleaving=None)
-        return ordered._map(lambda array: np.require(array, requirements="CW"))
+        return ordered._map(lambda array: np.require(array, requirements=["C", "W"]))
 
     def unpacked(self) -> Bytes:
         """A byte for each weight's code."""

@@ -55,7 +55,7 @@ def open_file(name: str, commit: str, file: str) -> Iterator[tuple[BinaryIO, int
     from urllib.request import Request, urlopen
 
     from huggingface_hub import constants, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]  # public, and not in __all__
 
     with _explained(f"{file}: "):
         request = Request(hf_hub_url(name, file, revision=commit))
