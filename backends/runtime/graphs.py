@@ -6,12 +6,13 @@ A graph has fixed shapes and addresses. So a step is padded to the next of a few
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..batch import Batch, Ints
+from ..batch import EMPTY_STATE, Batch, Ints
 from ..errors import BackendError, one_line
 from ..model import Tensor, Transformer
 from .runner import Pass
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 NO_ENTRY = -1  # in place of a cache entry, for a token that is only padding
 TRIAL_CONTEXT = 256  # the longest in a trial
+TRIAL_STATE = 1  # the one recurrent state that a trial writes
 
 _MOST_DECODE_ROWS = 512  # beyond this, launching costs little beside the arithmetic
 _TOLERANCE = 0.02  # of a row's largest value. Both sides run the same kernels, so they should hardly differ at all
@@ -96,6 +98,27 @@ def graph_trial(model: Transformer, counts: Sequence[int], blocks: int) -> Batch
 
 def trial_context(model: Transformer, blocks: int) -> int:
     return min(model.length, blocks * model.ops.block_size, TRIAL_CONTEXT)
+
+
+def stateless(batch: Batch, discard: int = EMPTY_STATE) -> Batch:
+    """Each sequence starts from the empty state, and its target is `discard`, as a row of padding's is."""
+    sources = np.full_like(batch.slots, EMPTY_STATE)
+    return replace(batch, state_sources=sources, state_targets=np.full_like(sources, discard))
+
+
+def through_a_state(model: Transformer, run: Pass, discard: int = EMPTY_STATE) -> Pass:
+    """Runs a recurrent model's trial twice: first to leave a state, and then with every sequence going on from that.
+
+    So the result shows that states are written and read, and does not depend on what earlier trials left.
+    """
+
+    def twice(batch: Batch) -> Tensor:
+        writing = stateless(batch, discard)
+        writing.state_targets[0] = TRIAL_STATE
+        run(writing)
+        return run(replace(stateless(batch, discard), state_sources=np.full_like(batch.slots, TRIAL_STATE)))
+
+    return twice if model.architecture.is_recurrent else run
 
 
 def replay_mismatch(

@@ -55,7 +55,9 @@ def portable_recurrence(spec: RecurrenceSpec, framework: Framework) -> Recurrenc
     return PortableConvolution(spec, framework) if isinstance(spec, Convolution) else PortableScan(spec, framework)
 
 
-class _Portable:
+class Stateful:
+    """Holds a layer's table of states."""
+
     def __init__(self, framework: Framework, state_size: int) -> None:
         self._framework = framework
         self._state_size = state_size
@@ -78,7 +80,7 @@ class _Windows(NamedTuple):
     kept: Tensor  # the new states
 
 
-class PortableConvolution(_Portable):
+class PortableConvolution(Stateful):
     """A row of `states` is `[taps - 1, channels]`, oldest first."""
 
     def __init__(self, spec: Convolution, framework: Framework) -> None:
@@ -127,7 +129,7 @@ class _Group(NamedTuple):
     identity: Tensor
 
 
-class PortableScan(_Portable):
+class PortableScan(Stateful):
     """A row of `states` is `[heads, key_size, value_size]`.
 
     Tensors are `[sequences, key_heads, heads that share one, tokens, features]`.

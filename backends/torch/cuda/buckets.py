@@ -8,6 +8,7 @@ import numpy as np
 from ...batch import Batch, Ints
 from ...model import Transformer
 from ...runtime.graphs import decode_sizes, graph_trial, only_decodes, size_for, sizes_up_to, trial_context
+from .chunks import CHUNK, COLUMNS, Sizes, cut_chunks
 from .step import cut_tiles
 
 _MOST_TOKENS = 2048  # a larger step hides its launches behind its arithmetic
@@ -46,6 +47,25 @@ class Bucket(NamedTuple):
         tiles[start : start + len(firsts), 1] = firsts
         tiles[start : start + len(firsts), 2] = np.diff(firsts, append=self.tokens)
         return tiles
+
+    @property
+    def chunk_counts(self) -> Sizes:
+        """Enough rows of a `ChunkTable` for any batch that fits, and for its padding as one more sequence."""
+        if self.only_decodes:
+            return self.tokens, 0, 0
+        return self.sequences + 1, min(self.sequences + 1, self.tokens // 2), (self.tokens - 1) // CHUNK
+
+    def chunks(self, batch: Batch) -> Ints:
+        """Each kind of row, followed by empty ones up to its count."""
+        spare = self.tokens - len(batch.positions)
+        rows = np.zeros((sum(self.chunk_counts), COLUMNS), np.int32)
+        start = 0
+        for kind, count in zip(
+            cut_chunks(batch, [1] * spare if self.only_decodes else [spare]), self.chunk_counts, strict=True
+        ):
+            rows[start : start + count][: len(kind)] = kind
+            start += count
+        return rows
 
     def trial(self, model: Transformer, blocks: int) -> Batch:
         """A batch to check the graph with: prompts beside decoding. It fills the bucket, if the context allows."""

@@ -1,6 +1,7 @@
 """The inputs of every graph, at addresses that never change, and the step that a graph is captured from."""
 
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +13,7 @@ from ...batch import Batch
 from ...runtime.graphs import pad_rows
 from ...runtime.memo import StepMemo
 from .buckets import Bucket, Buckets
+from .chunks import COLUMNS, ChunkTable
 from .step import KernelStep, Tiles
 
 
@@ -24,6 +26,7 @@ class StepBuffers:
         length: int,
         block_size: int,
         device: torch.device,
+        is_recurrent: bool = False,
     ) -> None:
         """`tile_sizes` are the arguments that the layers give to `KernelStep.tiles`."""
         self.device = device
@@ -37,6 +40,9 @@ class StepBuffers:
         for sizes in tile_sizes:
             most = max(sum(bucket.tile_counts(*sizes)) for bucket in buckets.decoding + buckets.mixed)
             self.tiles[sizes] = torch.zeros((most, 3), dtype=torch.int32, device=device)
+        most = max(sum(bucket.chunk_counts) for bucket in buckets.decoding + buckets.mixed)
+        self.chunks = torch.zeros((most, COLUMNS), dtype=torch.int32, device=device)
+        self._is_recurrent = is_recurrent
 
     def fill(self, step: KernelStep, bucket: Bucket) -> None:
         """Rows past the batch are padding, and write nothing to the cache."""
@@ -50,6 +56,8 @@ class StepBuffers:
         for sizes, buffer in self.tiles.items():
             tiles = bucket.tiles(batch, *sizes)
             buffer[: len(tiles)].copy_(step.upload(tiles))
+        if self._is_recurrent:
+            self.chunks[: sum(bucket.chunk_counts)].copy_(step.upload(bucket.chunks(batch)))
 
 
 class StaticStep(KernelStep):
@@ -61,6 +69,7 @@ class StaticStep(KernelStep):
         self.tokens, self.positions, self.adapters = buffers.per_token[:3, : bucket.tokens]
         self.entries = buffers.per_token[3:, : bucket.tokens]
         self.tables = buffers.tables
+        self.chunks = ChunkTable.parted(buffers.chunks, bucket.chunk_counts)
         self._tiles = buffers.tiles
         self._bucket = bucket
 
@@ -77,6 +86,10 @@ class TrialStep(KernelStep):
     def __init__(self, batch: Batch, device: torch.device, block_size: int, bucket: Bucket) -> None:
         super().__init__(batch, device, block_size)
         self._bucket = bucket._replace(tokens=len(batch.positions))
+
+    @cached_property
+    def chunks(self) -> ChunkTable:
+        return ChunkTable.parted(self.upload(self._bucket.chunks(self.batch)), self._bucket.chunk_counts)
 
     def tiles(self, short: int, long: int) -> Tiles:
         tiles = self.once(("tiles", short, long), lambda: self.upload(self._bucket.tiles(self.batch, short, long)))

@@ -71,8 +71,6 @@ class Cuda(Device):
             return "they need the Triton kernels"
         if isinstance(model, Stage) and model.layout.pp_size > 1:
             return "pipeline stages send and receive in the middle of a pass"
-        if model.architecture.is_recurrent:
-            return "recurrent layers plan each step on the host"
         from .ops import TritonOps
 
         assert isinstance(model.ops, TritonOps)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...batch import Batch
 from ...errors import BackendError, one_line
 from ...model import Transformer, Updates
-from ...runtime.graphs import checked_graphs, replay_mismatch
+from ...runtime.graphs import checked_graphs, replay_mismatch, through_a_state
 from ...runtime.runner import Pass
 from ..runner import AcceleratorRunner
 from .buckets import Bucket, Buckets
@@ -145,8 +145,8 @@ class GraphRunner(AcceleratorRunner):
             trial = recorder.trial(bucket)
             if updates:  # every other sequence takes the first adapter
                 trial = replace(trial, adapters=(1 - trial.slots % 2).astype(np.int32))
-            replay = partial(recorder.replay, graph, bucket)
-            eager = partial(recorder.run_eagerly, bucket=bucket, updates=updates)
+            replay = through_a_state(self.model, partial(recorder.replay, graph, bucket))
+            eager = through_a_state(self.model, partial(recorder.run_eagerly, bucket=bucket, updates=updates))
             with self._trying(recorder, bucket):
                 problems.append(replay_mismatch([trial], replay, eager, lambda hidden: hidden.float().cpu().numpy()))
         return next(filter(None, problems), None)

@@ -26,15 +26,19 @@ from ...model import (
     Weight,
     WeightMover,
 )
+from ...model.recurrence import Recurrence, RecurrenceSpec
+from ...runtime.recurrence_check import recurrence_agrees
 from ..moving import off_device
 from ..ops import TorchOps
 from ..packed import Product
 from ..partial_attention import PartialAttention
+from ..recurrence import TorchFramework
 from ..step import TorchStep
 from . import checks, experts, rowwise
 from .attention import TritonAttention, TritonPartial
 from .experts import TritonExperts
 from .packing import Packing
+from .recurrence import triton_recurrence
 from .rowwise import TritonRotary
 from .step import KernelStep
 
@@ -114,6 +118,13 @@ class TritonOps(TorchOps):
             return fused(shape, share)
         self.graph_obstacle = "the portable attention is planned on the host"
         return super().partial_attention(shape)
+
+    def recurrence(self, spec: RecurrenceSpec) -> Recurrence:
+        fused = partial(triton_recurrence, framework=TorchFramework(self.device, self.dtype))
+        if recurrence_agrees(self, self.check, f"Triton {type(spec).__name__}", fused, super().recurrence, spec):
+            return fused(spec)
+        self.graph_obstacle = "the portable recurrences are planned on the host"
+        return super().recurrence(spec)
 
     def rotary(self, table: Weight, shape: RotaryShape) -> Rotary:
         def fused() -> Rotary:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ...batch import Batch
 from ...model import Attention, Transformer, Updates
+from ...runtime.graphs import TRIAL_STATE, stateless
+from ...runtime.recurrence import Stateful
 from ..ops import TorchOps
 from ..parallel.context import ContextParallelAttention
 from .buckets import Bucket, Buckets
@@ -30,17 +32,26 @@ class Recorder:
         assert isinstance(model.ops, TorchOps)
         self._model = model
         self._ops = ops = model.ops
-        self._blocks = min(blocks)
+        self._blocks = min(blocks[: len(model.windows)])
         self._attentions = [_on_this_rank(attention) for _, attention in model.attentions]
         tile_sizes = {attention.tile_sizes for attention in self._attentions}
-        self._buffers = StepBuffers(buckets, tile_sizes, len(model.windows), model.length, ops.block_size, ops.device)
+        self._buffers = StepBuffers(
+            buckets,
+            tile_sizes,
+            len(model.windows),
+            model.length,
+            ops.block_size,
+            ops.device,
+            model.architecture.is_recurrent,
+        )
         size = (buckets.most_tokens, model.architecture.hidden_size)
         self._hidden = torch.empty(size, dtype=ops.dtype, device=ops.device)
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(ops.device)
 
     def trial(self, bucket: Bucket) -> Batch:
-        return bucket.trial(self._model, self._blocks)
+        """It reads and writes no state."""
+        return stateless(bucket.trial(self._model, self._blocks))
 
     def run_eagerly(self, batch: Batch, bucket: Bucket, updates: Updates) -> Tensor:
         hidden: Tensor = self._model.forward(TrialStep(batch, self._ops.device, self._ops.block_size, bucket), updates)
@@ -79,9 +90,10 @@ class Recorder:
 
     @contextmanager
     def cache_kept(self, bucket: Bucket) -> Iterator[None]:
-        """Puts back the blocks that the bucket's trial writes to, which requests may be using."""
+        """Puts back the blocks and states that the bucket's trial writes to, which requests may be using."""
         count = int(self.trial(bucket).block_tables.max()) + 1
         blocks = [cache[:count] for attention in self._attentions for cache in attention.caches]
+        blocks += [cast(Stateful, each).states[TRIAL_STATE] for each in self._model.recurrences]
         copies = [each.clone() for each in blocks]
         try:
             yield

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...batch import Batch, Ints
 from ..step import TorchStep
+from .chunks import ChunkTable, cut_chunks
 
 
 class Tiles(NamedTuple):
@@ -32,6 +33,11 @@ class KernelStep(TorchStep):
     @cached_property
     def tables(self) -> Tensor:
         return self.upload(np.ascontiguousarray(self.batch.block_tables))
+
+    @cached_property
+    def chunks(self) -> ChunkTable:
+        singles, firsts, later = kinds = cut_chunks(self.batch, [])
+        return ChunkTable.parted(self.upload(np.concatenate(kinds)), (len(singles), len(firsts), len(later)))
 
     def tiles(self, short: int, long: int) -> Tiles:
         """The arguments are the most tokens that a tile of each kind holds."""
