@@ -16,6 +16,11 @@ from .shapes import SHAPES, random_checkpoint, shrunk
 from .wire import scrape
 
 MODES = {"default": [], "eager": ["--backend-option=cuda_graphs=false"], "portable": ["--backend-option=triton=false"]}
+LOSSY_MODES = {  # run only when named
+    "int8": ["--quantization=int8"],
+    "int4": ["--quantization=int4"],
+    "fp8-cache": ["--backend-option=kv_dtype=fp8"],
+}
 CROWDS = [Workload(f"{count}-clients", count, 2 * count, prompt_tokens=128, output_tokens=128) for count in (64, 256)]
 LONG = Workload("long", clients=1, requests=1, prompt_tokens=32_000, output_tokens=32)
 GREEDY = {workload.name: workload for workload in (*WORKLOADS.values(), *CROWDS, LONG)}
@@ -53,7 +58,7 @@ def report(server: Running, name: str, repeats: int, tiny: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=list(SHAPES))
-    parser.add_argument("--mode", nargs="+", choices=list(MODES), default=list(MODES))
+    parser.add_argument("--mode", nargs="+", choices=[*MODES, *LOSSY_MODES], default=list(MODES))
     parser.add_argument("--workload", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--repeats", type=int, default=3, help="of the default mode; the slower ones run once")
     parser.add_argument("--server-log", type=Path, help="where to keep the last server's log")
@@ -62,7 +67,8 @@ def main() -> None:
     device = f"--backend-option=device={'cpu' if flags.tiny else 'cuda'}"
     with random_checkpoint(shrunk(SHAPES[flags.shape]) if flags.tiny else SHAPES[flags.shape]) as folder:
         for mode in flags.mode:
-            with slotserve(str(folder), "--backend=torch", device, *MODES[mode], log=flags.server_log) as server:
+            settings = (MODES | LOSSY_MODES)[mode]
+            with slotserve(str(folder), "--backend=torch", device, *settings, log=flags.server_log) as server:
                 print(f"{mode}: ready in {server.ready_seconds:.1f} s", flush=True)
                 for name in flags.workload:
                     report(server, name, flags.repeats if mode == "default" else 1, flags.tiny)

@@ -1,15 +1,17 @@
-"""Packed weights at real sizes, and with the other features. Nothing may fall back, or be widened."""
+"""Packed weights and the FP8 cache at real sizes, and with the other features. Nothing may fall back, or be widened."""
 
 import pytest
 import torch
 
 from slotserve.backends import LoadConfig, Speculation
+from slotserve.backends.model import AttentionShape
 from slotserve.server.contract import verify_backend
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_matches_transformers
 from tests.support.checkpoints import FAMILIES, save_tiny
 
 from .helpers import backend, triton_ops
+from .kernel_cases import assert_attention_after_context
 from .packed_cases import LAYOUTS, assert_experts_match, assert_product_matches, random_experts, random_matrix
 from .stand_in import HAS_GPU
 from .test_on_a_gpu import nothing_falls_back  # noqa: F401
@@ -69,3 +71,15 @@ async def test_a_checkpoint_against_transformers(tmp_path, ranks):
     saved = save_awq(tmp_path, family="qwen2")
     served = backend("cuda", cuda_graphs=True)
     await assert_matches_transformers(served, saved.folder, saved.oracle(), dtype="float32", tensor_parallel_size=ranks)
+
+
+@pytest.mark.parametrize("chunks", [[(30_000, 2048), (0, 300), (31_000, 1)], [(32_000, 1)]])
+def test_an_fp8_cache_after_a_long_context(kernel_device, chunks):
+    shape = AttentionShape(heads=32, kv_heads=8, head_size=128, scale=0.4, group=0, window=None, fp8_cache=True)
+    assert_attention_after_context(kernel_device, shape, chunks, "bfloat16", processors=132)
+
+
+async def test_the_contract_with_an_fp8_cache(tmp_path):
+    save_tiny(tmp_path, "llama", dtype="bfloat16")
+    served = backend("cuda", kv_dtype="fp8", cuda_graphs=True)
+    assert (await verify_backend(served, LoadConfig(model=tmp_path))).failures == []
