@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from ...sampling import Arrays
 from ..batch import Batch, Ints
-from ..checkpoint.quantized import Matrix, Quantized, parts
+from ..checkpoint.quantized import Matrix, Quantized, parts_with_biases
 from ..machine import host
 from ..model import (
     Activation,
@@ -99,13 +99,13 @@ class TorchOps(EagerOps):
     def quantized_linear(self, matrix: Matrix, bias: Weight | None = None) -> Function:
         if not self.may_pack:
             return super().quantized_linear(matrix, bias)
-        return SideBySide([self._part(*each) for each in _with_biases(matrix, bias)])
+        return cast(Function, SideBySide([self._part(*each) for each in parts_with_biases(matrix, bias)]))
 
     def _part(self, part: Weight | Quantized, bias: Weight | None) -> Function:
         return (isinstance(part, Quantized) and self.pack(part, bias)) or self.linear(self.widen(part), bias)
 
     def movable_linear(self, matrix: Matrix, bias: Weight | None) -> Movable | None:
-        pieces = _with_biases(matrix, bias)
+        pieces = parts_with_biases(matrix, bias)
         products = [packed for part, own in pieces if isinstance(part, Quantized) and (packed := self.pack(part, own))]
         return off_device(SideBySide([*products])) if len(products) == len(pieces) else None
 
@@ -242,9 +242,3 @@ class TorchEmbedding:
     def as_head(self) -> Function:
         table = self.table
         return (lambda tensor: functional.linear(tensor, table)) if isinstance(table, Tensor) else table
-
-
-def _with_biases(matrix: Matrix, bias: Weight | None) -> list[tuple[Weight | Quantized, Weight | None]]:
-    """Its parts, each with its own rows of the bias."""
-    ends = np.cumsum([part.shape[0] for part in parts(matrix)])
-    return list(zip(parts(matrix), [None] * len(ends) if bias is None else np.split(bias, ends[:-1]), strict=True))

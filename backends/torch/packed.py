@@ -75,7 +75,7 @@ class PackedMatrix(NamedTuple):
             return PackedRuns(array(values).T.contiguous(), runs.length, dtype.name, table)
 
         def scales(scales: Scales) -> PackedScales:
-            return PackedScales(runs(scales.fine), scales.coarse and runs(scales.coarse), scales.divide)
+            return PackedScales(runs(scales.fine), runs(scales.coarse) if scales.coarse else None, scales.divide)
 
         return cls(
             inputs=matrix.inputs,
@@ -84,8 +84,8 @@ class PackedMatrix(NamedTuple):
             codes=array(matrix.codes),
             high_bits=None if matrix.high_bits is None else array(matrix.high_bits),
             scales=scales(matrix.scales),
-            zeros=matrix.zeros and runs(matrix.zeros),
-            offsets=matrix.offsets and scales(matrix.offsets),
+            zeros=runs(matrix.zeros) if matrix.zeros else None,
+            offsets=scales(matrix.offsets) if matrix.offsets else None,
             input_order=None if matrix.input_order is None else array(matrix.input_order),
         )
 
@@ -108,7 +108,8 @@ class PackedMatrix(NamedTuple):
         codes = _unpack(self.codes[rows], 8 if self.bits == 8 else 4)[:, :inputs]
         if self.high_bits is not None:
             codes = codes | (_unpack(self.high_bits[rows], self.bits - 4)[:, :inputs] << 4)
-        groups = _look_up(self.table, functional.pad(codes, (0, -inputs % size))).unflatten(1, (-1, size))
+        padded = functional.pad(codes, (0, -inputs % size))
+        groups: Tensor = _look_up(self.table, padded).unflatten(1, (-1, size))
         if self.zeros is not None:
             groups -= self.zeros.floats(rows)[..., None]
         groups *= self.scales.floats(rows)[..., None]

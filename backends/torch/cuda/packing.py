@@ -6,13 +6,13 @@ A check runs on the whole of the first matrix of each layout and shape, since th
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
 
 from ...checkpoint.quantized import Quantized
-from ...model import Gating, QuantizedExperts, Weight
+from ...model import Experts, Gating, QuantizedExperts, Weight
 from ..ops import TorchOps
 from ..packed import PackedProduct
 from . import experts
@@ -31,7 +31,7 @@ class Packing:
     def linear(self, ops: TorchOps, matrix: Quantized, bias: Weight | None) -> TritonProduct | None:
         return self._checked(ops, "product", matrix, bias, partial(_try_linear, ops), matrix.input_order is None)
 
-    def experts(self, ops: TorchOps, weights: QuantizedExperts, activation: Gating) -> PackedExperts | None:
+    def experts(self, ops: TorchOps, weights: QuantizedExperts, activation: Gating) -> Experts | None:
         """None unless the experts have one format, and all passes its check."""
         first, second = alike(weights.gate_up), alike(weights.down)
         if not (first and second and _combine_agrees(ops, weights.down[0].shape[0])):
@@ -40,7 +40,7 @@ class Packing:
         gate_up = self._stacks(ops, first, first_bias)
         down = gate_up and self._stacks(ops, second, second_bias)
         gate = ops.gate(activation, weights.down[0].shape[1])
-        return PackedExperts(gate_up, gate, down, weights.held) if down else None
+        return cast(Experts, PackedExperts(gate_up, gate, down, weights.held)) if down else None
 
     def _stacks(self, ops: TorchOps, parts: list[list[Quantized]], biases: Weight | None) -> list[Stack]:
         """One for each part, or none at all."""
@@ -105,7 +105,7 @@ def _combine_agrees(ops: TorchOps, width: int) -> bool:
 
     def portable(terms: Tensor, chosen: Tensor, shares: Tensor, held: range) -> Tensor:
         shares = shares * ((chosen >= held.start) & (chosen < held.stop))
-        return (terms.unflatten(0, chosen.shape) * shares[..., None]).sum(1)
+        return (terms.view(*chosen.shape, width) * shares[..., None]).sum(1)
 
     def trial(combine: Callable[[Tensor, Tensor, Tensor, range], Tensor]) -> list[Tensor]:
         chosen, shares = (
