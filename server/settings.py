@@ -136,7 +136,9 @@ class LoadSettings:
 class ModelSettings(LoadSettings):
     """A `Model`'s settings: what it loads, and how it takes requests."""
 
-    served_model_name: str | None = _setting(None, str, "the model's name in the API (default: MODEL)")
+    served_model_name: str | None = _setting(None, str, "the model's name in the API, or several (default: MODEL)")
+    served_model_alias: Sequence[str] = _setting((), str, "another name that the model answers to")
+    clamp_max_tokens: bool = _setting(False, _switch, "cut a max_tokens that does not fit to the room left")
     max_queue: int = _setting(1024, _count, "sequences that may wait for a slot; beyond that, 429")
     stall_timeout: float = _setting(120.0, _timeout, "seconds without progress before the backend counts as stuck")
     tokenizer: str | None = _setting(None, str, "where the tokenizer and template are, if not with MODEL")
@@ -148,6 +150,19 @@ class ModelSettings(LoadSettings):
     reasoning_parser: str | None = _setting(
         None, _one_of(*sorted(REASONING_PARSERS)), "the format of reasoning, by vLLM's name (default: the template's)"
     )
+
+    def __post_init__(self) -> None:
+        """Of a list of names, the first is the model's own and the others are aliases."""
+        given: object = self.served_model_name
+        names = list(given) if isinstance(given, list | tuple) else [given]
+        object.__setattr__(self, "served_model_name", names[0] if names else None)
+        super().__post_init__()
+        object.__setattr__(self, "served_model_alias", (*map(str, names[1:]), *self.served_model_alias))
+
+    @property
+    def names(self) -> list[str]:
+        """What the model answers to, its own name first."""
+        return list(dict.fromkeys([self.served_model_name or self.model, *self.served_model_alias]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,6 +199,8 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[LoadSettings]) -> None
         description = setting.metadata["help"] + (f" (default: {default})" if default else "")
         if setting.name == "model":
             parser.add_argument("model", nargs="?", metavar="MODEL", help=setting.metadata["help"])
+        elif setting.name == "served_model_name":
+            parser.add_argument(flag, nargs="+", action="append", help=description)
         elif setting.metadata["parse"] is _switch:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=description)
         elif isinstance(default, tuple):
@@ -198,6 +215,7 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[LoadSettings]) -> None
 
 def read_settings(kind: type[S], flags: argparse.Namespace, environment: Mapping[str, str]) -> S:
     """Build settings from flags, which win, and non-empty variables. Raises `argparse.ArgumentTypeError`."""
+    _gather_names(flags)
     values = {}
     for setting in fields(kind):
         variable = f"SLOTSERVE_{setting.name.upper()}"
@@ -215,3 +233,11 @@ def read_settings(kind: type[S], flags: argparse.Namespace, environment: Mapping
     if not settings.model:
         raise argparse.ArgumentTypeError("give a MODEL, or set SLOTSERVE_MODEL")
     return settings
+
+
+def _gather_names(flags: argparse.Namespace) -> None:
+    """Join the lists that each --served-model-name gave. Where MODEL came straight after one, take it back out."""
+    if lists := getattr(flags, "served_model_name", None):
+        if flags.model is None:
+            flags.model = next((names.pop() for names in reversed(lists) if len(names) > 1), None)
+        flags.served_model_name = [name for names in lists for name in names]

@@ -30,7 +30,7 @@ async def load_adapter(http: web.Request) -> web.Response:
     """Load a LoRA adapter from inside --lora-dir."""
     model = _adaptable_model(http)
     body = await read_body(http, LoadAdapterBody)
-    if body.lora_name == model.name:
+    if body.lora_name in model.names:
         raise InvalidParameterError("lora_name", "lora_name is the base model's name")
     # Shielded, so that a client who leaves cannot stop it halfway.
     await asyncio.shield(model.adapters.load(body.lora_name, body.lora_path, replace=bool(body.load_inplace)))

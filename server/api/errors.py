@@ -11,6 +11,7 @@ from aiohttp import web
 from ...sampling import InvalidParameterError
 from ..engine import JobError, StoppedError
 from ..service import OverloadedError, UnknownModelError
+from ..service.checks import ContextLengthError
 
 _MAX_MESSAGE = 1000  # characters; some messages quote what the client sent
 
@@ -37,16 +38,24 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
+class PromptTooLongError(ApiError):
+    def __init__(self, error: ContextLengthError, field_names: Mapping[str, str]) -> None:
+        message, param = _renamed(error, field_names)
+        super().__init__(400, message, param=param, code="context_length_exceeded")
+        self.needed = error.needed
+        self.limit = error.limit
+
+
 def as_api_error(error: Exception, field_names: Mapping[str, str]) -> ApiError:
     """The status and body for an exception. Fields are renamed by `field_names` to what the client calls them."""
     match error:
         case ApiError():
             return error
-        case InvalidParameterError(param=str(param)) if param in field_names:
-            message = re.sub(rf"\b{param}\b", field_names[param], str(error))
-            return ApiError(400, message, param=field_names[param])
+        case ContextLengthError():
+            return PromptTooLongError(error, field_names)
         case InvalidParameterError():
-            return ApiError(400, str(error), param=error.param)
+            message, param = _renamed(error, field_names)
+            return ApiError(400, message, param=param)
         case UnknownModelError():
             return ApiError(404, str(error), param="model", code="model_not_found")
         case OverloadedError():
@@ -67,3 +76,10 @@ def as_api_error(error: Exception, field_names: Mapping[str, str]) -> ApiError:
             return ApiError(503, f"the server is short of resources: {cause}", code="out_of_resources")
     logger.error("a request failed unexpectedly", exc_info=error)
     return ApiError(500, "internal error; the server's log has the details")
+
+
+def _renamed(error: InvalidParameterError, field_names: Mapping[str, str]) -> tuple[str, str | None]:
+    """An error's message and field, in the client's names."""
+    if error.param not in field_names:
+        return str(error), error.param
+    return re.sub(rf"\b{error.param}\b", field_names[error.param], str(error)), field_names[error.param]

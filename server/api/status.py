@@ -35,7 +35,7 @@ async def metrics(http: web.Request) -> web.Response:
 async def models(http: web.Request) -> web.Response:
     """List the models."""
     model = model_for(http)
-    names = [model.name, *model.adapters.by_name]
+    names = [*model.names, *model.adapters.by_name]
     return json_response({"object": "list", "data": [_card(model, name) for name in names]})
 
 
@@ -48,7 +48,7 @@ async def model(http: web.Request) -> web.Response:
 def _card(model: Model, name: str) -> dict[str, Any]:
     return {
         "id": name,
-        "parent": None if name == model.name else model.name,
+        "parent": None if name in model.names else model.name,
         "object": "model",
         "created": model.created,
         "owned_by": "slotserve",

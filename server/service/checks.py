@@ -21,6 +21,15 @@ _SAMPLING_FIELDS = {
 }
 
 
+class ContextLengthError(InvalidParameterError):
+    """A request needs more tokens than the model takes. Agents that are told so shorten their history."""
+
+    def __init__(self, param: str, message: str, *, needed: int, limit: int) -> None:
+        super().__init__(param, message)
+        self.needed = needed
+        self.limit = limit
+
+
 def checked_params(request: Request, prompt: Prompt, defaults: GenerationDefaults, limits: Limits) -> SamplingParams:
     """A prompt's sampling parameters: the request's over the model's defaults, checked against the limits."""
     name = request.input_field
@@ -71,11 +80,14 @@ def check_capabilities(request: Request, params: SamplingParams, limits: Limits,
         raise InvalidParameterError(field, f"the {backend} backend does not support {capability.value}")
 
 
-def too_long(request: Request, tokens: str, limits: Limits) -> InvalidParameterError:
-    return InvalidParameterError(
+def too_long(request: Request, length: int, limits: Limits, *, is_partial: bool = False) -> ContextLengthError:
+    return ContextLengthError(
         request.input_field,
-        f"the prompt has {tokens} tokens, and this model's maximum context length is {limits.max_model_len} "
+        f"the prompt has {'at least ' if is_partial else ''}{length} tokens, "
+        f"and this model's maximum context length is {limits.max_model_len} "
         f"tokens{'; set truncate_prompt_tokens to -1 to cut it' if request.embed else ', output included'}",
+        needed=length,
+        limit=limits.max_model_len - (not request.embed),  # a reply takes one at the least
     )
 
 
@@ -95,22 +107,25 @@ def _max_tokens(request: Request, length: int, defaults: GenerationDefaults, lim
     asked: int | None = request.sampling.get("max_tokens")
     room = limits.max_model_len - length
     if room < (0 if asked == 0 else 1):
-        raise too_long(request, str(length), limits)
+        raise too_long(request, length, limits)
     if limits.max_prompt_len is not None and length > limits.max_prompt_len:
-        raise InvalidParameterError(
-            request.input_field, f"the prompt has {length} tokens, and the backend takes {limits.max_prompt_len}"
-        )
+        message = f"the prompt has {length} tokens, and the backend takes {limits.max_prompt_len}"
+        raise ContextLengthError(request.input_field, message, needed=length, limit=limits.max_prompt_len)
     if asked is None:
         default = request.default_max_tokens or defaults.max_tokens or room
         if (logprobs := request.sampling.get("logprobs")) is not None:
             default = min(default, MAX_LOGPROB_ENTRIES // (request.n * len(request.inputs) * max(logprobs + 1, 1)) or 1)
         default = max(default, request.sampling.get("min_tokens", 0))
         return int(min(default, room, limits.max_output_len or room))
+    if request.clamps_max_tokens:
+        return min(asked, room, limits.max_output_len or room)
     if asked > room:
-        raise InvalidParameterError(
+        raise ContextLengthError(
             "max_tokens",
             f"this model's maximum context length is {limits.max_model_len} tokens; the prompt has {length}, "
             f"which leaves {room}, and max_tokens is {asked}",
+            needed=length + asked,
+            limit=limits.max_model_len,
         )
     if limits.max_output_len is not None and asked > limits.max_output_len:
         raise InvalidParameterError(

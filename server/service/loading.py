@@ -41,7 +41,7 @@ async def locate(
     settings: ModelSettings, name: str, backend: Backend, processors: Sequence[LogitsProcessor] = ()
 ) -> tuple[LoadConfig, Path]:
     """Fetch what `serve` needs. Gives what the backend is to load, and the folder of the tokenizer and template."""
-    if (settings.served_model_name or settings.model) in _adapter_names(settings):
+    if set(settings.names) & set(_adapter_names(settings)):
         raise StartupError("--lora-modules gives an adapter the base model's name")
     sources = _Sources(settings)
     # A tokenizer under the model's own name must come from the model's commit, so it is not looked up again.

@@ -72,7 +72,8 @@ class Model:
             self.backend_name, backend = loading.create_backend(settings)
         else:
             self.backend_name = type(backend).__name__
-        self.name = settings.served_model_name or settings.model
+        self.names = settings.names
+        self.name = self.names[0]
         self.metrics = metrics or Metrics()
         self.failure: str | None = None  # why it can serve nothing more
         self._settings = settings
@@ -164,8 +165,8 @@ class Model:
             await self._backend.close()
 
     def check_name(self, name: str | None) -> None:
-        """Raise `UnknownModelError` unless a request's `model` is empty, this model's name or an adapter's."""
-        if name and name != self.name and name not in self.adapters.by_name:
+        """Raise `UnknownModelError` unless a request's `model` is empty, or a name of this model or an adapter."""
+        if name and name not in self.names and name not in self.adapters.by_name:
             raise UnknownModelError(f"the model {name[:200]!r} does not exist; this server has {self.name!r}")
 
     async def admit(self, request: Request) -> Admitted:
@@ -173,6 +174,8 @@ class Model:
         arrived = time.monotonic()
         self._check_running()
         self.check_name(request.model)
+        if self._settings.clamp_max_tokens:
+            request = replace(request, clamps_max_tokens=True)
         with ExitStack() as scope:
             adapter = scope.enter_context(self.adapters.using(request.model))
             sequences = request.n * len(request.inputs)

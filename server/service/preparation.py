@@ -85,7 +85,7 @@ class Preparer:
             return _truncated(self._encode(request, source, keep), keep)
         prompt = self._encode(request, source, context)
         if len(prompt.tokens) > context:
-            raise too_long(request, f"{'at least ' if prompt.is_partial else ''}{len(prompt.tokens)}", self._limits)
+            raise too_long(request, len(prompt.tokens), self._limits, is_partial=prompt.is_partial)
         return prompt
 
     def _encode(self, request: Request, source: Input, limit: int) -> Prompt:

@@ -28,6 +28,7 @@ class Request:
     input_field: str  # what the API calls them, for error messages
     sampling: dict[str, Any]  # the fields of SamplingParams that the caller set
     default_max_tokens: int | None = None  # None: the model's default, or else all the room that is left
+    clamps_max_tokens: bool = False  # a max_tokens that does not fit is cut to the room left, and not refused
     model: str | None = None  # may name an adapter
     embed: bool = False
     truncate: int | None = None  # cut each prompt to this many tokens, or with -1 to the context
