@@ -12,10 +12,10 @@ from ...backends import Limits
 from .blocks import IDLE_TAILS, NO_BLOCK, BlockPool
 from .sequence import Sequence
 
-# Snapshots are left this far before a prompt's end. The first serves a chat's next turn, whose template may rewrite how
-# this prompt ends. The others serve prompts that share only a system prompt or a document with it.
-_BEFORE_END = (8, 128, 1024, 8192)
-_LEAST_GAIN = 32  # tokens that a snapshot in a prompt must save, since it may cost a step
+# Snapshots are left at the last block edge that lies this far before a prompt's end. The far ones serve prompts that
+# share a system prompt or a document with it. At 8, a chat's next turn hits even if its template rewrites this ending.
+_BEFORE_END = (8192, 1024, 128, 8, 1)
+_LEAST_GAIN = 48  # tokens that such a snapshot must save beyond the one before it, since it may cost a step
 
 
 @dataclass(slots=True)
@@ -24,9 +24,9 @@ class _Trail:
 
     current: int  # after its computed tokens, or `NO_BLOCK` before the first
     snapshots: set[int]  # the positions at which a step must end, and leave its state behind
+    rolling: bytes | None = None  # the digest of its latest snapshot beside those
     written: deque[tuple[int, int]] = field(default_factory=deque)  # for each step in flight: its target and its end
     spare: int = NO_BLOCK  # for the next step, if that may not overwrite its source
-    rolling: bytes | None = None  # the digest of the one snapshot that it keeps of its output
 
 
 class States:
@@ -52,7 +52,7 @@ class States:
         if self._shares:
             for distance in _BEFORE_END:
                 edge = (sequence.prompt_length - distance) // self._block_size * self._block_size
-                if edge - start >= max(distance, _LEAST_GAIN):
+                if edge - max(snapshots) >= max(distance, _LEAST_GAIN):
                     snapshots.add(edge)
             if fork - start >= _LEAST_GAIN:
                 snapshots.add(fork)
@@ -80,10 +80,8 @@ class States:
         """The source and the target of a step that is being launched."""
         trail = self._trails[sequence]
         source = trail.written[-1][0] if trail.written else trail.current
-        target, trail.spare = trail.spare, NO_BLOCK
-        if target == NO_BLOCK:
-            target = source
-            self.pool.hold([target])
+        target = source if trail.spare == NO_BLOCK else trail.spare
+        trail.spare = NO_BLOCK
         trail.written.append((target, sequence.computed + sequence.in_flight + count))
         return source, target
 
@@ -91,29 +89,27 @@ class States:
         """Follow the sequence's oldest step in flight, unless that is to be run again. True if it left a snapshot."""
         trail = self._trails[sequence]
         target, end = trail.written.popleft()
-        if end != sequence.computed:
+        if sequence.deferred:
             self.pool.release([target])
-            return False
-        self.pool.release([trail.current])
-        trail.current = target
-        return self._shares and self._is_snapshot(sequence, sequence.computed)
+        elif target != trail.current:
+            self.pool.release([trail.current])
+            trail.current = target
+        return self._shares and end == sequence.computed and self._is_snapshot(sequence, end)
 
     def publish(self, sequence: Sequence, digest: bytes) -> None:
-        """Offer the sequence's current state. Of the snapshots in its output, only the latest is kept."""
+        """Offer the sequence's current state. Of the snapshots that were not planned, only the latest is kept."""
         trail = self._trails[sequence]
         # What is left for a fork is read at once or never, so it counts as a tail, which does not crowd out the rest.
         self.pool.publish(trail.current, digest, full=sequence.computed != sequence.job.shared_tokens)
-        if sequence.computed not in trail.snapshots:
+        if sequence.computed not in trail.snapshots and self.pool.find(digest) == trail.current:
             if trail.rolling is not None:
                 self.pool.discard(trail.rolling)
             trail.rolling = digest
 
     def release(self, sequence: Sequence) -> None:
         trail = self._trails.pop(sequence)
-        for state in (trail.current, trail.spare, *(target for target, _ in trail.written)):
-            self.pool.release([state])
+        self.pool.release(list({trail.current, trail.spare, *(target for target, _ in trail.written)}))
 
     def _is_snapshot(self, sequence: Sequence, position: int) -> bool:
-        """Whether the state there must outlast the step that reads it. Decoding passes every block edge for free."""
-        at_edge = position >= sequence.prompt_length and position % self._block_size == 0
-        return at_edge or position in self._trails[sequence].snapshots
+        """Whether the state there must outlast the step that reads it. A step may end at any block edge by chance."""
+        return position % self._block_size == 0 or position in self._trails[sequence].snapshots

@@ -6,6 +6,7 @@ import math
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from slotserve.backends import CheckpointError, LoadConfig, Speculation, StartupError
@@ -18,6 +19,7 @@ from slotserve.server.engine.beams import search_beams
 from tests.support.agreement import assert_matches_transformers
 from tests.support.checkpoints import FAMILIES, edit_json, save_tiny
 from tests.support.contract import assert_contract
+from tests.support.device import RunningAhead
 from tests.support.engines import complete, cpu, generate, running_engine
 
 
@@ -45,6 +47,29 @@ async def test_a_long_chats_second_turn_comes_from_the_cache_and_no_bit_changes(
             cold = await complete(engine, Job(turn, SamplingParams(**params), cache_salt=str(cached)))
             assert (warm.cached_tokens, cold.cached_tokens) == (cached, 0)
             assert (warm.tokens, warm.logprobs) == (cold.tokens, cold.logprobs)
+
+
+async def test_two_steps_in_flight_change_no_bit(qwen):
+    async def answers(backend):
+        async with running_engine(backend, qwen[0], max_model_len=256, max_num_seqs=3) as engine:
+            jobs = [generate(engine, text(60, 0) + text(9 * n, n), max_tokens=50, seed=n, logprobs=2) for n in range(6)]
+            return [(output.tokens, output.logprobs) for output in await asyncio.gather(*jobs)]
+
+    ahead = RunningAhead()
+    assert await answers(ahead) == await answers(cpu())
+    assert ahead.pending > 200
+
+
+async def test_it_embeds_as_transformers_does(qwen):
+    import torch
+
+    (folder, oracle), prompt = qwen, text(130, 0)
+    state = oracle.model(torch.tensor([prompt])).last_hidden_state[0, -1]
+    async with running_engine(cpu(), folder, task="embed", max_model_len=256) as engine:
+        for cached in (0, 96):
+            output = await generate(engine, prompt, max_tokens=0)
+            np.testing.assert_allclose(output.vector, state / state.norm(), atol=1e-4)
+            assert output.cached_tokens == cached
 
 
 async def test_choices_and_beams(qwen):

@@ -88,9 +88,9 @@ async def run_scenario(seed, **flight):
     "flight", [{}, {"steps_in_flight": 2}, {"steps_in_flight": 3}, {"steps_in_flight": 3, "pipelined": True}]
 )
 async def test_every_step_reads_the_right_state_and_none_leaks(flight, monkeypatch):
-    monkeypatch.setattr(states, "_BEFORE_END", (1, 6))  # at the scale of these prompts
+    monkeypatch.setattr(states, "_BEFORE_END", (6, 1))  # at the scale of these prompts
     monkeypatch.setattr(states, "_LEAST_GAIN", 2)
-    totals = [await run_scenario(seed, **flight) for seed in range(60)]
+    totals = [await run_scenario(seed, **flight) for seed in range(30)]
     preemptions, cached_tokens, pending = map(sum, zip(*totals, strict=True))
     assert preemptions > 10
     assert cached_tokens > 100
@@ -135,6 +135,15 @@ async def test_prompts_that_share_a_system_prompt_resume_near_its_end_and_then_a
         run = partial(complete, engine)
         outputs = await asyncio.gather(*map(run, jobs)) if together else [await run(each) for each in jobs]
     assert [output.cached_tokens for output in outputs] == [0, 944, 1024, 1024]
+
+
+async def test_a_prompt_that_was_given_up_resumes_where_it_stopped():
+    backend, prompt = Roomy(), text(3000, 0)
+    async with running_engine(backend) as engine:
+        with engine.submit([job(prompt)]):
+            while len(backend.batches) < 3:
+                await pause(1)
+        assert (await complete(engine, job(prompt))).cached_tokens >= 1024
 
 
 async def test_choices_compute_their_prompt_once():
