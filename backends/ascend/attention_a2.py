@@ -1,6 +1,6 @@
 """Attention on A2 and A3: one fused call covers prompts, chunks and decoding together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ _LARGEST_ENCODER_HEAD = 768
 _MOST_ENCODER_SEQUENCES = 1024
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     rows: slice
     block_table: Tensor
     query_ends: list[int]  # cumulative
@@ -33,6 +33,7 @@ class InferAttention(PortableAttention):
     """The cache has the portable layout, so it is allocated and copied in the same way."""
 
     name = "npu_fused_infer_attention_score with npu_scatter_pa_kv_cache"
+    operator = "npu_fused_infer_attention_score"
 
     def __init__(self, shape: AttentionShape, block_size: int, dtype: torch.dtype, npu: Npu, masks: Masks) -> None:
         super().__init__(shape, block_size, npu.device, dtype)
@@ -69,44 +70,44 @@ class InferAttention(PortableAttention):
     def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
         if isinstance(step, GraphStep):
             return self._attend_in_graph(queries, step)
-        outputs: list[Tensor] = [
-            self._api.npu_fused_infer_attention_score(
-                queries[call.rows].contiguous(), self.keys.flatten(2), self.values.flatten(2), **self._options(call)
-            )[0]
-            for call in step.once(("calls", self.shape), lambda: list(self._calls(step)))
-        ]
+        outputs: list[Tensor] = []
+        for call in step.once(("calls", self._planned), lambda: list(self._calls(step))):
+            tensors, named = self._tensors([part[call.rows].contiguous() for part in self._query_parts(queries)])
+            outputs.append(getattr(self._api, self.operator)(*tensors, **named, **self._options(call))[0])
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _attend_in_graph(self, queries: Tensor, step: GraphStep) -> Tensor:
         """The lengths are lists, which a graph freezes. So each replay makes the call again, on the same tensors."""
-        api, shape = self._api, self.shape
+        shape, parts = self._planned, self._query_parts(queries)
         table = step.derive(("table", shape), self._table)
         # The layers take turns with these, since each one's output is used before the next one attends.
-        inputs, output, unused = step.keep(
-            ("buffers", shape), lambda: [queries.new_zeros(size) for size in (queries.shape, queries.shape, (1,))]
-        )
-        tensors = (inputs, self.keys.flatten(2), self.values.flatten(2))
+        sizes = (parts[0].shape, (1,), *(part.shape for part in parts))
+        output, unused, *inputs = step.keep(("buffers", shape), lambda: [queries.new_zeros(size) for size in sizes])
+        tensors, named = self._tensors(inputs)
 
         def options(step: TorchStep) -> dict[str, Any]:
             def make() -> dict[str, Any]:
                 ends, counts = step.batch.starts[1:].tolist(), self._key_counts(step.batch).tolist()
-                return self._options(_Call(slice(None), table, ends, counts))
+                return self._options(Call(slice(None), table, ends, counts))
 
-            return step.once(("options", shape), make)
+            return step.once(("options", shape), make) | named
 
-        workspace = step.keep(
-            ("workspace", shape),
-            lambda: step.workspace(api._npu_fused_infer_attention_score_get_max_workspace(*tensors, **options(step))),
-        )
-        inputs.copy_(queries)
-        step.updatable(
-            lambda step: api.npu_fused_infer_attention_score.out(
-                *tensors, **options(step), workspace=workspace, out=[output, unused]
-            )
-        )
+        operator, needs = (getattr(self._api, name) for name in (self.operator, f"_{self.operator}_get_max_workspace"))
+        workspace = step.keep(("workspace", shape), lambda: step.workspace(needs(*tensors, **options(step))))
+        for buffer, part in zip(inputs, parts, strict=True):
+            buffer.copy_(part)
+        step.updatable(lambda step: operator.out(*tensors, **options(step), workspace=workspace, out=[output, unused]))
         return output
 
-    def _options(self, call: _Call) -> dict[str, Any]:
+    def _query_parts(self, queries: Tensor) -> Sequence[Tensor]:
+        """As the operator takes them. Its result has the shape of the first."""
+        return (queries,)
+
+    def _tensors(self, query_parts: Sequence[Tensor]) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+        """This layer's own arguments: by place, and by name."""
+        return (query_parts[0], self.keys.flatten(2), self.values.flatten(2)), {}
+
+    def _options(self, call: Call) -> dict[str, Any]:
         return {
             "input_layout": "TND",
             "atten_mask": self._masks.flags,
@@ -120,13 +121,13 @@ class InferAttention(PortableAttention):
             **self._sparsity,
         }
 
-    def _calls(self, step: TorchStep) -> Iterator[_Call]:
+    def _calls(self, step: TorchStep) -> Iterator[Call]:
         batch = step.batch
         tables, lengths = self._table(batch), self._key_counts(batch)
         counts = -(-lengths // self.block_size)
         for first, end in runs_that_fit(counts, len(self.keys)):
             starts = batch.starts[first : end + 1]
-            yield _Call(
+            yield Call(
                 rows=slice(int(starts[0]), int(starts[-1])),
                 block_table=step.upload(np.ascontiguousarray(tables[first:end, : counts[first:end].max()])),
                 query_ends=(starts[1:] - starts[0]).tolist(),

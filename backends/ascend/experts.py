@@ -65,7 +65,7 @@ class GroupedExperts:
         features = self._gate_up(rows, sizes)
         if self._biases:
             flat = experts.flatten().clamp(max=len(self._held) - 1)
-            owners = torch.empty_like(flat).scatter_(0, places.long(), flat)  # each sorted row's expert
+            owners = torch.zeros_like(flat).scatter_(0, places.long(), flat)  # each sorted row's expert
             first, second = (stack.index_select(0, owners) for stack in self._biases)
             outputs = self._down(self._gate(features + first), sizes) + second
         else:

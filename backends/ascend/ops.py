@@ -35,6 +35,7 @@ from ..torch.packed import side_by_side
 from ..torch.partial_attention import AllRanks, PartialAttention, PartialFactory, PortablePartial
 from .attention_310p import NzAttention, ScatteredAttention
 from .attention_a2 import EncoderAttention, InferAttention
+from .attention_options import InferLatent, InferWithSinks
 from .attention_partial import InferPartial
 from .chips import Chip
 from .experts import GroupedExperts, GroupedProduct, plain_product
@@ -267,7 +268,8 @@ class AscendOps(TorchOps):
         if self._is_310p:
             fused = self._has("fused attention", NzAttention.lacks(shape))
             return [NzAttention, ScatteredAttention] if fused else [ScatteredAttention]
-        kind = InferAttention if shape.causal else EncoderAttention
+        causal = InferLatent if shape.value_size else InferWithSinks if shape.sink_logits else InferAttention
+        kind = causal if shape.causal else EncoderAttention
         return [kind] if self._has("fused attention", kind.lacks(shape)) else []
 
     def _has(self, what: str, lacking: str | None) -> bool:

@@ -53,5 +53,5 @@ def trial_shape(shape: AttentionShape) -> AttentionShape:
         window=shape.window and _TRIAL_WINDOW,
         sink_tokens=min(shape.sink_tokens, 3),
         soft_cap=shape.soft_cap and 2.0,
-        sink_logits=tuple(np.linspace(4, -1, len(shape.sink_logits)).tolist()),
+        sink_logits=tuple(4 - head % 41 / 8 for head in range(len(shape.sink_logits))),  # exact in any dtype
     )

@@ -115,12 +115,20 @@ def npu_fused_infer_attention_score(
     pre_tokens=2**31 - 1,
     next_tokens=2**31 - 1,
     softmax_lse_flag=False,
+    query_rope=None,
+    key_rope=None,
 ):
     kv_heads = num_key_value_heads or num_heads
     dense(query, key, value, dims=3)
+    if is_latent := query_rope is not None or key_rope is not None:
+        dense(query_rope, key_rope, dims=3, dtypes=(query.dtype,))
+        need(query.shape[2] == 512 and key.shape == value.shape and kv_heads == 1, "one latent of 512")
+        need(query_rope.shape == (*query.shape[:2], 64) and key_rope.shape == (*key.shape[:2], 64), "ropes of 64")
+        need(num_heads in (1, 2, 4, 8, 16, 32, 64, 128), "a power of two of latent heads, up to 128")
+        query, key, value = (torch.cat(pair, 2) for pair in ((query, query_rope), (key, key_rope), (value, key_rope)))
     need(input_layout == "TND" and query.shape[1] == num_heads, "queries as TND")
-    need(query.shape[2] in (64, 128, 192), "a head size of 64, 128 or 192")
-    need(num_heads % kv_heads == 0 and num_heads // kv_heads <= 64, "up to 64 query heads to a KV head")
+    need(is_latent or query.shape[2] in (64, 128, 192), "a head size of 64, 128 or 192")
+    need(is_latent or (num_heads % kv_heads == 0 and num_heads // kv_heads <= 64), "up to 64 query heads to a KV head")
     if sparse_mode == 0:
         need(atten_mask is None, "no mask with sparse mode 0, as TND")
     else:
@@ -141,23 +149,48 @@ def npu_fused_infer_attention_score(
         sequences = paged_sequences(query, counts, key, value, integers(block_table, dims=2), actual_seq_lengths_kv)
     before, causal = pre_tokens if sparse_mode == 4 else None, sparse_mode != 0
     output = torch.cat([attend(*sequence, scale, before, causal) for sequence in sequences])
+    output = output[..., :512].contiguous() if is_latent else output
     if not softmax_lse_flag:
         return output, torch.empty(0)
-    need(before is None, "no band with softmax_lse_flag, which this stand-in does not compute")
-    return output, torch.cat([log_sum_exp(queries, keys, scale, causal) for queries, keys, _ in sequences])
+    return output, torch.cat([log_sum_exp(queries, keys, scale, before, causal) for queries, keys, _ in sequences])
 
 
-def log_sum_exp(queries, keys, scale, causal):
+def npu_fused_infer_attention_score_v2(
+    query,
+    key,
+    value,
+    *,
+    actual_seq_qlen,
+    actual_seq_kvlen,
+    learnable_sink,
+    num_query_heads=1,
+    softmax_scale=1.0,
+    **rest,
+):
+    dense(learnable_sink, dims=1, dtypes=(torch.bfloat16,))
+    need(len(learnable_sink) == num_query_heads and query.shape[2] <= 128, "a sink for each head, of up to 128")
+    rest |= {"actual_seq_lengths": actual_seq_qlen, "actual_seq_lengths_kv": actual_seq_kvlen, "scale": softmax_scale}
+    output, log_sum = npu_fused_infer_attention_score(
+        query, key, value, num_heads=num_query_heads, softmax_lse_flag=True, **rest
+    )
+    return (output * (log_sum - learnable_sink[:, None]).sigmoid()).to(query.dtype), torch.empty(0)
+
+
+def log_sum_exp(queries, keys, scale, before, causal):
     """Float32 `[queries, heads, 1]`."""
     scores = torch.einsum("qhgd,khd->qhgk", queries.float().unflatten(1, (keys.shape[1], -1)), keys.float()) * scale
     if causal:
-        future = torch.arange(len(keys) - len(queries), len(keys))[:, None] < torch.arange(len(keys))
-        scores.masked_fill_(future[:, None, None], -torch.inf)
+        behind = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
+        hidden = (behind < 0) | (behind > (len(keys) if before is None else before))
+        scores.masked_fill_(hidden[:, None, None], -torch.inf)
     return scores.flatten(1, 2).logsumexp(-1, keepdim=True)
 
 
 def _npu_fused_infer_attention_score_get_max_workspace(query, key, value, **options):
     return torch.empty(query.numel(), dtype=torch.uint8)
+
+
+_npu_fused_infer_attention_score_v2_get_max_workspace = _npu_fused_infer_attention_score_get_max_workspace
 
 
 def into_buffers(attention, query, key, value, *, workspace, out, **options):

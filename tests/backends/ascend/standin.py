@@ -50,7 +50,8 @@ class StandIn(types.ModuleType):
         self.__spec__ = ModuleSpec("torch_npu", None)
         self.chip, self.npu = chip, Runtime(SOC_VERSIONS[chip])
         self.kernels = {name: (vars(kernels) | vars(quantized_kernels))[name] for name in SCHEMAS if "." not in name}
-        self.kernels[f"{FUSED_ATTENTION}.out"] = partial(kernels.into_buffers, self._kernel(FUSED_ATTENTION))
+        for name in (FUSED_ATTENTION, f"{FUSED_ATTENTION}_v2"):
+            self.kernels[f"{name}.out"] = partial(kernels.into_buffers, self._kernel(name))
         self.kernels.update(kernels.ON_310P | quantized_kernels.ON_310P if chip == "310P" else {})
         self.calls = Counter()
         self._libraries = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace in ("npu", "atb")}

@@ -40,6 +40,14 @@ OPERATORS = dict.fromkeys(
 )
 OPERATORS["310P"] = ROW_OPERATORS | NNAL
 
+# The options, beside a window on the 310P, for which a family's attention is not fused.
+LACKING = {
+    ("gemma2", "A2"): ["a soft cap"],
+    ("gemma2", "310P"): ["a soft cap"],
+    ("gemma4_text", "310P"): ["a cache that layers share"],
+    ("gpt_oss", "310P"): ["learned sinks"],
+}
+
 both_chips = pytest.mark.parametrize("chip", ["A2", "310P"])
 
 
@@ -92,15 +100,16 @@ async def test_family(npu, chip, family, tmp_path, fallbacks):
     await assert_matches_transformers(Watched(npu), tmp_path, oracle, tolerance=0.1, dtype="float16")
     if "kv_lora_rank" in settings:
         assert all("no fused attention for latent attention" in text for text in fallbacks())
-    elif chip == "310P" and "sliding_window" in settings:
-        assert fallbacks() == [
-            "this NPU has no fused attention for a sliding window, so the portable operator runs instead"
-        ]
-        has_full_layers = any(window.size is None for window in read_architecture(tmp_path).windows)
-        assert bool(npu.calls["_npu_paged_attention"]) == has_full_layers
-    else:
-        assert fallbacks() == []
-        assert npu.calls["_npu_paged_attention" if chip == "310P" else FUSED_ATTENTION]
+        return
+    windows = ["a sliding window"] * (chip == "310P" and "sliding_window" in settings)
+    lacking = LACKING.get((family, chip), [])
+    assert fallbacks() == [
+        f"this NPU has no fused attention for {option}, so the portable operator runs instead"
+        for option in windows + lacking
+    ]
+    has_full_layers = any(window.size is None for window in read_architecture(tmp_path).windows)
+    fused = ["_npu_paged_attention"] if chip == "310P" else [FUSED_ATTENTION, f"{FUSED_ATTENTION}_v2"]
+    assert any(npu.calls[name] for name in fused) == (not lacking and (has_full_layers or not windows))
 
 
 @both_chips
@@ -123,7 +132,7 @@ def assert_variant_matches(model, variant, *, head_size=64, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_attention_and_block_copies(npu, chip, variant, fusable, fallbacks):
     assert_variant_matches(fusable[0], variant)
-    fused = variant == "plain" or (chip == "A2" and variant in ("window", "encoder", "shared"))
+    fused = variant == "plain" or (chip == "A2" and variant in ("window", "encoder", "shared", "learned sinks"))
     assert bool(set(npu.calls) - {"npu_scatter_nd_update_"}) == fused
     assert bool(npu.calls["npu_scatter_nd_update_"]) == (chip == "310P" and not fused)
     assert len(fallbacks()) == (not fused)

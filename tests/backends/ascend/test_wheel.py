@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.checkpoints import save_tiny
+from tests.support.checkpoints import save_tiny, settings_for
 
 from .conftest import FUSABLE, FUSABLE_EXPERTS, save_encoder
 from .standin import SCHEMAS
@@ -62,18 +62,21 @@ def placeholders(wheel, tmp_path):
 def test_schemas_and_calls_are_the_wheels(wheel, placeholders, fusable, tmp_path):
     save_tiny(half_turned := tmp_path / "model", "phi3", dtype="float16", partial_rotary_factor=0.5, **FUSABLE)
     save_tiny(sparse := tmp_path / "sparse", "qwen3_moe", dtype="float16", **FUSABLE_EXPERTS)
+    save_tiny(sinks := tmp_path / "sinks", "gpt_oss", dtype="float16", **settings_for("gpt_oss", "npu"))
     save_encoder(encoder := tmp_path / "encoder")
     packed = [CHECKPOINTS[name](tmp_path / name).folder for name in ("modelslim", "dynamic experts", "awq experts")]
     result = run(
         *(sys.executable, "-m", "tests.backends.ascend.on_the_wheel", fusable[0], half_turned, sparse, encoder),
         *packed,
+        sinks,
         PYTHONPATH=str(wheel),
         LD_LIBRARY_PATH=str(placeholders),
         TORCH_DEVICE_BACKEND_AUTOLOAD="0",
         OMP_NUM_THREADS="1",
     )
     assert re.findall(r".*(?:instead|without them).*", result.stderr) == [
-        "this NPU has no fused attention for bidirectional attention, so the portable operator runs instead"  # the 310P
+        f"this NPU has no fused attention for {option}, so the portable operator runs instead"  # the 310P
+        for option in ("bidirectional attention", "a sliding window", "learned sinks")
     ]
     assert set(json.loads(result.stdout.splitlines()[-1])) == set(SCHEMAS)
 
