@@ -101,12 +101,9 @@ class Program:
         self._inner += calls, edges
         self.record("apart", calls, edges, count)
 
-    def split_before_last(self, kernel: str, *, keeping: Iterable[str]) -> tuple["Program", "Program"]:
-        """Two programs that together do what this one does. Call it before `run`.
-
-        The cut comes later if need be, so that the first has every call to the kernels in `keeping`.
-        """
-        cut = max(self._last_call(kernel), *(self._last_call(kept) + 1 for kept in keeping))
+    def split_after_last(self, kernels: Iterable[str]) -> tuple["Program", "Program"]:
+        """Two programs that together do what this one does. Call it before `run`."""
+        cut = max(map(self._last_call, kernels)) + 1
         return self._part(self._calls[:cut]), self._part(self._calls[cut:])
 
     def run(self) -> None:

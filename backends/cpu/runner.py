@@ -52,8 +52,8 @@ class ReplayRunner(Runner):
         max_tokens = self.max_tokens
         with ops.recording((self.model, updates), max_tokens) as program:
             hidden = self.model.forward(ops.step, updates)
-        # Midway through a prompt, all that is wanted of the last layer is its keys and values.
-        caching, rest = program.split_before_last("attend", keeping=STATE_KERNELS)
+        # Midway through a prompt, nothing is wanted after the last write to the cache.
+        caching, rest = program.split_after_last(("store_kv", *STATE_KERNELS))
 
         def replay(batch: Batch) -> Any:
             if len(batch.tokens) > max_tokens:

@@ -64,11 +64,11 @@ class PaddleOps(EagerOps):
         return _Embedding(self.weight(weight), scale)
 
     def lookup(self, table: Weight, by: LookupKey) -> Callable[[PaddleStep], Tensor]:
-        def keys(batch: Batch) -> Tensor:
-            return upload((batch.positions if by == "positions" else batch.token_adapters).astype(np.int64))
+        def adapters(step: PaddleStep) -> Tensor:
+            return step.once("adapters", lambda: upload(step.batch.token_adapters.astype(np.int64)))
 
         rows = self.weight(table)
-        return lambda step: paddle.gather(rows, step.once(by, lambda: keys(step.batch)))
+        return lambda step: paddle.gather(rows, step.positions if by == "positions" else adapters(step))
 
     def weight_mover(self) -> WeightMover:
         return _Mover(self)

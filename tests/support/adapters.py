@@ -2,9 +2,8 @@ import re
 
 import peft
 import torch
-from transformers import AutoConfig
 
-from .checkpoints import causal_lm
+from .checkpoints import load_oracle
 
 # Routers, a matrix that attention folds, and one that peft will not adapt in Mamba.
 _REFUSED = re.compile(r"\.(gate|router|router\.proj|kv_b_proj|mixer\.out_proj)$")
@@ -22,7 +21,6 @@ def save_adapter(folder, base, seed, **config):
     settings = peft.LoraConfig(
         **{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False, **config}
     )
-    plain = causal_lm(AutoConfig.from_pretrained(base)).from_pretrained(base, dtype=torch.float32)
-    model = peft.get_peft_model(plain, settings)
+    model = peft.get_peft_model(load_oracle(base), settings)
     model.save_pretrained(folder)
     return model.eval().requires_grad_(False)

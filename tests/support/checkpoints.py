@@ -107,6 +107,45 @@ FAMILIES = {
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
         "query_pre_attn_scalar": 20,
     },
+    "gemma2": {
+        "sliding_window": 20,
+        "query_pre_attn_scalar": 20,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 4.0,
+    },
+    "gemma4_text": {  # E2B and 26B-A4B in one. The last two layers read the caches of the third and the second
+        "num_hidden_layers": 5,
+        "layer_types": [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")],
+        "sliding_window": 20,
+        "global_head_dim": 24,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 28,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": 203,
+        "final_logit_softcapping": 4.0,
+    },
+    "gemma4_unified_text": {
+        "sliding_window": 20,
+        "global_head_dim": 24,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "attention_bias": True,
+    },
+    "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 20, "swiglu_limit": 1.5},
+    "ministral": {"sliding_window": 20, "layer_types": ["full_attention", "sliding_attention"]},
+    "ministral3": {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 700.0,
+            "factor": 32.0,
+            "original_max_position_embeddings": 16,
+            "llama_4_scaling_beta": 0.2,
+        },
+    },
     "phi3": {"sliding_window": 47, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 512},
     "glm": {"head_dim": 16},
     "glm4": {"head_dim": 16},
@@ -159,6 +198,10 @@ FAMILIES = {
 _LATENT_DEFAULTS = {"num_key_value_heads": 8, "n_routed_experts": 16, "moe_intermediate_size": 28}
 _LATENT_ON_NPU = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_key_value_heads": 4, "q_lora_rank": 32}
 EXCEPTIONS = {
+    ("gemma4_text", "defaults"): {"vocab_size_per_layer_input": 203},
+    ("gemma4_text", "npu"): {"global_head_dim": 128},
+    ("gemma4_unified_text", "npu"): {"global_head_dim": 128},
+    ("gpt_oss", "defaults"): {"num_local_experts": 9},
     ("deepseek_v3", "npu"): _LATENT_ON_NPU,
     ("glm4_moe_lite", "npu"): _LATENT_ON_NPU,
     ("mistral4", "npu"): {**_LATENT_ON_NPU, "kv_lora_rank": 256, "head_dim": 74},
@@ -237,12 +280,25 @@ def save_tiny(folder, family, *, dtype="float32", shard=None, seed=0, **config):
         weight.copy_(weight + noise if "norm" in name else noise)
         if name.endswith("A_log"):  # some heads forget within a token, and others remember hundreds
             weight.copy_(noise * 10 - 2)
+    for module in model.modules():  # Gemma 4 leaves the scores' scale to this norm, which training makes small
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "k_norm"):
+            module.k_norm.weight *= module.head_dim**-0.5
     saved = model.state_dict()
     for name, buffer in model.named_buffers():  # such as a router's bias, which starts at zero
         if name in saved and buffer.is_floating_point():
             buffer += torch.randn_like(buffer) * 0.2
     model.to(getattr(torch, dtype)).save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))
-    return type(model).from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    return load_oracle(folder)
+
+
+def load_oracle(folder):
+    import torch
+    from transformers import AutoConfig
+
+    model = causal_lm(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32)
+    if getattr(model.config, "attn_logit_softcapping", None):  # which its default attention leaves out
+        model.set_attn_implementation("eager")
+    return model.requires_grad_(False)
 
 
 def oracle_logprobs(model, tokens):

@@ -6,13 +6,31 @@ from pathlib import Path
 from ...checkpoint import Fields, read_config
 from ...checkpoint.formats import read_format
 from ..architecture import Architecture
-from . import bert, deepseek, ernie, gemma, glm, lfm, llama, minimax, mistral, nemotron, olmo, qwen, qwen_hybrid
+from . import (
+    bert,
+    deepseek,
+    ernie,
+    gemma,
+    gemma4,
+    glm,
+    gpt_oss,
+    lfm,
+    llama,
+    minimax,
+    mistral,
+    nemotron,
+    olmo,
+    qwen,
+    qwen_hybrid,
+)
 from .nesting import WRAPPERS, text_config
 from .unserved import refuse_unserved
 
 FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "llama": llama.llama,
     "mistral": mistral.mistral,
+    "ministral": mistral.mistral,
+    "ministral3": mistral.ministral3,
     "mixtral": mistral.mixtral,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
@@ -23,7 +41,11 @@ FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "nemotron_h": nemotron.nemotron_h,
     "lfm2": lfm.lfm2,
     "lfm2_moe": lfm.lfm2_moe,
+    "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3_text,
+    "gemma4_text": gemma4.gemma4_text,
+    "gemma4_unified_text": gemma4.gemma4_unified_text,
+    "gpt_oss": gpt_oss.gpt_oss,
     "phi3": llama.phi3,
     "glm": glm.glm,
     "glm4": glm.glm4,

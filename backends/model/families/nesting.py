@@ -9,6 +9,9 @@ from ...checkpoint import Fields
 # rest belong here: some others add cross-attention, or let a prompt attend both ways.
 WRAPPERS = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "mistral3": "mistral",
     "kimi_k25": "kimi_k2",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",

@@ -13,6 +13,7 @@ from .latent import LatentAttention
 from .mlp import DenseMlp, SparseMlp
 from .norm import RmsNorm
 from .recurrent import RecurrentMixer
+from .side_by_side import SideBySideMlp
 
 
 class Residual(NamedTuple):
@@ -42,7 +43,7 @@ class NormNames:
 @dataclass(frozen=True)
 class LayerSpec:
     mixer: Mixer | None  # what lets tokens see each other
-    mlp: DenseMlp | SparseMlp | None
+    mlp: DenseMlp | SparseMlp | SideBySideMlp | None
     norms: NormNames = NormNames()
     residual_scale: float = 1.0  # of what the mixer and the MLP add
 

@@ -27,7 +27,8 @@ async def assert_serves(folder, family="llama", options=None, **shape):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("qwen3", {}), ("glm4", {}), ("granite", {}), ("llama", {"fused_layers": False})]
+    ("family", "options"),
+    [("qwen3", {}), ("glm4", {}), ("granite", {}), ("ministral3", {}), ("llama", {"fused_layers": False})],
 )
 async def test_replays_match_transformers(gpu, caplog, tmp_path, family, options):
     await assert_serves(tmp_path, family, {"cuda_graphs": True, **options})

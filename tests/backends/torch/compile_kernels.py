@@ -47,6 +47,16 @@ def launch_all(dtype, heads, kv_heads, head_size, window, step):
     rowwise.add_norm(queries[0], 1e-5, queries, queries)
 
 
+def launch_attention_options():
+    """DeepSeek's latent attention, with a soft cap and sinks as well."""
+    options = {"value_size": 512, "soft_cap": 50.0, "sink_logits": (0.0,) * 128}
+    shape = AttentionShape(heads=128, kv_heads=1, head_size=576, scale=1.0, window=None, group=0, **options)
+    attention = TritonAttention(shape, 16, CPU, torch.bfloat16, processors=8)
+    attention.allocate(1)
+    queries, keys = (torch.zeros(1, heads * 576, dtype=torch.bfloat16) for heads in (128, 1))
+    attention(queries, keys, None, KernelStep(trial_batch([(0, 1)], 16), CPU, 16))
+
+
 def launch_experts(dtype, hidden_size, inner_size, activation, held, routing, tokens):
     sizes = [(len(held), 2 * inner_size, hidden_size), (len(held), hidden_size, inner_size)]
     layer = experts.TritonExperts(*(torch.empty(size, dtype=dtype) for size in sizes), held, activation)
@@ -105,6 +115,7 @@ def main(capability):
         launch_experts(*case, range(1, 7), ROUTING, experts.trial_tokens(case[0]))
     launch_sampler(12, 8)
     launch_mixture_options()
+    launch_attention_options()
     first = len(built)
     launch_sampler(1, 1)
     launch_sampler(16, 4096)

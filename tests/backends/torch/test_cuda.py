@@ -39,6 +39,14 @@ async def test_model_with_kernels_and_graphs(tmp_path, cuda, monkeypatch, warnin
     assert (Bucket(4, 4, only_decodes=True), 3) in [(bucket, len(batch.slots)) for bucket, batch in replayed]
 
 
+async def test_layers_that_read_anothers_cache_in_graphs(tmp_path, cuda, warnings):
+    layers = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
+    settings = FAMILIES["gemma4_text"] | layers | {"num_key_value_heads": 1, "enable_moe_block": False}
+    oracle = save_tiny(tmp_path, "gemma4_text", **settings)
+    await assert_matches_transformers(backend("cuda"), tmp_path, oracle, lengths=[5], **SMALL)
+    assert warnings() == []
+
+
 async def test_bad_kernels_fall_back(model, cuda, monkeypatch, warnings):
     from slotserve.backends.torch.cuda import attention, rowwise
 

@@ -121,8 +121,17 @@ class ThreadRanks(TorchBackend):
         ("gemma3_text", ONE_KV_HEAD, sizes(6, 2, 16)),
         ("olmo3", ONE_KV_HEAD, sizes(3, 3, 4)),
         ("qwen3_moe", ONE_KV_HEAD, sizes(2, 2, 2, pipeline_parallel_size=3, expert_parallel=True)),
+        ("gpt_oss", {}, sizes(6, 3)),
+        ("gemma4_text", ONE_KV_HEAD, sizes(2, 2)),
     ],
-    ids=["two KV heads", "windows, and copies as well", "a norm over all heads", "stages and experts"],
+    ids=[
+        "two KV heads",
+        "windows, and copies as well",
+        "a norm over all heads",
+        "stages and experts",
+        "learned sinks",
+        "shared caches",
+    ],
 )
 async def test_logprobs_match_transformers(checkpoint, family, changes, layout):
     await assert_matches_transformers(ThreadRanks(layout), *checkpoint(family, **changes), lengths=(150, 9, 1))

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from slotserve.backends import StartupError
 from slotserve.backends.checkpoint import open_weights
 from slotserve.backends.model.families import read_architecture
 from slotserve.backends.runtime.synthetic import trial_batch
@@ -95,6 +96,10 @@ def assert_agrees(folder, oracle, tp_size, pp_size, whole_experts=False):
 @pytest.mark.parametrize(("tp_size", "staged"), [(2, True), (6, False)], ids=["two wide and staged", "KV heads shared"])
 def test_every_family(checkpoint, family, tp_size, staged):
     folder, oracle = checkpoint(family)
+    if staged and getattr(oracle.config, "num_kv_shared_layers", 0):
+        with pytest.raises(StartupError, match=r"--pipeline-parallel-size does not apply .* a shared KV cache"):
+            load_shards(folder, tp_size, oracle.config.num_hidden_layers)
+        staged = False
     assert_agrees(folder, oracle, tp_size, oracle.config.num_hidden_layers if staged else 1)
 
 
