@@ -5,7 +5,7 @@ from functools import partial
 
 from ..checkpoint.side_models import is_side_model
 from .architecture import Architecture, Transformer
-from .layers import LayerSpec, RecurrentMixer, Residual, RmsNorm, SelfAttention
+from .layers import LatentAttention, LayerSpec, RecurrentMixer, Residual, RmsNorm, SelfAttention
 from .layers.gemma4 import LayerInputs
 from .linear import ForwardContext, Updates, unchanged
 from .loader import Loader
@@ -28,7 +28,7 @@ class DecoderSpec(Architecture):
     layer_inputs: LayerInputs | None = None
 
     @property
-    def attentions(self) -> list[SelfAttention]:
+    def attentions(self) -> list[SelfAttention | LatentAttention]:
         return [layer.attention for layer in self.layers if layer.attention]
 
     @property
