@@ -83,8 +83,7 @@ class AscendBackend(ParallelBackend):
 
         assert isinstance(model.ops, AscendOps)
         graphs = self.options.graphs and model.architecture.gives_logits
-        recurrent = "recurrent layers" if model.architecture.is_recurrent else None
-        if graphs and (obstacle := self._eager_because or model.ops.uncapturable or recurrent):
+        if graphs and (obstacle := self._eager_because or model.ops.uncapturable):
             logger.info("decoding runs without graphs, which cannot hold %s", obstacle)
             graphs = False
         kind = GraphRunner if graphs else AscendRunner

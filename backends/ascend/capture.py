@@ -1,6 +1,7 @@
 """One captured decoding step, and what has to be refreshed before each replay."""
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..runtime.memo import StepMemo
+from ..runtime.recurrence import States
 from ..torch.step import TorchStep
 from .step import AscendStep, Derivation
 from .vendor import Npu
@@ -40,6 +42,11 @@ class GraphStep(AscendStep):
         self._replayed = self._api.Event()
         self.tokens = super().upload(batch.tokens.astype(np.int64))
         self.positions = self.derive("positions", lambda batch: batch.positions.astype(np.int64))
+
+    @cached_property
+    def decoding_states(self) -> States:
+        sources = self.derive("sources", lambda batch: batch.state_sources.astype(np.int64))
+        return sources, self.derive("targets", lambda batch: batch.state_targets.astype(np.int64))
 
     def upload(self, array: NDArray[Any]) -> NoReturn:
         raise RuntimeError("a graph can read only its fixed buffers")

@@ -11,7 +11,16 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..model import Transformer
-from ..runtime.graphs import only_decodes, pad_tables, replay_mismatch, size_for, sizes_up_to
+from ..runtime.graphs import (
+    only_decodes,
+    pad_states,
+    pad_tables,
+    replay_mismatch,
+    size_for,
+    sizes_up_to,
+    stateless,
+    through_a_state,
+)
 from ..runtime.runner import Pass
 from ..runtime.synthetic import synthetic_batch
 from ..torch.ops import TorchOps
@@ -31,10 +40,11 @@ class DecodeGraphs:
     """
 
     def __init__(self, model: Transformer, npu: Npu, most_rows: int, blocks: Sequence[int]) -> None:
-        """Each cache group has one block more than `blocks` says."""
+        """Each cache group has one block more than `blocks` says, and so has a table of states."""
         assert isinstance(model.ops, TorchOps)
         self._model = model
         self._ops = model.ops
+        self._spare_state, blocks = blocks[-1], blocks[: len(model.windows)]
         self._spare_blocks = np.array(blocks, np.int32)
         self._width = math.ceil(model.length / self._ops.block_size)
         self._limited = {shape: each for shape, each in model.attentions if isinstance(each, InferAttention)}
@@ -49,7 +59,7 @@ class DecodeGraphs:
         self._steps: dict[int, GraphStep] = {}
         for size in reversed(self.sizes):  # so that the smaller graphs fit in memory that the pool already has
             batch = synthetic_batch([(0, 1)] * size, np.arange(size)[:, None], len(blocks))
-            self._steps[size] = GraphStep(self._padded(batch, size), npu, workspaces)
+            self._steps[size] = GraphStep(self._padded(stateless(batch, self._spare_state), size), npu, workspaces)
             self._steps[size].capture(partial(_run, model, self._hidden[:size]), stream, pool)
 
     def replay(self, batch: Batch) -> Tensor | None:
@@ -67,7 +77,10 @@ class DecodeGraphs:
             hidden: Tensor = eager(padded)
             return hidden[: len(batch.slots)]
 
-        return replay_mismatch(self._trials(), self.replay, at_the_same_size, lambda rows: rows.float().cpu().numpy())
+        replay, expected = (
+            through_a_state(self._model, run, self._spare_state) for run in (self.replay, at_the_same_size)
+        )
+        return replay_mismatch(self._trials(), replay, expected, lambda rows: rows.float().cpu().numpy())
 
     def _fit(self, batch: Batch) -> Batch | None:
         """The batch, padded to a graph's size."""
@@ -82,6 +95,7 @@ class DecodeGraphs:
         count = len(batch.slots)
         tables = pad_tables(batch, size, self._width)
         tables[:, count:, 0] = self._spare_blocks[:, None]
+        sources, targets = pad_states(batch, size, self._spare_state)
         return replace(
             batch,
             slots=np.arange(size, dtype=np.int32),
@@ -89,6 +103,8 @@ class DecodeGraphs:
             tokens=np.pad(batch.tokens, (0, size - count)),
             positions=np.concatenate([batch.positions, np.arange(size - count, dtype=np.int32)]),
             block_tables=tables,
+            state_sources=sources,
+            state_targets=targets,
         )
 
     def _trials(self) -> Iterator[Batch]:

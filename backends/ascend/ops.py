@@ -29,6 +29,8 @@ from ..model import (
     RotaryShape,
     Weight,
 )
+from ..model.recurrence import DeltaRule, Recurrence, RecurrenceSpec
+from ..runtime.recurrence_check import recurrence_agrees
 from ..runtime.selfcheck import SelfCheck
 from ..torch.ops import TorchEmbedding, TorchOps
 from ..torch.packed import side_by_side
@@ -43,6 +45,7 @@ from .masks import Masks
 from .options import AscendOptions
 from .packed import linear_method
 from .packer import Packer
+from .recurrence import DECODING_OPERATOR, PROMPT_OPERATOR, FusedDeltaRule
 from .rotary import FusedRotary, rotary_operator
 from .sampling import checked_arrays
 from .step import AscendStep
@@ -65,6 +68,7 @@ class AscendOps(TorchOps):
         self._npu = npu
         self._api = npu.api
         self._fused = options.fused
+        self._fuses_delta_rule = options.fused and precision == "bfloat16" and not options.float32_states
         self._is_310p = npu.chip is Chip.P310
         self.block_size = options.block_size
         # A 310P's operators need much workspace, and the vendor's own server leaves them half too.
@@ -145,6 +149,20 @@ class AscendOps(TorchOps):
         if trial.shape not in self._partials:
             self._partials[trial.shape] = self._choose_partial(trial)
         return self._partials[trial.shape](shape, self.context_share)
+
+    def recurrence(self, spec: RecurrenceSpec) -> Recurrence:
+        """These chips have no operator for a convolution or a selective scan."""
+        portable = super().recurrence
+        if not (self._fuses_delta_rule and isinstance(spec, DeltaRule)):
+            return portable(spec)
+        chosen: Callable[[Any], Recurrence] = portable
+        for name, prompts in ((DECODING_OPERATOR, False), (PROMPT_OPERATOR, True)):
+            fused = partial(FusedDeltaRule, npu=self._npu, fuses_prompts=prompts)
+            takes = FusedDeltaRule.takes(spec.shape, prompts=prompts)
+            if not (takes and recurrence_agrees(self, self.check, name, fused, portable, spec)):
+                break
+            chosen = fused
+        return chosen(spec)
 
     def float32_linear(self, weight: Weight, bias: Weight | None = None) -> Function:
         """A 310P's matrix unit takes only float16."""

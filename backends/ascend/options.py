@@ -10,5 +10,6 @@ class AscendOptions(BackendOptions, frozen=True, kw_only=True):
     block_size: Literal[128, 256, 384, 512] = 128
     cache_share: Annotated[float, Meta(gt=0, le=1)] | None = None  # of free memory; None leaves it to the chip
     fused: bool = True
+    float32_states: bool = False  # which rules out the fused delta rule
     graphs: bool = True
     sampler: Literal["auto", "host"] = "auto"

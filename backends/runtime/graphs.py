@@ -74,6 +74,13 @@ def pad_tables(batch: Batch, sequences: int, width: int) -> Ints:
     return np.pad(tables, ((0, 0), (0, sequences - tables.shape[1]), (0, width - tables.shape[2])))
 
 
+def pad_states(batch: Batch, sequences: int, discard: int) -> tuple[Ints, Ints]:
+    """The sources and targets. Padding starts from the empty state, and writes to the spare one, `discard`."""
+    padding = (0, sequences - len(batch.state_sources))
+    sources = np.pad(batch.state_sources, padding, constant_values=EMPTY_STATE)
+    return sources, np.pad(batch.state_targets, padding, constant_values=discard)
+
+
 def graph_trial(model: Transformer, counts: Sequence[int], blocks: int) -> Batch:
     """A batch whose sequences have `counts` tokens, none over `trial_context`, for a cache of that many blocks.
 

@@ -1,6 +1,7 @@
 """The recurrences from stock operators, written once for torch and Paddle.
 
 A scan takes its tokens in chunks. Within a chunk it is a few matrix products, so only the chunks are looped over.
+A step that only decodes needs no plan, and so a graph can hold it.
 """
 
 from abc import ABC, abstractmethod
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 from ..batch import Batch
 from ..model import Tensor
 from ..model.recurrence import L2_EPS, Convolution, DeltaRule, Recurrence, RecurrenceSpec, SelectiveScan
+
+States = tuple[Tensor, Tensor]  # some sequences' sources and targets, as int64
 
 _CHUNK = 64
 
@@ -51,7 +54,7 @@ class Framework(ABC):
 
 
 def portable_recurrence(spec: RecurrenceSpec, framework: Framework) -> Recurrence:
-    """Its steps must have a `batch`, and be a `StepMemo`."""
+    """Its steps must be a `StepMemo`, and have `decoding_states` or, where that is None, a `batch`."""
     return PortableConvolution(spec, framework) if isinstance(spec, Convolution) else PortableScan(spec, framework)
 
 
@@ -85,13 +88,20 @@ class PortableConvolution(Stateful):
 
     def __init__(self, spec: Convolution, framework: Framework) -> None:
         super().__init__(framework, spec.weight[1:].size)
-        self._taps = [framework.upload(tap) for tap in spec.weight]
+        self._weight = framework.upload(np.ascontiguousarray(spec.weight))
+        self._taps = [self._weight[tap] for tap in range(len(spec.weight))]
         self._bias = framework.upload(spec.bias)
         self._silu = spec.silu
 
     def __call__(self, step: Any, *inputs: Tensor) -> Tensor:
         framework = self._framework
         (tensor,) = inputs
+        if step.decoding_states:
+            sources, targets = step.decoding_states
+            width = tensor.shape[1]
+            rows = framework.concatenate([framework.take(self.states, sources), framework.widen(tensor)], 1)
+            framework.put(self.states, targets, rows[:, width:])
+            return self._finish(self._bias + (rows.reshape([-1, len(self._taps), width]) * self._weight).sum(1))
         windows: _Windows = step.once(("convolution", len(self._taps)), lambda: self._plan(step.batch))
         old = framework.take(self.states, windows.sources).reshape([-1, tensor.shape[1]])
         rows = framework.concatenate([old, framework.widen(tensor)])
@@ -99,7 +109,10 @@ class PortableConvolution(Stateful):
         total = self._bias
         for tap, met in zip(self._taps, windows.taps, strict=True):
             total = total + framework.take(rows, met) * tap
-        return framework.narrow(total * total.sigmoid() if self._silu else total)
+        return self._finish(total)
+
+    def _finish(self, total: Tensor) -> Tensor:
+        return self._framework.narrow(total * total.sigmoid() if self._silu else total)
 
     def _plan(self, batch: Batch) -> _Windows:
         held = len(self._taps) - 1
@@ -147,15 +160,42 @@ class PortableScan(Stateful):
         queries, keys, values, steps, *rest = map(framework.widen, inputs)
         steps = framework.softplus(steps + self._bias)
         if isinstance(spec, DeltaRule):
-            queries, keys = self._unit(queries) * spec.shape.key_size**-0.5, self._unit(keys)
+            queries, keys = self._unit(queries), self._unit(keys)
             strengths = rest[0].sigmoid()
         else:
             low, high = spec.step_limits
             strengths = steps = steps.clip(low, min(high, float(np.finfo(np.float32).max)))
+        inputs = (queries, keys, values, -self._rates * steps, strengths)
+        states = step.decoding_states
+        outputs = self._decode(step, states, *inputs) if states else self._prompts(step, *inputs)
+        if isinstance(spec, DeltaRule):
+            return framework.narrow(outputs * spec.shape.key_size**-0.5)
+        return framework.narrow(outputs + self._skip * values)
+
+    def _read(self, sources: Tensor) -> Tensor:
+        return self._framework.take(self.states, sources)
+
+    def _write(self, targets: Tensor, states: Tensor) -> None:
+        self._framework.put(self.states, targets, states.reshape([-1, self._state_size]))
+
+    def _decode(self, step: Any, states: States, *inputs: Tensor) -> Tensor:
+        """One token of each sequence. `inputs` are queries, keys, values, logarithms of decays and strengths."""
+        (sources, targets), (key_heads, _, key_size, value_size) = states, self._spec.shape
+        by_head = [sources.shape[0], key_heads, -1]
+        queries, keys, values, log_decays, strengths = (
+            tensor.reshape([*by_head, 1, size])
+            for tensor, size in zip(inputs, (key_size, key_size, value_size, 1, 1), strict=True)
+        )
+        state = self._read(sources).reshape([*by_head, key_size, value_size]) * log_decays.exp()
+        changes = strengths * (values - keys @ state if isinstance(self._spec, DeltaRule) else values)
+        state = state + keys.reshape([*by_head, key_size, 1]) * changes
+        self._write(targets, state)
+        return (queries @ state).reshape(inputs[2].shape)
+
+    def _prompts(self, step: Any, *inputs: Tensor) -> Tensor:
+        """Any other step."""
         groups, order = step.once("scan", lambda: self._plan(step.batch))
-        parts = [self._scan(group, queries, keys, values, -self._rates * steps, strengths) for group in groups]
-        outputs = framework.take(framework.concatenate(parts), order)
-        return framework.narrow(outputs + self._skip * values if isinstance(spec, SelectiveScan) else outputs)
+        return self._framework.take(self._framework.concatenate([self._scan(each, *inputs) for each in groups]), order)
 
     def _unit(self, tensor: Tensor) -> Tensor:
         heads = tensor.reshape([-1, self._spec.shape.key_size])
@@ -173,13 +213,12 @@ class PortableScan(Stateful):
         sizes = (shape.key_size, shape.key_size, shape.value_size, 1, 1)
         queries, keys, values, log_decays, strengths = map(by_head, inputs, sizes)
         tensors = (queries, keys, values, log_decays * group.real, strengths * group.real)  # padding changes no state
-        state = framework.take(self.states, group.sources)
-        state = state.reshape([sequences, shape.key_heads, -1, shape.key_size, shape.value_size])
+        state = self._read(group.sources).reshape([sequences, shape.key_heads, -1, shape.key_size, shape.value_size])
         outputs = []
         for start in range(0, tokens, group.size):
             state, output = self._chunk(group, state, [each[:, :, :, start : start + group.size] for each in tensors])
             outputs.append(output)
-        framework.put(self.states, group.targets, state.reshape([sequences, -1]))
+        self._write(group.targets, state)
         return framework.permute(framework.concatenate(outputs, 3), 0, 3, 1, 2, 4).reshape([sequences * tokens, -1])
 
     def _chunk(self, group: _Group, state: Tensor, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +11,15 @@ from ..model.recurrence import Convolution, Decay, DeltaRule, Recurrence, Recurr
 from .selfcheck import SelfCheck
 from .synthetic import trial_batch
 
-Factory = Callable[[RecurrenceSpec], Recurrence]
+Factory = Callable[[Any], Recurrence]  # from a spec of the kind that it takes
 
 # Each step's lengths, sources and targets: fresh prompts, a mixed step in which two go on from one state, and decoding.
-_STEPS = [([2, 67], [0, 0], [1, 2]), ([2, 1, 3], [2, 2, 1], [4, 3, 1]), ([1, 1, 1], [3, 1, 4], [3, 2, 4])]
+_STEPS = [
+    ([2, 67], [0, 0], [1, 2]),
+    ([2, 1, 3], [2, 2, 1], [4, 3, 1]),
+    ([1, 1, 1], [3, 1, 4], [3, 2, 4]),
+    ([1, 1], [2, 3], [2, 3]),
+]
 _STATES = 5
 
 

@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batch import Batch
+from ..runtime.graphs import only_decodes
 from ..runtime.memo import StepMemo
+from ..runtime.recurrence import States
 from .arrays import upload
 
 
@@ -31,6 +33,12 @@ class TorchStep(StepMemo):
     @cached_property
     def adapters(self) -> Tensor:
         return self.upload(self.batch.token_adapters.astype(np.int64))
+
+    @cached_property
+    def decoding_states(self) -> States | None:
+        """None unless each sequence has one token."""
+        sources, targets = self.batch.state_sources.astype(np.int64), self.batch.state_targets.astype(np.int64)
+        return (self.upload(sources), self.upload(targets)) if only_decodes(self.batch) else None
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return upload(array, self.device)

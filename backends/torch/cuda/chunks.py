@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...batch import EMPTY_STATE, Batch, Ints
+from ...runtime.graphs import pad_states
 
 CHUNK = 32  # tokens. With more, a scan's float32 tiles would outgrow the shared memory of most cards
 COLUMNS = 5
@@ -33,10 +34,7 @@ class ChunkTable(NamedTuple):
 def cut_chunks(batch: Batch, padding: list[int]) -> list[Ints]:
     """The three kinds of row that `Sizes` counts. `padding` has the lengths of further sequences, with no state."""
     counts = np.array([*np.diff(batch.starts), *padding])
-    states = [
-        np.pad(each, (0, len(padding)), constant_values=EMPTY_STATE)
-        for each in (batch.state_sources, batch.state_targets)
-    ]
+    states = pad_states(batch, len(counts), EMPTY_STATE)
     sequences = np.stack([counts.cumsum() - counts, counts, *states], axis=1)
     chunks = -(-counts // CHUNK)
     offsets = (np.arange(chunks.sum()) - (chunks.cumsum() - chunks).repeat(chunks)) * CHUNK

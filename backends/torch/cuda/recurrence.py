@@ -83,6 +83,7 @@ class TritonScan(Stateful):
                 **sizes,
                 chunk=CHUNK,
                 precision=self._precision,
+                num_warps=8,  # with fewer, registers spill
                 num_stages=1,
             )
         return output

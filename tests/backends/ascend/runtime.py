@@ -166,7 +166,9 @@ class _Interceptor(_python_dispatch.TorchDispatchMode):
             runtime._wait()
         if operator.is_view or operator.overloadpacket is torch.ops.aten._unsafe_view:
             return operator(*args, **kwargs)
-        if operator._schema.is_mutable or "workspace" in kwargs:  # the schema of `.out` hides what it writes
+        if "recurrent" in operator.__name__:  # it writes its states, and its result is new
+            outputs = [result := torch.empty_like(args[2])]
+        elif operator._schema.is_mutable or "workspace" in kwargs:  # the schema of `.out` hides what it writes
             outputs = []
             result = tuple(kwargs["out"]) if "workspace" in kwargs else args[0] if operator._schema.returns else None
         else:

@@ -15,7 +15,7 @@ from slotserve.backends.ascend import vendor
 from slotserve.backends.torch.attention import PortableAttention
 from slotserve.backends.torch.step import TorchStep
 
-from . import kernels, quantized_kernels
+from . import kernels, quantized_kernels, recurrent_kernels
 from .kernels import need
 from .runtime import Runtime
 
@@ -49,7 +49,8 @@ class StandIn(types.ModuleType):
         super().__init__("torch_npu")
         self.__spec__ = ModuleSpec("torch_npu", None)
         self.chip, self.npu = chip, Runtime(SOC_VERSIONS[chip])
-        self.kernels = {name: (vars(kernels) | vars(quantized_kernels))[name] for name in SCHEMAS if "." not in name}
+        written = vars(kernels) | vars(quantized_kernels) | vars(recurrent_kernels)
+        self.kernels = {name: written[name] for name in SCHEMAS if "." not in name}
         for name in (FUSED_ATTENTION, f"{FUSED_ATTENTION}_v2"):
             self.kernels[f"{name}.out"] = partial(kernels.into_buffers, self._kernel(name))
         self.kernels.update(kernels.ON_310P | quantized_kernels.ON_310P if chip == "310P" else {})

@@ -63,11 +63,12 @@ def test_schemas_and_calls_are_the_wheels(wheel, placeholders, fusable, tmp_path
     save_tiny(half_turned := tmp_path / "model", "phi3", dtype="float16", partial_rotary_factor=0.5, **FUSABLE)
     save_tiny(sparse := tmp_path / "sparse", "qwen3_moe", dtype="float16", **FUSABLE_EXPERTS)
     save_tiny(sinks := tmp_path / "sinks", "gpt_oss", dtype="float16", **settings_for("gpt_oss", "npu"))
+    save_tiny(hybrid := tmp_path / "hybrid", "qwen3_5_text", dtype="bfloat16", **settings_for("qwen3_5_text", "npu"))
     save_encoder(encoder := tmp_path / "encoder")
     packed = [CHECKPOINTS[name](tmp_path / name).folder for name in ("modelslim", "dynamic experts", "awq experts")]
     result = run(
         *(sys.executable, "-m", "tests.backends.ascend.on_the_wheel", fusable[0], half_turned, sparse, encoder),
-        *packed,
+        *(*packed, hybrid),
         sinks,
         PYTHONPATH=str(wheel),
         LD_LIBRARY_PATH=str(placeholders),

@@ -95,14 +95,20 @@ def _gates(steps, step_stride, strengths, strength_stride, heads_table, head, to
 
 
 @triton.jit
+def _load_keys(places, mask, axis: tl.constexpr, unit: tl.constexpr):
+    """Or queries. Their features lie along `axis`."""
+    keys = tl.load(places, mask=mask, other=0.0).to(tl.float32)
+    if unit:
+        keys *= tl.rsqrt(tl.sum(keys * keys, axis=axis, keep_dims=True) + _L2_EPS)
+    return keys
+
+
+@triton.jit
 def _keys(tensor, stride, key_head, tokens, real, size: tl.constexpr, width: tl.constexpr, unit: tl.constexpr):
-    """Or queries, as `[tokens, width]`."""
+    """A chunk's, as `[tokens, width]`."""
     features = tl.arange(0, width)[None, :]
     places = tensor + tokens[:, None] * stride + key_head * size + features
-    rows = tl.load(places, mask=real[:, None] & (features < size), other=0.0).to(tl.float32)
-    if unit:
-        rows *= tl.rsqrt(tl.sum(rows * rows, axis=1) + _L2_EPS)[:, None]
-    return rows
+    return _load_keys(places, real[:, None] & (features < size), 1, unit)
 
 
 @triton.jit
@@ -148,16 +154,16 @@ def scan_token(
     inside &= columns[None, :] < value_size
     state = tl.load(states + source * (heads * key_size * value_size) + places, mask=inside, other=0.0)
 
-    token, real = first + tl.arange(0, 1), tl.arange(0, 1) == 0
     log_decay, strength = _gates(
-        steps, step_stride, strengths, strength_stride, heads_table, head, token, real, low, high
+        steps, step_stride, strengths, strength_stride, heads_table, head, first, True, low, high
     )
-    query = tl.trans(_keys(queries, query_stride, head // sharing, token, real, key_size, key_width, is_delta))
-    key = tl.trans(_keys(keys, key_stride, head // sharing, token, real, key_size, key_width, is_delta))
+    shared = head // sharing * key_size + features
+    query = _load_keys(queries + first * query_stride + shared, features < key_size, 0, is_delta)
+    key = _load_keys(keys + first * key_stride + shared, features < key_size, 0, is_delta)
     own = head * value_size + columns
     value = tl.load(values + first * value_stride + own, mask=columns < value_size, other=0.0).to(tl.float32)
 
-    state *= tl.exp(log_decay)[:, None]
+    state *= tl.exp(log_decay)
     change = value - tl.sum(key * state, axis=0) if is_delta else value
     state += key * (strength * change)[None, :]
     result = tl.sum(query * state, axis=0)
