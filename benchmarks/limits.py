@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from slotserve.backends.machine import host
 from slotserve.backends.model import DecoderSpec
+from slotserve.backends.model.layers import LatentAttention, SelfAttention
 from slotserve.server.bench.workloads import Workload
 
 
@@ -24,21 +25,29 @@ def measure_hardware() -> Hardware:
         return Hardware(*map(float, subprocess.check_output([program, str(host.usable_cores())], env=apart).split()))
 
 
+def _attention_sizes(mixer: SelfAttention | LatentAttention) -> tuple[int, int]:
+    """For each token of the context: a query's multiplications, and the numbers that are cached."""
+    if isinstance(mixer, LatentAttention):
+        key = mixer.latent_size + mixer.rope_size
+        return mixer.heads * (key + mixer.latent_size), key
+    return 2 * mixer.heads * mixer.head_size, 2 * mixer.kv_heads * mixer.head_size
+
+
 def best_rate(workload: Workload, model: DecoderSpec, hardware: Hardware, weight_bytes: float) -> float:
     """Each phase takes the longer of its reading and its arithmetic. Quantized weights multiply four times as fast."""
-    mixers = model.attentions
+    scored, cached = map(sum, zip(*map(_attention_sizes, model.attentions), strict=True))
     weights = model.weights_per_token
     body = weights - model.hidden_size * model.vocab_size
     multiplies = hardware.flops / 2 * (4 if weight_bytes < 2 else 1)
 
     def attention(context: float) -> float:
-        return 4 * sum(mixer.heads * mixer.head_size for mixer in mixers) * context / hardware.flops
+        return 2 * scored * context / hardware.flops
 
     shared, own = workload.shared_tokens, workload.prompt_tokens
     prompts = shared * (body / multiplies + attention(shared / 2))
     prompts += workload.requests * own * (body / multiplies + attention(shared + own / 2))
     context = own + workload.output_tokens / 2
-    cache = 2 * sum(mixer.kv_heads * mixer.head_size for mixer in mixers) * 4 * (shared + workload.clients * context)
+    cache = cached * 4 * (shared + workload.clients * context)
     step = max(
         (weights * weight_bytes + cache) / hardware.bytes_per_second,
         workload.clients * (weights / multiplies + attention(shared + context)),

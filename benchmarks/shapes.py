@@ -47,6 +47,7 @@ SHAPES = {
     "135m": _llama(49152, 576, 1536, 30, 9, 3, 64) | {"tie_word_embeddings": True},  # SmolLM2
     "8b": _llama(128256, 4096, 14336, 32, 32, 8, 128),  # Llama 3.1
     "30b-a3b": _qwen3_moe(_llama(151936, 2048, 6144, 48, 32, 4, 128), 128, 8, 768),  # Qwen3
+    "2b-a0.9b": _qwen3_moe(_llama(151936, 2048, 6144, 16, 16, 4, 128), 32, 8, 512) | {"tie_word_embeddings": True},
     "0.8b-hybrid": _qwen3_5(_llama(248320, 1024, 3584, 24, 8, 2, 256), 16),  # Qwen3.5
 }
 

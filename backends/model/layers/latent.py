@@ -36,7 +36,7 @@ class LatentAttention:
         return (self._input_site, *self._query_sites, self._folded_site, self._output_site)
 
     def build(self, loader: Loader, prefix: str, norm: RmsNorm) -> Block:
-        ops, rope_size = loader.ops, self._rope_size
+        ops, rope_size = loader.ops, self.rope_size
         heads = len(loader.held(self._query_axis))
         first = loader.linear(prefix, self._input_site)
         widths = (first.outputs - self.latent_size - rope_size, self.latent_size, rope_size)
@@ -87,24 +87,24 @@ class LatentAttention:
         return loader.ops.head_linear(keys.transpose(0, 2, 1)), loader.ops.head_linear(values)
 
     @property
-    def _rope_size(self) -> int:
+    def rope_size(self) -> int:
         return 2 * len(self.rope.frequencies)
 
     def _rope_last(self, before: int) -> tuple[int, ...] | None:
         """The order of a unit that ends in the turned features, with their pairs as `Ops.rotary` takes them."""
-        end = before + self._rope_size
+        end = before + self.rope_size
         return (*range(before), *range(before, end, 2), *range(before + 1, end, 2)) if self.interleaved_rope else None
 
     @property
     def _query_axis(self) -> Axis:
-        parts = (self.plain_size, self._rope_size)
+        parts = (self.plain_size, self.rope_size)
         return Axis(self.heads, sum(parts), Split.HEADS, self._rope_last(self.plain_size), parts)
 
     @property
     def _input_site(self) -> Site:
         size = self.query_latent_size
         queries = {"self_attn.q_a_proj": Axis(size)} if size else {"self_attn.q_proj": self._query_axis}
-        cached = Axis(1, self.latent_size + self._rope_size, Split.KV_HEADS, self._rope_last(self.latent_size))
+        cached = Axis(1, self.latent_size + self.rope_size, Split.KV_HEADS, self._rope_last(self.latent_size))
         return Site({**queries, "self_attn.kv_a_proj_with_mqa": cached}, Axis(self.hidden_size), self.bias)
 
     @property

@@ -42,6 +42,7 @@ def test_kernels_compile_for_ampere_and_hopper(tmp_path):
         assert {kernel["name"] for kernel in kernels} == LAYER | EXPERTS | SAMPLER
         assert all(kernel["cubin"] and kernel["target"].startswith(f"sm_{capability}") for kernel in kernels)
         assert max(kernel["shared"] for kernel in kernels) <= SMALLEST_SHARED_MEMORY
-        # Both of attention's tilings in both 16-bit types, a latent one, and the experts' three for both products.
-        assert Counter(kernel["name"] for kernel in kernels if kernel["tensor_cores"]) == {"attend": 5, "multiply": 6}
+        # Both of attention's tilings in both 16-bit types, and a latent one. The experts' three for both products,
+        # and with biases two activations and the second product.
+        assert Counter(kernel["name"] for kernel in kernels if kernel["tensor_cores"]) == {"attend": 5, "multiply": 9}
         assert report["recompiled"] == 0  # no other batch, window or graph may compile while serving

@@ -15,6 +15,7 @@ from slotserve.backends.trtllm.engine_config import read_engine_config
 from tests.backends.trtllm.driving import PROMPT, loaded
 from tests.backends.trtllm.models import greedy, load_model, save_adapter, save_engine
 from tests.support.checkpoints import add_text_files, edit_json, save_tiny
+from tests.support.engines import cpu
 
 OLD_FORMAT = {
     "builder_config": {
@@ -302,3 +303,13 @@ async def test_an_engine_with_the_lora_plugin_needs_adapters(install, small, tmp
         tmp_path / "engine", small, plugins={"lora_plugin": "float32"}, lora_config={"lora_dir": stored}
     )
     assert named in await refusal(engine)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen4_moe"])
+async def test_a_family_that_the_shared_model_refuses_is_left_to_the_vendor(install, tmp_path, family):
+    install("1.2")
+    config = {"model_type": family, "text_config": {"vocab_size": 203, "max_position_embeddings": 64}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    await TrtllmBackend().check_config(LoadConfig(model=tmp_path))
+    with pytest.raises(StartupError, match="a sparse indexer"):
+        await cpu().check_config(LoadConfig(model=tmp_path))

@@ -123,6 +123,7 @@ class ThreadRanks(TorchBackend):
         ("qwen3_moe", ONE_KV_HEAD, sizes(2, 2, 2, pipeline_parallel_size=3, expert_parallel=True)),
         ("gpt_oss", {}, sizes(6, 3)),
         ("gemma4_text", ONE_KV_HEAD, sizes(2, 2)),
+        ("deepseek_v3", {}, sizes(6, 3, expert_parallel=True)),
     ],
     ids=[
         "two KV heads",
@@ -131,6 +132,7 @@ class ThreadRanks(TorchBackend):
         "stages and experts",
         "learned sinks",
         "shared caches",
+        "a latent",
     ],
 )
 async def test_logprobs_match_transformers(checkpoint, family, changes, layout):
