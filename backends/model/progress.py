@@ -16,7 +16,8 @@ _SECONDS_BEFORE_A_BAR = 1.0
 
 def with_progress(layers: Sequence[T]) -> Iterator[T]:
     """The layers, one by one as they are loaded. A terminal gets a bar, and any other log a line now and then."""
-    if os.isatty(2) and logger.isEnabledFor(logging.INFO):
+    # tqdm draws nothing on a terminal that has no size, as a container's may not.
+    if os.isatty(2) and all(os.get_terminal_size(2)) and logger.isEnabledFor(logging.INFO):
         from tqdm import tqdm
 
         yield from tqdm(layers, "loading weights", unit="layer", delay=_SECONDS_BEFORE_A_BAR, leave=False)

@@ -30,7 +30,7 @@ def test_a_log_gets_a_line_every_few_seconds_and_none_for_a_quick_load(monkeypat
 
 
 def test_a_terminal_gets_a_bar_unless_the_log_is_quiet(monkeypatch, caplog):
-    monkeypatch.setattr(progress, "os", SimpleNamespace(isatty=lambda _: True))
+    monkeypatch.setattr(progress, "os", SimpleNamespace(isatty=lambda _: True, get_terminal_size=lambda _: (80, 24)))
     monkeypatch.setattr(progress, "_SECONDS_BEFORE_A_BAR", 0)
     for level in (logging.INFO, logging.WARNING):
         caplog.set_level(level, progress.logger.name)
