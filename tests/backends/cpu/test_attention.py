@@ -23,9 +23,9 @@ VARIANTS = {
 }
 
 
-def attend_in_steps(level, threads, shape, fused, cuts):
+def attend_in_steps(level, threads, shape, fused, cuts, cache_format=Format.FLOAT32):
     library = Library(level, threads)
-    ops = KernelOps(library, Packer(library, None), Format.FLOAT32, "float32")
+    ops = KernelOps(library, Packer(library, None), cache_format, "float32")
     attention, ops.program = ops.attention(shape), Program(library, LENGTH)
     attention.allocate(BLOCKS)
     given = ops.program.matrix(ops.step.rows, fused.shape[1])
@@ -55,3 +55,11 @@ def test_long_contexts_match_numpy_and_no_split_changes_a_bit(level, variant):
     for threads in (2, 5):
         cuts = np.cumsum(rng.choice([1, 1, 1, 2, 3, 9, 60], LENGTH))
         np.testing.assert_array_equal(attend_in_steps(level, threads, shape, fused, cuts[cuts < LENGTH]), whole)
+
+
+@pytest.mark.parametrize("level", built_levels())
+def test_a_latent_cache_in_float16_changes_nothing_that_it_holds_exactly(level):
+    shape = AttentionShape(heads=6, kv_heads=2, head_size=HEAD_SIZE, scale=0.5, group=0, **VARIANTS["latent"])
+    fused = np.random.default_rng(0).standard_normal((LENGTH, sum(WIDTHS))).astype(np.float16)
+    halves, floats = (attend_in_steps(level, 1, shape, fused, [], each) for each in (Format.FLOAT16, Format.FLOAT32))
+    np.testing.assert_array_equal(halves, floats)
