@@ -33,8 +33,6 @@ def graph_obstacle(model: Transformer) -> str | None:
     assert isinstance(model.ops, GpuOps)
     if not model.architecture.gives_logits:
         return "the model does not decode"
-    if model.architecture.is_recurrent:
-        return "recurrent layers plan each step on the host"
     return model.ops.graph_obstacle or (None if _decodes_paged(model) else f"not every layer uses {paged.NAME}")
 
 
@@ -66,11 +64,15 @@ class GraphRunner(GpuRunner):
 
     def allocate(self, blocks: Sequence[int]) -> None:
         self._graphs = None
-        super().allocate(blocks)
+        groups = len(self.model.windows)
+        blocks, states = blocks[:groups], blocks[groups:]
+        spare = states[0] if states else None  # a recurrent model gets one more state, for padding to write
+        super().allocate([*blocks, *(count + 1 for count in states)])
         if not _decodes_paged(self.model):
             logger.warning("decoding runs without CUDA graphs, because the KV cache is too large for %s", paged.NAME)
         elif not self._failed:
-            self._graphs = graphs.checked_graphs("CUDA graphs", self._capture, partial(self._mismatch, min(blocks)))
+            mismatch = partial(self._mismatch, min(blocks), spare)
+            self._graphs = graphs.checked_graphs("CUDA graphs", partial(self._capture, spare), mismatch)
             self._failed = self._graphs is None
             paddle.device.synchronize(self.gpu.name)  # if the check failed because the GPU did, so must the load
 
@@ -80,23 +82,23 @@ class GraphRunner(GpuRunner):
             return self._graphs[size](batch)
         return super().forward(batch)
 
-    def _capture(self) -> dict[int, _Graph]:
+    def _capture(self, spare: int | None) -> dict[int, _Graph]:
         pool = cuda_graphs.CoreCUDAGraph.gen_new_memory_pool_id()  # shared, as no two graphs run at once
-        capture = partial(_capture, self.model, self.gpu, pool, self._context)
+        capture = partial(_capture, self.model, self.gpu, pool, self._context, spare)
         # Largest first, so that the smaller graphs fit in memory that the pool already has.
         sizes = reversed(graphs.decode_sizes(self.max_logit_rows))
         # After a capture that CUDA refuses, Paddle can never again allocate on that thread. So captures get their own.
         with ThreadPoolExecutor(1, initializer=paddle.set_device, initargs=(self.gpu.name,)) as thread:
             return {size: thread.submit(capture, size).result() for size in sizes}
 
-    def _mismatch(self, blocks: int, captured: dict[int, _Graph]) -> str | None:
+    def _mismatch(self, blocks: int, spare: int | None, captured: dict[int, _Graph]) -> str | None:
         eager = super().forward
         context = graphs.trial_context(self.model, blocks)
         eager(graphs.graph_trial(self.model, [context], blocks))  # fills the first blocks
         return graphs.replay_mismatch(
             (self._trial(size, context) for size in captured),
-            lambda batch: captured[len(batch.slots)](batch),
-            eager,
+            graphs.through_a_state(self.model, lambda batch: captured[len(batch.slots)](batch), spare or 0),
+            graphs.through_a_state(self.model, eager, spare or 0),
             lambda tensor: tensor.astype("float32").numpy(),
         )
 
@@ -108,9 +110,9 @@ class GraphRunner(GpuRunner):
         return synthetic_batch(chunks, blocks[:, None], len(self.model.windows), tokens)
 
 
-def _capture(model: Transformer, gpu: Gpu, pool: int, context: int, size: int) -> _Graph:
+def _capture(model: Transformer, gpu: Gpu, pool: int, context: int, spare: int | None, size: int) -> _Graph:
     (group,) = {shape.group for shape, _ in model.attentions}  # a draft model may use one of several
-    buffers = DecodeBuffers(size, context, group)
+    buffers = DecodeBuffers(size, context, group, spare)
     model.forward(StaticStep(buffers), {})  # libraries cannot set themselves up during a capture
     paddle.device.synchronize(gpu.name)
     graph = cuda_graphs.CUDAGraph(paddle.CUDAPlace(gpu.index), "thread_local", pool)

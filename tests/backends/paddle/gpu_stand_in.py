@@ -104,9 +104,13 @@ class StandInGpu:
         lacking_halves = {
             paddle: ["gather"],
             paddle.Tensor: ["__add__", "__mul__"],
-            functional: ["silu", "gelu", "swiglu"],
+            functional: ["silu", "gelu", "swiglu", "sigmoid"],
         }
-        others = {paddle: ["concat", "split", "mean", "rsqrt"], paddle.Tensor: ["astype", "__sub__"]}
+        others = {
+            paddle: ["concat", "split", "mean", "rsqrt"],
+            paddle.Tensor: ["astype", "__sub__", "__matmul__", "sum", "exp", "rsqrt", "sigmoid", "clip"],
+            functional: ["softplus"],
+        }
         kernels = [
             *[(_C_ops, name, getattr(self.kernels, name)) for name in NAMES],
             *[
@@ -166,4 +170,5 @@ def _widened(function):
 
 def _scatter(target, index, updates):
     assert (updates.dtype, list(updates.shape)) == (target.dtype, [*index.shape, *target.shape[1:]])
-    memory(target)[memory(index)] = memory(updates)
+    rows = updates.clone().contiguous()  # on a view itself, that would work in place, and a replay would read the copy
+    memory(target)[memory(index)] = memory(rows)

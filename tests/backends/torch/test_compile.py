@@ -34,6 +34,15 @@ def test_packed_kernels_compile(tmp_path, capability, layout, fp8):
     assert report["recompiled"] == 0
 
 
+def test_recurrent_kernels_compile(tmp_path):
+    """The script takes any other capability, and a dtype."""
+    report = build(tmp_path, "compile_recurrences", "90")
+    kinds = {(kernel["name"], kernel["tensor_cores"]) for kernel in report["kernels"]}
+    assert kinds == {("convolve", False), ("scan_token", False), ("invert_chunks", True), ("scan_chunks", True)}
+    assert max(kernel["shared"] for kernel in report["kernels"]) <= SMALLEST_SHARED_MEMORY
+    assert report["recompiled"] == 0
+
+
 def test_kernels_compile_for_ampere_and_hopper(tmp_path):
     with ThreadPoolExecutor() as pool:
         reports = list(pool.map(lambda each: (each, build(tmp_path, "compile_kernels", each)), ["80", "90"]))

@@ -52,7 +52,7 @@ async def test_contract(tmp_path, dtype):
     await assert_contract(backend("cuda"), tmp_path, dtype=dtype)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_text"])
 async def test_every_graph_passes_its_check_in_16_bits_and_no_step_is_eager(tmp_path, family, monkeypatch):
     save_tiny(tmp_path, family, **{**FAMILIES[family], "max_position_embeddings": 4096})
     served = backend("cuda", cuda_graphs=True)
