@@ -68,6 +68,8 @@ def test_a_stand_in_has_the_parameters_that_the_wheel_declares(name):
         (HOPPER, "window", 64, flash_of(3, "decode", "start", "continuation")),
         (HOPPER, "encoder", 64, flash_of(3, "start")),
         (HOPPER, "sinks", 64, set()),
+        (HOPPER, "learned sinks", 64, set()),
+        (HOPPER, "shared", 64, flash_of(3, "decode", "start", "continuation")),
         (HOPPER, "plain", 12, set()),
         (AMPERE, "window", 64, flash_of(2, "decode")),
         (AMPERE, "encoder", 64, flash_of(2, "start")),

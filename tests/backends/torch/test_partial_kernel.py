@@ -69,3 +69,11 @@ def test_the_check_at_load_sees_a_wrong_log_sum_exp(kernel_device, monkeypatch, 
     ops.share_context(ContextShare(2, 1, 2))
     assert type(ops.partial_attention(SHAPE(window=None))) is (PortablePartial if broken else TritonPartial)
     assert bool(warnings()) == bool(ops.graph_obstacle) == broken
+
+
+def test_a_latent_part_with_a_soft_cap_passes_the_check(kernel_device):
+    from slotserve.backends.torch.cuda.attention import TritonPartial
+
+    ops = triton_ops(kernel_device, processors=4)
+    ops.share_context(ContextShare(2, 1, 2))
+    assert isinstance(ops.partial_attention(SHAPE(window=None, value_size=7, soft_cap=9.0)), TritonPartial)
