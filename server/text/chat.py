@@ -3,11 +3,13 @@
 import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from ...sampling import InvalidParameterError
+from .fitting import TRANSCRIPT, Shape, Variables, lossless_shape, shapes
 from .json_reader import JsonError, JsonReader
 from .markers import MarkerGuard
 from .reasoning import CHANNELS, REASONING_PARSERS, Reasoning, reasoning_format_of
@@ -16,7 +18,7 @@ from .template import MAX_RENDERED, ChatTemplate
 from .tokenizer import Prompt, Tokenizer
 from .tools.formats import HARMONY, Tool, format_of
 from .tools.prompting import ToolPrompter, sample_of
-from .turns import plain_turns
+from .turns import Message, plain_turns, without_system_turn
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
 
@@ -51,6 +53,8 @@ class ChatEncoder:
             calls, reasoning = HARMONY, CHANNELS
         has_opener = bool(calls and tokenizer.added_ids([calls.opener]))
         self._tools = ToolPrompter(template, calls, is_certain=has_opener or tool_call_parser is not None)
+        # In Harmony a turn of text alone is a final answer, and the reasoning before it is dropped.
+        self._shapes = shapes(may_split_calls=calls is not HARMONY)
 
         # A model that was never taught the format of its calls may spell the markers out.
         thinking = reasoning.markers if reasoning else frozenset()
@@ -83,10 +87,7 @@ class ChatEncoder:
         ending = secrets.token_hex(8) if conversation.continue_final_message else ""
         messages[-1]["content"] += ending
         template = partial(self._template.render, max_length=min(max_length, MAX_RENDERED))
-        try:
-            rendered = self._apply(template, conversation, messages)
-        except InvalidParameterError:  # the template may be strict about the order of turns
-            rendered = self._apply(template, conversation, plain_turns(messages))
+        rendered = self._render_whole(template, conversation, messages)
         if not rendered:
             raise InvalidParameterError("messages", "the model's chat template makes an empty prompt of these messages")
         if ending and ending not in rendered:
@@ -103,19 +104,47 @@ class ChatEncoder:
         form = self.reply_format.reasoning
         return form.after(prompt.text or "") if form else Reasoning.NONE
 
-    def _apply(
-        self, template: Callable[[dict[str, Any]], str], conversation: Conversation, messages: list[dict[str, Any]]
+    def _render_whole(
+        self, template: Callable[[Variables], str], conversation: Conversation, messages: list[Message]
     ) -> str:
-        """Run the template on the messages, with the conversation's tools and variables."""
+        """Run the template on the form of the turns and tools that changes least, of those that lose no text."""
+
+        def run(shape: Shape, tools: Sequence[Tool] = conversation.tools, *, as_text: bool = False) -> str:
+            variables = self._variables(conversation, as_text, messages, tools, shape)
+            return template(variables) if self._allow_markers else self._guard.render(template, variables)
+
+        def find(candidates: Sequence[Shape], *, as_text: bool = False) -> Shape | None:
+            variables_of = partial(self._variables, conversation, as_text)
+            return lossless_shape(messages, conversation.tools, candidates, variables_of, template)
+
+        if not conversation.tools and [message["role"] for message in messages] == ["user"]:
+            return run(Shape())
+        for tools, as_text in self._tools.offers(conversation.tools):
+            with suppress(InvalidParameterError):  # the trial does not show whether it takes these tools' schemas
+                if shape := find(self._shapes, as_text=as_text):
+                    return run(shape, tools, as_text=as_text)
+        # What the template refuses stays refused. What it would drop silently goes into a transcript.
+        try:
+            rendered = run(Shape())
+        except InvalidParameterError:
+            rendered = run(Shape((plain_turns,)))
+        return run(TRANSCRIPT) if not conversation.continue_final_message and find([TRANSCRIPT]) else rendered
+
+    def _variables(
+        self, conversation: Conversation, as_text: bool, messages: list[Message], tools: Sequence[Tool], shape: Shape
+    ) -> Variables:
+        """What the template gets: the messages in this shape, the tools, and the conversation's own variables."""
         switch = conversation.variables.get("enable_thinking")
         own = partial(self._guard.vouch, markers=self._vouched)
         variables = {
             **({} if switch is None or "enable_thinking" in self._source else {"thinking": switch}),  # DeepSeek's name
             **conversation.variables,
-            **self._tools.variables(messages, conversation.tools, own),
+            **self._tools.variables(shape.applied_to(messages), tools, own, as_text=as_text),
             "add_generation_prompt": conversation.add_generation_prompt,
         }
-        return template(variables) if self._allow_markers else self._guard.render(template, variables)
+        if shape.folds_system:
+            variables["messages"] = without_system_turn(variables["messages"])
+        return variables
 
     def _adapt(self, message: dict[str, Any], arguments: JsonReader) -> dict[str, Any]:
         adapted = dict(message)

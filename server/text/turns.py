@@ -1,9 +1,58 @@
-"""The same conversation in the plainest turns, for templates that are strict about their order."""
+"""The same conversation in other turns, for templates that refuse or drop some."""
 
-from itertools import groupby, zip_longest
+import json
+from itertools import groupby, takewhile, zip_longest
 from typing import Any
 
 Message = dict[str, Any]
+
+_INSTRUCTING = ("system", "developer")
+
+
+def one_system_turn(messages: list[Message]) -> list[Message]:
+    """The opening instructions as one turn. Later ones become user turns in place, which keeps the cached prefix."""
+    opening = list(takewhile(lambda turn: turn["role"] in _INSTRUCTING, messages))
+    rest = [{**turn, "role": "user"} if turn["role"] in _INSTRUCTING else turn for turn in messages[len(opening) :]]
+    return [{**_merged(opening), "role": "system"}, *rest] if opening else rest
+
+
+def without_system_turn(messages: list[Message]) -> list[Message]:
+    """The messages with a first system turn as the start of the first user turn."""
+    if messages[0]["role"] != "system":
+        return messages
+    joined = 2 if messages[1:] and messages[1]["role"] == "user" else 1
+    return [{"role": "user", "content": _merged(messages[:joined])["content"]}, *messages[joined:]]
+
+
+def text_before_calls(messages: list[Message]) -> list[Message]:
+    """The messages with any text beside calls in a turn of its own."""
+    turns: list[Message] = []
+    for turn in messages:
+        if turn["content"] and turn.get("tool_calls"):
+            said = {key: value for key, value in turn.items() if key != "tool_calls"}
+            turns += [said, {"role": "assistant", "content": "", "tool_calls": turn["tool_calls"]}]
+        else:
+            turns.append(turn)
+    return turns
+
+
+def text_in_results(messages: list[Message]) -> list[Message]:
+    """The messages with any text beside calls quoted in the turn that follows them."""
+    turns = list(messages)
+    for at, turn in enumerate(messages[:-1]):
+        if turn["content"] and turn.get("tool_calls") and not (following := turns[at + 1]).get("tool_calls"):
+            quote = f"[With this call, the assistant said: {turn['content']}]"
+            turns[at : at + 2] = {**turn, "content": ""}, {**following, "content": f"{quote}\n\n{following['content']}"}
+    return turns
+
+
+def one_user_turn(messages: list[Message]) -> list[Message]:
+    """The whole conversation as a transcript."""
+    lines = []
+    for turn in messages:
+        lines.append(f"{turn['role']}: {turn['content']}")
+        lines += [f"call: {json.dumps(call['function'], ensure_ascii=False)}" for call in turn.get("tool_calls", ())]
+    return [{"role": "user", "content": "\n\n".join(lines)}]
 
 
 def plain_turns(messages: list[Message]) -> list[Message]:

@@ -1,13 +1,14 @@
 """Rewrites a conversation so that the model learns of tools, calls and results, whatever its template can show."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import count, takewhile
 from typing import Any
 
 from ....sampling import InvalidParameterError
 from ..template import ChatTemplate
-from ..turns import one_call_a_turn
+from ..turns import one_call_a_turn, text_before_calls
 from .formats import GEMMA, GLM, HARMONY, HERMES, CallFormat, Tool
 from .syntax import Own, as_json
 
@@ -50,7 +51,15 @@ class ToolPrompter:
             result = _rendered(template, [_QUESTION, {"role": "assistant", "content": "-"}, _exchange("a")[-1]], None)
             self._shows_results = self.format is not HERMES and "seen-result-a" in result
 
-    def variables(self, messages: list[Message], tools: Sequence[Tool], own: Own) -> dict[str, Any]:
+    def offers(self, tools: Sequence[Tool]) -> Iterator[tuple[Sequence[Tool], bool]]:
+        """The tools to give the template, and whether to describe them as text. Each is for when the last fails."""
+        yield tools, False
+        if tools and (self._shows_tools or self._tools_in_system):
+            if (filled := list(map(_with_properties, tools))) != list(tools):
+                yield filled, False
+            yield tools, True
+
+    def variables(self, messages: list[Message], tools: Sequence[Tool], own: Own, *, as_text: bool) -> dict[str, Any]:
         """The template's `messages` and `tools`. Markup that is written here passes through `own`."""
         if self.format.ids != "any":
             messages = _with_ids(messages, is_short=self.format.ids == "short")
@@ -60,12 +69,12 @@ class ToolPrompter:
         if not self._shows_calls and self.format is not GLM:
             messages = self._spelled_out(messages, own)
         listed = [tool.for_template() for tool in tools]
-        if listed and self._tools_in_system:
+        if listed and self._tools_in_system and not as_text:
             has_system = messages[0]["role"] == "system"
             system = messages[0] if has_system else {"role": "system", "content": _HELPFUL}
             system = {**system, "tools": as_json([tool["function"] for tool in listed])}
             return {"messages": [system, *messages[has_system:]], "tools": None}
-        if listed and not self._shows_tools:
+        if listed and (as_text or not self._shows_tools):
             return {"messages": self._briefed(messages, listed, own), "tools": None}
         return {"messages": messages, "tools": listed or None}
 
@@ -78,9 +87,8 @@ class ToolPrompter:
         message = {**message, "tool_calls": [_with_object(call) for call in calls]}
         if self.format is HARMONY and "thinking" in message:  # it refuses a call with both, and writes them alike
             return [{**message, "content": "", "thinking": f"{message['thinking']}\n{message['content']}".strip()}]
-        if self.format is GEMMA and message["content"]:  # it would put the text after the results, and end the turn
-            said = {key: value for key, value in message.items() if key != "tool_calls"}
-            return [said, {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}]
+        if self.format is GEMMA:  # it would put the text after the results, and end the turn
+            return text_before_calls([message])
         return [message]
 
     def _spelled_out(self, messages: list[Message], own: Own) -> list[Message]:
@@ -140,6 +148,13 @@ def _rendered(template: ChatTemplate, messages: list[Message], tools: list[dict[
         return template.render({"messages": messages, "tools": tools, "add_generation_prompt": True})
     except InvalidParameterError:
         return ""
+
+
+def _with_properties(tool: Tool) -> Tool:
+    """A tool whose schema has the members that some templates look into without asking."""
+    if not tool.parameters or "properties" in tool.parameters:
+        return tool
+    return replace(tool, parameters={"type": "object", **tool.parameters, "properties": {}})
 
 
 def _with_object(call: Message) -> Message:

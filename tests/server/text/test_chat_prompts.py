@@ -91,8 +91,8 @@ def test_the_template_is_found_in_each_layout(folder, text, layout):
 
 def test_templates_get_what_transformers_gives_them(folder):
     (folder / "chat_template.jinja").write_text(
-        "{{ bos_token }}{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}{% break %}"
-        "{% endfor %}{{ strftime_now('%%') }}{{ mood }}{% if tools is none %}no tools{% endif %}{{ eos_token }}"
+        "{{ bos_token }}{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}{% continue %}"
+        "-{% endfor %}{{ strftime_now('%%') }}{{ mood }}{% if tools is none %}no tools{% endif %}{{ eos_token }}"
     )
     messages = [{"role": "user", "content": "<é>"}, *HI]
     expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, tokenize=False, mood="glad")
