@@ -77,10 +77,10 @@ class FusedDeltaRule(PortableScan):
         if part.lengths is None:
             return self._decode(step, part.states, *inputs)
         (tensors, gates), (sources, targets) = self._operands(*inputs), part.states
-        outputs: Tensor
-        outputs, self.states[targets] = self._npu.api.npu_chunk_gated_delta_rule(
+        results: tuple[Tensor, Tensor] = self._npu.api.npu_chunk_gated_delta_rule(
             *tensors, **gates, initial_state=self.states.index_select(0, sources), actual_seq_lengths=part.lengths
         )
+        outputs, self.states[targets] = results
         return outputs.flatten(1)
 
     def _operands(self, *inputs: Tensor) -> tuple[list[Tensor], dict[str, object]]:

@@ -83,14 +83,14 @@ class TritonScan(Stateful):
                 **sizes,
                 chunk=CHUNK,
                 precision=self._precision,
-                num_warps=8,  # with fewer, registers spill
+                num_warps=8,  # with fewer, far more registers spill
                 num_stages=1,
             )
         return output
 
     def _invert(self, chunks: Tensor, *tensors: Tensor) -> Tensor:
         """Takes keys, time steps and strengths. Gives each token's row of its chunk's matrix, for each head."""
-        inverses = self.states.new_empty((len(tensors[0]), self._shape.heads, CHUNK))
+        inverses = chunks.new_empty((len(tensors[0]), self._shape.heads, CHUNK), dtype=torch.float32)
         recurrence.invert_chunks[len(chunks), self._shape.heads](
             *(inverses, *tensors, *(tensor.stride(0) for tensor in tensors), self._heads_table, chunks),
             **self._sizes,

@@ -18,10 +18,12 @@ from slotserve.backends.torch.cuda.buffers import StepBuffers
 from slotserve.backends.torch.cuda.chunks import CHUNK, ChunkTable
 from slotserve.backends.torch.cuda.graphs import GraphRunner
 from slotserve.backends.torch.ops import TorchOps
+from slotserve.backends.torch.runner import AcceleratorRunner
+from tests.support.agreement import assert_matches_transformers
 from tests.support.checkpoints import FAMILIES, save_tiny
 from tests.support.recurrences import KINDS, assert_recurrence_matches, eagerly, make_case
 
-from .helpers import download, load_decoder, triton_ops
+from .helpers import backend, download, load_decoder, triton_ops
 from .stand_in import HAS_GPU, skip_kernel_checks
 
 SMALL = ScanShape(key_heads=1, heads=2, key_size=20, value_size=5)
@@ -157,3 +159,14 @@ def test_a_graph_with_stale_states_fails_its_check(qwen, kernel_device, cuda, mo
     monkeypatch.setattr(StepBuffers, "fill", lambda self, *args: (fill(self, *args), self.chunks[:, column].zero_()))
     assert not graph_runner(qwen, kernel_device, monkeypatch, Bucket(1, 1, only_decodes=True)).graphs
     assert "is off by" in warnings()[0]
+
+
+async def test_a_served_mamba_runs_no_step_eagerly(tmp_path, cuda, monkeypatch, warnings):
+    skip_kernel_checks(monkeypatch)
+    monkeypatch.setattr(AcceleratorRunner, "forward", None)
+    layers = {"num_hidden_layers": 2, "layers_block_type": ["linear_attention", "full_attention"]}
+    heads = {"n_groups": 1, "mamba_num_heads": 1, "num_key_value_heads": 1}
+    oracle = save_tiny(tmp_path, "nemotron_h", **FAMILIES["nemotron_h"] | layers | heads)
+    config = {"dtype": "float32", "max_num_batched_tokens": 2, "max_model_len": 48, "kv_cache_tokens": 160}
+    await assert_matches_transformers(backend("cuda"), tmp_path, oracle, lengths=(5, 2), **config)
+    assert [warning for warning in warnings() if "reference PyTorch" not in warning] == []
