@@ -317,6 +317,7 @@ def _gelu_by_erf(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Embedding(TorchEmbedding):
+    table: Tensor
     linear: Callable[[Tensor, None], Function]
 
     def as_head(self) -> Function:
