@@ -14,10 +14,12 @@ from ...backends.machine.threads import Worker, check_interrupt
 from ...sampling import Grammar, InvalidParameterError
 from ..budget import Budget
 from ..engine import StoppedError
-from . import grammar_trial
+from . import blame, grammar_trial
 from .grammar_trial import Trials, Verdict, compile_grammar
 from .grammars import GrammarSource
+from .lark import styled
 from .tokenizer import Tokenizer
+from .tools.schemas import Schema
 
 T = TypeVar("T")
 
@@ -117,10 +119,20 @@ class GrammarCompiler:
         def run(trials: Trials) -> Verdict:
             return trials.run(source.kind, source.without_token_ids, check_interrupt)
 
+        async def problem_of(schema: Schema) -> str:
+            trial = self._on(
+                self._quick_trial_worker, lambda: self._quick_trials.run("json", styled(schema), check_interrupt)
+            )
+            return (await trial).problem
+
         verdict = await self._on(self._quick_trial_worker, lambda: run(self._quick_trials))
-        if verdict.finished:
-            return verdict, self._quick_compiler
-        return await self._on(self._long_trial_worker, lambda: run(self._long_trials)), self._long_compiler
+        compiler = self._quick_compiler
+        if not verdict.finished:
+            verdict = await self._on(self._long_trial_worker, lambda: run(self._long_trials))
+            compiler = self._long_compiler
+        if verdict.problem and (located := await blame.locate(source.schemas, problem_of)):
+            verdict = verdict._replace(problem=located)
+        return verdict, compiler
 
 
 def _compile(source: GrammarSource, vocabulary: LLTokenizer) -> Grammar:
@@ -131,5 +143,6 @@ def _compile(source: GrammarSource, vocabulary: LLTokenizer) -> Grammar:
 
 
 def _unenforceable(source: GrammarSource, problem: str) -> InvalidParameterError:
-    problem = re.split(r"<backtrace>|[Ss]tack backtrace:|<state>", problem[:2000])[0]
+    # llguidance goes on with its stack, its state or a numbered listing of the grammar.
+    problem = re.split(r"<backtrace>|[Ss]tack backtrace:|<state>|\n +\d+ \| ", problem[:2000])[0]
     return InvalidParameterError(source.field, f"{source.field} cannot be enforced: {' '.join(problem.split())[:400]}")

@@ -2,18 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ...sampling import InvalidParameterError
+from .enforceable import enforceable
+from .gbnf import GbnfError, gbnf_as_lark, is_gbnf
 from .lark import Lark, regex, styled
 from .reasoning import Reasoning
 from .reply_parser import ReplyFormat
 from .reply_rules import ReplyRules
 from .tools.formats import NO_PARAMETERS, Tool
-from .tools.schemas import Signature, Steps
+from .tools.schemas import SchemaError, Signature, Steps
 from .tools.syntax import JSON
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
@@ -28,10 +30,11 @@ _ESCAPES = {ord(character): f"\\{character}" for character in "\\.+*?()|[]{}^$#&
 
 @dataclass(frozen=True)
 class OutputFormat:
-    kind: Literal["json", "regex"]
-    value: Any  # a schema, or a pattern
+    kind: Literal["json", "regex", "lark"]
+    value: Any  # a schema, a pattern, or a grammar in Lark or GBNF
     field: str  # where the request gave it
     is_choice: bool = False  # a pattern of literals, which is quick to compile however long
+    is_strict: bool = True  # what cannot be enforced of a schema is refused, and not left out
 
     @staticmethod
     def choice(options: Sequence[str], field: str) -> "OutputFormat":
@@ -75,6 +78,7 @@ class GrammarSource(NamedTuple):
     without_token_ids: str  # for the trial: as costly to compile, and needs no vocabulary
     field: str  # where the request gave it
     is_fixed: bool  # no part of it is the client's
+    schemas: Mapping[str, str] = {}  # as JSON, by tool or else under "", to find where a refusal comes from
 
 
 class GrammarWriter:
@@ -88,29 +92,56 @@ class GrammarWriter:
     ) -> GrammarSource:
         """Check the sizes of a request's schemas and patterns, and write its grammar in the simplest form."""
         field = output.field if output and not use.is_enforced else "tools"
-        if output and output.kind == "json":
-            _check_schemas([output.value], output.field)
-        elif output and not output.is_choice:
-            _check_pattern(output.value, output.field)
-        schemas = {tool.name: _arguments_schema(tool, use) for tool in use.tools if use.only in (None, tool.name)}
-        _check_schemas(list(schemas.values()), "tools")
+        steps = Steps()
+        output = output and _checked(output, steps)
+        tools = [tool for tool in use.tools if use.only in (None, tool.name)]
+        _check_schemas([_arguments_schema(tool, use) for tool in tools], "tools")
+        schemas = {tool.name: _rewritten(_arguments_schema(tool, use), tool.strict, "tools", steps) for tool in tools}
+        _check_schemas(list(schemas.values()), "tools")  # rewriting can add to them
         is_fixed = not use.tools and output is not None and output.value == ANY_OBJECT
+        named = {**schemas, "": output.value} if output and output.kind == "json" else schemas
+        as_text = {name: styled(schema) for name, schema in named.items()}
         if output and not use.tools and reasoning is Reasoning.NONE:
-            text = styled(output.value) if output.kind == "json" else output.value
-            return GrammarSource(output.kind, text, text, field, is_fixed)
+            text = as_text.get("", output.value)
+            return GrammarSource(output.kind, text, text, field, is_fixed, as_text)
 
         def written(lark: Lark, *others: str) -> str:
             rules = ReplyRules(lark, form, reasoning)
-            calls = rules.calls(use.signatures, schemas, is_parallel=use.parallel and use.only is None)
-            formatted = None
-            if output:
-                formatted = lark.json(output.value) if output.kind == "json" else regex(output.value)
+            strict = {tool.name for tool in tools if tool.strict}
+            calls = rules.calls(use.signatures, schemas, strict, is_parallel=use.parallel and use.only is None)
+            writers: dict[str, Callable[[Any], str]] = {"json": lark.json, "regex": regex, "lark": lark.nested}
+            formatted = writers[output.kind](output.value) if output else None
             return lark.text(" | ".join([rules.reply(calls, formatted, schemas, is_required=use.required), *others]))
 
         # The trial compiles the schemas as JSON too, so that llguidance refuses the same ones in every format.
         trial = Lark(lambda marker: None)
         as_json = [] if form.calls.call.arguments is JSON else [trial.json(schema) for schema in schemas.values()]
-        return GrammarSource("lark", written(Lark(self._special_id)), written(trial, *as_json), field, is_fixed)
+        text = written(Lark(self._special_id))
+        return GrammarSource("lark", text, written(trial, *as_json), field, is_fixed, as_text)
+
+
+def _checked(output: OutputFormat, steps: Steps) -> OutputFormat:
+    """A format within its limits, and in the form that llguidance takes."""
+    if output.kind == "json":
+        _check_schemas([output.value], output.field)
+        schema = _rewritten(output.value, output.is_strict, output.field, steps)
+        _check_schemas([schema], output.field)  # rewriting can add to it
+        return replace(output, value=schema)
+    if output.kind == "lark" and is_gbnf(output.value):
+        try:
+            return replace(output, value=gbnf_as_lark(output.value))
+        except GbnfError as error:
+            raise InvalidParameterError(output.field, f"the grammar in {output.field} {error}") from None
+    if output.kind == "regex" and not output.is_choice:
+        _check_pattern(output.value, output.field)
+    return output
+
+
+def _rewritten(schema: dict[str, Any], is_strict: bool, field: str, steps: Steps) -> dict[str, Any]:
+    try:
+        return enforceable(schema, steps, is_strict=is_strict)
+    except SchemaError as error:
+        raise InvalidParameterError(field, f"a schema in {field} {error}") from None
 
 
 def _arguments_schema(tool: Tool, use: ToolUse) -> dict[str, Any]:

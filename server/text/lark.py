@@ -39,6 +39,9 @@ class Lark:
     def json(self, schema: dict[str, Any]) -> str:
         return self.rule(f"%json {styled(schema)}")
 
+    def nested(self, grammar: str) -> str:
+        return self.rule(f"%lark {{\n{grammar}\n}}")
+
     def literal(self, markup: str, fill: Mapping[str, str] | None = None) -> str:
         """Markup as literals, with each word of `fill` replaced. Special tokens go by id: no text matches them."""
         literals = []

@@ -21,7 +21,14 @@ class ReplyRules:
         self._is_open = reasoning is Reasoning.OPEN
         self._lead = _NEWLINES if form.calls.lead else ""
 
-    def calls(self, tools: Mapping[str, Signature], schemas: Mapping[str, Schema], *, is_parallel: bool) -> str:
+    def calls(
+        self,
+        tools: Mapping[str, Signature],
+        schemas: Mapping[str, Schema],
+        strict: Collection[str],
+        *,
+        is_parallel: bool,
+    ) -> str:
         """Calls of the tools that have a schema, from after the opener. Gives "" where there are none."""
         lark = self._lark
         form = self._calls
@@ -31,7 +38,9 @@ class ReplyRules:
         options = []
         for name, schema in schemas.items():
             try:
-                arguments = ArgumentRules(lark, schema, tools[name], steps).write(form.call.arguments)
+                arguments = ArgumentRules(lark, schema, tools[name], steps, is_strict=name in strict).write(
+                    form.call.arguments
+                )
             except SchemaError as error:
                 raise InvalidParameterError("tools", f"the schema of the tool {name!r} {error}") from None
             options.append(f"{either(*(self._head(call, name) for call in shapes))} {arguments}")

@@ -68,13 +68,15 @@ class GenerationBody(msgspec.Struct, kw_only=True):
     guided_json: Object | GrammarText | None = None
     guided_regex: Pattern | None = None
     guided_choice: Choices | None = None
+    guided_grammar: GrammarText | None = None
+    grammar: GrammarText | None = None  # llama.cpp's, as is the next
+    json_schema: Object | GrammarText | None = None
 
     # Known from other servers and not offered here. Each is refused unless it is null, empty or as listed.
     not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {
         "allowed_token_ids": (),
         "bad_words": (),
         "best_of": (1,),
-        "guided_grammar": (),
         "guided_whitespace_pattern": (False,),
         "logits_processors": (False,),
         "prompt_logprobs": (),
@@ -120,6 +122,11 @@ class GenerationBody(msgspec.Struct, kw_only=True):
                 *StructuredOutputs(json=self.guided_json).to_formats("guided_json"),
                 *StructuredOutputs(regex=self.guided_regex).to_formats("guided_regex"),
                 *StructuredOutputs(choice=self.guided_choice).to_formats("guided_choice"),
+                *StructuredOutputs(grammar=self.guided_grammar or None).to_formats("guided_grammar"),
+                *StructuredOutputs(grammar=self.grammar or None).to_formats("grammar"),
+                *StructuredOutputs(json=None if self.json_schema == "" else self.json_schema).to_formats(
+                    "json_schema", is_strict=False
+                ),
             ]
         )
 

@@ -1,6 +1,7 @@
 """Writes a tool's schema as a grammar for its arguments, in the syntax that the model uses for them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ..lark import Lark, either, quoted, regex
@@ -27,17 +28,18 @@ class _Listed(NamedTuple):
 class ArgumentRules:
     """The rules for one tool. Listed properties come in the schema's order, as they do in llguidance's JSON.
 
-    Raises `SchemaError` for what it cannot enforce.
+    Raises `SchemaError` for what it cannot enforce, or where the tool is not strict, for what it cannot leave out.
     """
 
-    def __init__(self, lark: Lark, schema: Schema, tool: Signature, steps: Steps) -> None:
+    def __init__(self, lark: Lark, schema: Schema, tool: Signature, steps: Steps, *, is_strict: bool) -> None:
+        self._is_strict = is_strict
         self._lark = lark
         self._schema = schema
         self._tool = tool
         self._steps = steps
         self._schemas = Schemas(schema, steps)
         self._values: dict[str, str] = {}  # the rule for each schema of a nested value, since one can refer to itself
-        self._unwritten: list[tuple[str, Any]] = []
+        self._unwritten: list[tuple[str, Any, str | None]] = []  # each with its rule, and its key
 
     def write(self, syntax: Literals | Tags) -> str:
         if syntax is JSON:
@@ -49,19 +51,25 @@ class ArgumentRules:
             return either(*(self._members(one, lambda *member: self._tagged(syntax, *member), "") for one in objects))
         written = either(*(self._object(one, syntax) for one in objects))
         while self._unwritten:
-            name, schema = self._unwritten.pop()
-            self._lark.define(name, either(*(self._nested(one, syntax) for one in self._alternatives(schema))))
+            name, schema, key = self._unwritten.pop()
+            with _in_field(key):
+                self._lark.define(name, either(*(self._nested(one, syntax) for one in self._alternatives(schema))))
         return written
 
     def _alternatives(self, schema: Any) -> list[Schema]:
         found = self._schemas.alternatives(schema)
-        if any(CONFLICT in one for one in found):
+        if self._is_strict and any(CONFLICT in one for one in found):
             raise SchemaError("combines parts that cannot be merged in this model's format")
-        return found
+        return [{key: one[key] for key in one if key != CONFLICT} if CONFLICT in one else one for one in found]
+
+    def _refuse_unenforced(self, schema: Schema, *more: str) -> None:
+        keyword = next((key for key in (*_NOT_ENFORCED, *more) if schema.get(key, False) is not False), None)
+        if keyword and self._is_strict:
+            raise SchemaError(f"has {keyword} where this model's format cannot be held to it")
 
     def _members(self, schema: Schema, member: Member, comma: str, *, is_sorted: bool = False) -> str:
         """An object's members, with a comma between any two that are there."""
-        _refuse_unenforced(schema, "enum")
+        self._refuse_unenforced(schema, "enum")
         required = {name for name in items_of(schema, "required") if isinstance(name, str)}
         unlisted = dict.fromkeys(sorted(required), schema.get("additionalProperties", True))
         properties = schema.get("properties", {})
@@ -69,7 +77,8 @@ class ArgumentRules:
         listed = []
         for name in sorted(properties, key=str.lower) if is_sorted else properties:
             if self._alternatives(properties[name]):
-                listed.append(_Listed(member(quoted(name), name, properties[name]), name in required))
+                with _in_field(name):
+                    listed.append(_Listed(member(quoted(name), name, properties[name]), name in required))
             elif name in required:
                 raise SchemaError(f"requires {name[:64]!r}, and allows it no value")
         more = ""
@@ -119,7 +128,7 @@ class ArgumentRules:
         return "|".join(patterns)
 
     def _string(self, schema: Schema, but: str = "") -> str:
-        _refuse_unenforced(schema)
+        self._refuse_unenforced(schema)
         body = bare_string(schema) + (f" & ~{regex(but)}" if but else "")
         self._steps.take(len(body))
         return body if body == "ANY" else self._lark.terminal(body)
@@ -139,18 +148,18 @@ class ArgumentRules:
             if name is not None and not all(character.isalnum() or character in "_-.$" for character in name or " "):
                 quote = self._lark.literal(syntax.raw_quote)
                 key = f"{quote} {key} {quote}" if quote else quoted(as_json(name))
-            return f"{key} {quoted(syntax.assign)} {self._value(schema, syntax)}"
+            return f"{key} {quoted(syntax.assign)} {self._value(schema, syntax, name)}"
 
         # Gemma's template sorts keys, so the model would pass over optional ones in any other order.
         members = self._members(schema, member, syntax.comma, is_sorted=bool(syntax.raw_quote))
         return f"{quoted(syntax.open)} {members} {quoted(syntax.close)}"
 
-    def _value(self, schema: Any, syntax: Literals) -> str:
+    def _value(self, schema: Any, syntax: Literals, key: str | None = None) -> str:
         if syntax.raw_quote:
             self._steps.take(len(text := as_json(schema)) // 8)
             if text not in self._values:
                 self._values[text] = self._lark.new_name()
-                self._unwritten.append((self._values[text], schema))
+                self._unwritten.append((self._values[text], schema, key))
             return self._values[text]
         # JSON will do for Python, whose templates write nested values in it.
         alternatives = self._alternatives(schema)
@@ -171,7 +180,7 @@ class ArgumentRules:
         return self._object(schema, syntax) if schema["type"] == "object" else self._array(schema, syntax)
 
     def _array(self, schema: Schema, syntax: Literals) -> str:
-        _refuse_unenforced(schema)
+        self._refuse_unenforced(schema)
         comma = quoted(syntax.comma)
         least = int(count(schema, "minItems") or 0)
         most = None if (given := count(schema, "maxItems")) == "" else int(given)
@@ -192,6 +201,14 @@ class ArgumentRules:
         return f'"[" {items} "]"'
 
 
+@contextmanager
+def _in_field(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except SchemaError as error:
+        raise SchemaError(f"{error}, in the field {name[:64]!r}") if name else error from None
+
+
 def _only(value: Any) -> Schema:
     """The schema of just this array or object."""
     if isinstance(value, list):
@@ -199,8 +216,3 @@ def _only(value: Any) -> Schema:
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
     properties = {key: {"const": item} for key, item in value.items()}
     return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
-
-
-def _refuse_unenforced(schema: Schema, *more: str) -> None:
-    if keyword := next((key for key in (*_NOT_ENFORCED, *more) if schema.get(key, False) is not False), None):
-        raise SchemaError(f"has {keyword} where this model's format cannot be held to it")

@@ -40,9 +40,7 @@ def bare_string(schema: Schema) -> str:
         demands.append(f"/(?s:.{{{count(schema, 'minLength') or 0},{count(schema, 'maxLength')}}})/")
     if isinstance(pattern := schema.get("pattern"), str):
         demands.append(_searched(pattern))
-    if "format" in schema:
-        if (name := str(schema["format"])) not in FORMATS:
-            raise SchemaError(f"has the unknown format {name[:64]!r}")
+    if (name := str(schema.get("format"))) in FORMATS:
         demands.append(regex(FORMATS[name]))
     return f"({' & '.join(demands)})" if demands else "ANY"
 

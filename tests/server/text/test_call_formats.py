@@ -265,7 +265,7 @@ def test_jumbled_markup_is_read_alike_however_it_is_cut_and_whole_calls_are_json
 )
 def test_a_schema_that_tags_cannot_be_held_to_is_refused_by_name_and_still_read(tmp_path, monkeypatch, schema, problem):
     monkeypatch.setattr("slotserve.server.text.tools.schemas.MAX_STEPS", 10_000)
-    family, tools = Family(tmp_path, TEMPLATES["qwen_xml"]), [Tool("odd", parameters=schema)]
+    family, tools = Family(tmp_path, TEMPLATES["qwen_xml"]), [Tool("odd", parameters=schema, strict=True)]
     with pytest.raises(InvalidParameterError, match=f"the schema of the tool 'odd' {problem}"):
         family.grammar(tools, required=True)
     assert decoded(family.read(family.written([("odd", {"a": "b"})], tools), tools).pieces) == [("odd", {"a": "b"})]
