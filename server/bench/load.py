@@ -1,4 +1,4 @@
-"""Runs a workload with closed-loop clients: each sends its next request when its last one ends."""
+"""Runs a workload with clients that each send their next request once their last has ended and the next is due."""
 
 import asyncio
 import json
@@ -11,7 +11,9 @@ from typing import Any
 
 import aiohttp
 
-from .workloads import Messages, Workload, make_prompts
+from .workloads import Messages, Workload, arrival_times, prompts_of
+
+_PERCENTILES = (50, 90, 95, 99)
 
 
 class LoadError(Exception):
@@ -72,15 +74,21 @@ async def _first_model(session: aiohttp.ClientSession, root: str) -> str:
 async def _run_clients(
     session: aiohttp.ClientSession, root: str, body: Mapping[str, Any], workload: Workload, seed: int
 ) -> tuple[list[_Reply], float]:
-    pending = iter(make_prompts(workload, seed))
+    pending = zip(prompts_of(workload, seed), arrival_times(workload, seed), strict=True)
     replies: list[_Reply] = []
 
     async def client() -> None:
-        for messages in pending:
-            replies.append(await _chat(session, root, body, messages, workload.output_tokens))
+        for prompt, arrival in pending:
+            sent = time.perf_counter()
+            if arrival is not None:
+                await asyncio.sleep(start + arrival - sent)
+                # A wait for a free client counts, or an overloaded server would look quick.
+                sent = min(start + arrival, time.perf_counter())
+            length = prompt.output_tokens or workload.output_tokens
+            replies.append(await _chat(session, root, body, prompt.messages, length, sent))
 
     start = time.perf_counter()
-    clients = [asyncio.create_task(client()) for _ in range(workload.clients)]
+    clients = [asyncio.create_task(client()) for _ in range(min(workload.clients, workload.requests))]
     try:
         await asyncio.gather(*clients)
         return replies, time.perf_counter() - start
@@ -91,12 +99,16 @@ async def _run_clients(
 
 
 async def _chat(
-    session: aiohttp.ClientSession, root: str, body: Mapping[str, Any], messages: Messages, max_tokens: int
+    session: aiohttp.ClientSession,
+    root: str,
+    body: Mapping[str, Any],
+    messages: Messages,
+    max_tokens: int,
+    start: float,
 ) -> _Reply:
     usage: dict[str, Any] | None = None
     arrivals: list[float] = []
     finished: float | None = None
-    start = time.perf_counter()
     request = {**body, "messages": messages, "max_tokens": max_tokens}
     async with session.post(f"{root}/chat/completions", json=request, allow_redirects=False) as response:
         if response.status != 200:
@@ -140,10 +152,9 @@ def _summary(replies: Sequence[_Reply], seconds: float) -> dict[str, Any]:
         "output_tokens": output_tokens,
         "output_tok_s": round(output_tokens / seconds, 1),
         "prompt_tok_s": round(prompt_tokens / seconds, 1),
-        "ttft_p50_ms": _percentile_ms(first_tokens, 50),
-        "ttft_p99_ms": _percentile_ms(first_tokens, 99),
-        "itl_p50_ms": _percentile_ms(gaps, 50),
-        "itl_p99_ms": _percentile_ms(gaps, 99),
+        "requests_s": round(len(replies) / seconds, 2),
+        **{f"ttft_p{percent}_ms": _percentile_ms(first_tokens, percent) for percent in _PERCENTILES},
+        **{f"itl_p{percent}_ms": _percentile_ms(gaps, percent) for percent in _PERCENTILES},
         "tokens_per_chunk": round(output_tokens / (len(gaps) + len(replies)), 2),
     }
 

@@ -2,8 +2,15 @@
 
 import random
 from dataclasses import dataclass
+from itertools import accumulate, cycle, islice
+from typing import NamedTuple
 
 Messages = list[dict[str, str]]
+
+
+class Prompt(NamedTuple):
+    messages: Messages
+    output_tokens: int | None = None  # in place of the workload's
 
 
 @dataclass(frozen=True)
@@ -14,6 +21,8 @@ class Workload:
     prompt_tokens: int  # approximate; excludes shared_tokens
     output_tokens: int
     shared_tokens: int = 0  # approximate length of a system prompt common to all
+    rate: float | None = None  # requests a second; without it, each is due as soon as a client is free
+    prompts: tuple[Prompt, ...] = ()  # sent in turn, in place of made-up ones
 
 
 WORKLOADS = {
@@ -75,3 +84,17 @@ def make_prompts(workload: Workload, seed: int) -> list[Messages]:
             user = _text(rng, max(1, workload.prompt_tokens - _TEMPLATE_TOKENS - 15))
         prompts.append([{"role": "system", "content": system}, {"role": "user", "content": user}])
     return prompts
+
+
+def prompts_of(workload: Workload, seed: int) -> list[Prompt]:
+    if workload.prompts:
+        return list(islice(cycle(workload.prompts), workload.requests))
+    return [Prompt(messages) for messages in make_prompts(workload, seed)]
+
+
+def arrival_times(workload: Workload, seed: int) -> list[float | None]:
+    """When each request is due, in seconds from the first: a Poisson process, if the workload has a rate."""
+    if workload.rate is None:
+        return [None] * workload.requests
+    rng = random.Random(f"{seed}/{workload.name}/arrivals")
+    return [*accumulate((rng.expovariate(workload.rate) for _ in range(workload.requests - 1)), initial=0.0)]
