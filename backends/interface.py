@@ -101,6 +101,7 @@ class LoadConfig:
     expert_parallel: bool = False
     decode_context_parallel_size: int = 1
     cp_kv_cache_interleave_size: int = 1
+    gpu_memory_utilization: float | None = None  # the share of the memory that is free before loading, to use in all
 
     def refuse(self, backend: str, *names: str) -> None:
         """Raise `StartupError` if any of the named settings, which `backend` cannot honour, is set."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
@@ -38,6 +39,19 @@ def choose(name: str) -> tuple[str, type[Backend]]:
     return plugin.name, plugin.backend
 
 
+def names() -> list[str]:
+    return sorted(_entries())
+
+
+def is_service_link(variable: str, text: str) -> bool:
+    """Whether Kubernetes set a variable, as it does in every pod for a Service called slotserve or slotserve-cpu."""
+    if variable.endswith("_PORT") and re.match(r"(tcp|udp|sctp)://", text):
+        return True
+    return (
+        re.search(r"_(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)$", variable) is not None
+    )
+
+
 def variable_prefix(backend: str) -> str:
     return f"SLOTSERVE_{backend.upper().replace('-', '_')}_"
 
@@ -47,7 +61,11 @@ def parse_options(
 ) -> BackendOptions:
     """Read a backend's options from `NAME=VALUE` flags, which win, and from variables. Unknown ones are errors."""
     prefix = variable_prefix(backend)
-    texts = {name.removeprefix(prefix).lower(): text for name, text in environment.items() if name.startswith(prefix)}
+    texts = {
+        name.removeprefix(prefix).lower(): text
+        for name, text in environment.items()
+        if name.startswith(prefix) and not is_service_link(name, text)
+    }
     for flag in flags:
         name, equals, text = flag.partition("=")
         if not equals:
@@ -77,7 +95,7 @@ def _convert(text: str, kind: Any) -> Any:
 def _named(name: str) -> Plugin:
     entries = _entries()
     if name not in entries:
-        raise StartupError(f"no backend is called {name!r}; installed: {', '.join(sorted(entries))}")
+        raise StartupError(f"no backend is called {name!r}; installed: {', '.join(names())}")
     return _examine(entries[name])
 
 

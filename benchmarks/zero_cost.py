@@ -1,8 +1,8 @@
 """`slotserve serve` over a backend that computes nothing, so that all the time goes to the server."""
 
-import argparse
 import logging
 import os
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,8 +12,8 @@ import uvloop
 from slotserve.backends import Backend, Batch, CacheGroup, Limits, LoadConfig, Probe, SlotResult
 from slotserve.sampling import HostSlots
 from slotserve.server import Server, ServeSettings
+from slotserve.server.flags import read_settings
 from slotserve.server.serve import serve_until_signalled
-from slotserve.server.settings import add_flags, read_settings
 
 PASSAGE = (
     "The ferry leaves at a quarter past six, when the harbour is still grey. Most of the passengers work at the "
@@ -53,9 +53,7 @@ class ZeroCost(Backend):
 
 
 def serve(backend: Backend) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_flags(parser, ServeSettings)
-    settings = read_settings(ServeSettings, parser.parse_args(), os.environ)
+    settings = read_settings(ServeSettings, sys.argv[1:], os.environ)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("slotserve").setLevel(logging.INFO)

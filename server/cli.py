@@ -3,14 +3,18 @@
 import argparse
 import asyncio
 import gc
+import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 from .bench import command as bench
-from .logs import start_logging
-from .settings import LoadSettings, ServeSettings, VerifySettings, add_flags, read_settings
+from .logs import set_up_log, start_logging
+from .settings import LoadSettings, ServeSettings, VerifySettings
+
+logger = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -25,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         flags.run(flags)
     except argparse.ArgumentTypeError as error:
-        flags.parser.error(str(error))
+        flags.parser.exit(2, "".join(f"{flags.parser.prog}: error: {line}\n" for line in str(error).split("\n")))
     except (StartupError, BackendError) as error:
         log.put(f"slotserve: {error}")
         sys.exit(1)
@@ -40,26 +44,49 @@ def main(arguments: Sequence[str] | None = None) -> None:
         log.flush()
 
 
+class _Command(argparse.ArgumentParser):
+    """A subcommand. One that takes settings only gathers its `words`, which `read_settings` reads."""
+
+    settings: type[LoadSettings] | None = None
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        if self.settings is None:
+            return super().parse_known_args(args, namespace)
+        if any(word == "-h" or word.partition("=")[0] == "--help" for word in args):
+            from .flags import describe
+
+            print(describe(self.settings, self.prog, self.description), end="")
+            self.exit()
+        flags, _ = super().parse_known_args([], namespace)
+        flags.words = args
+        return flags, []
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="slotserve", description="An OpenAI-compatible LLM server.")
     parser.add_argument("--version", action="version", version=version("slotserve"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
 
-    def add(name: str, run: object, description: str) -> argparse.ArgumentParser:
+    def add(name: str, run: object, description: str) -> _Command:
         command = commands.add_parser(name, help=description, description=description, allow_abbrev=False)
         command.set_defaults(run=run, parser=command)
         return command
 
-    add_flags(add("serve", _serve, "serve a model"), ServeSettings)
+    add("serve", _serve, "serve a model").settings = ServeSettings
     add("backends", _backends, "show each backend, and why it can or cannot run here")
-    verify = add("verify", _verify, "run the backend contract on this machine")
-    add_flags(verify, VerifySettings)
+    add("verify", _verify, "run the backend contract on this machine").settings = VerifySettings
     bench.add_flags(add("bench", bench.run, "measure an OpenAI-compatible server"))
     return parser
 
 
 def _serve(flags: argparse.Namespace) -> None:
-    settings = read_settings(ServeSettings, flags, os.environ)
+    from .flags import read_settings
+
+    notes: list[str] = []
+    settings = read_settings(ServeSettings, flags.words, os.environ, notes.append)
+    set_up_log(settings.log_level, settings.log_format)
+    for note in notes:
+        logger.warning("%s", note)
     _follow_under_torchrun(settings)
 
     gc.disable()  # imports make no garbage, and looking for some adds a tenth to their time
@@ -75,7 +102,9 @@ def _serve(flags: argparse.Namespace) -> None:
 
 
 def _verify(flags: argparse.Namespace) -> None:
-    settings = read_settings(VerifySettings, flags, os.environ)
+    from .flags import read_settings
+
+    settings = read_settings(VerifySettings, flags.words, os.environ, logger.warning)
     _follow_under_torchrun(settings)
 
     from .contract.command import run

@@ -1,14 +1,19 @@
 """The command's log. Writing it never holds up the event loop."""
 
+import json
 import logging
 import os
 import queue
+import re
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
+from datetime import datetime, timezone
 
 MAX_UNWRITTEN_LINES = 10_000
 _FLUSH_SECONDS = 2
+_PLAIN = re.compile(r"[\w.,:/@+-]+", re.ASCII)
 
 
 class BackgroundHandler(logging.Handler):
@@ -36,7 +41,9 @@ class BackgroundHandler(logging.Handler):
             self.handleError(record)
 
     def put(self, line: str) -> None:
-        """Add a line as it is."""
+        """Add the command's last words, whatever the level: as they are, or as JSON."""
+        if isinstance(self.formatter, JsonFormatter):
+            line = self.format(logging.LogRecord("slotserve", logging.CRITICAL, "", 0, line, (), None))
         self._lines.put(line)
 
     def flush(self) -> None:
@@ -56,6 +63,37 @@ class BackgroundHandler(logging.Handler):
             with suppress(OSError):
                 while data:
                     data = data[os.write(self._descriptor, data) :]
+
+
+class JsonFormatter(logging.Formatter):
+    """An object on each line. A record's `fields`, given through `extra`, become members of it."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry | getattr(record, "fields", {}), default=str)
+
+
+def as_pairs(fields: Mapping[str, object]) -> str:
+    """Fields as `name=value`, each after a space. A value that is not one plain word is quoted, as in JSON."""
+    texts = {name: str(value) for name, value in fields.items()}
+    return "".join(f" {name}={text if _PLAIN.fullmatch(text) else json.dumps(text)}" for name, text in texts.items())
+
+
+def set_up_log(level: str, form: str) -> None:
+    """Apply --log-level and --log-format. Other libraries never log below a warning, as they might quote requests."""
+    ours = logging.getLogger("slotserve")
+    ours.setLevel(level.upper())
+    logging.root.setLevel(max(ours.level, logging.WARNING))
+    if form == "json":
+        for handler in logging.root.handlers:
+            handler.setFormatter(JsonFormatter())
 
 
 def start_logging() -> BackgroundHandler:

@@ -9,12 +9,14 @@ import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 
-from ..backends import Backend, BackendError
+from ..backends import Backend, BackendError, StartupError
 from ..sampling import LogitsProcessor
 from .api.listener import listen
 from .api.state import State
+from .logs import as_pairs
 from .service import Model
 from .settings import ServeSettings
+from .summary import summary
 
 logger = logging.getLogger(__name__)
 
@@ -49,17 +51,30 @@ class Server:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(model.close)
             stack.callback(self.state.pools.stop)
+            if self._settings.otlp_traces_endpoint:
+                self._start_tracing(self._settings.otlp_traces_endpoint, stack)
             self.url = await listen(self.state, stack)
             logger.info("listening on %s, and loading %s", self.url, self._settings.model)
             stack.push_async_callback(model.stop)
             await model.load()
             self.state.model = model
             self._cleanup = stack.pop_all()
+        facts = summary(model, self._settings)
+        logger.info("running:%s", as_pairs(facts), extra={"fields": facts})
         logger.info("ready: %s at %s/v1", model.name, self.url)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()
+
+    def _start_tracing(self, endpoint: str, stack: AsyncExitStack) -> None:
+        try:
+            from .api.tracing import Tracer
+
+            self.state.tracer = Tracer(endpoint, self._settings.names[0])
+        except ImportError:
+            raise StartupError("--otlp-traces-endpoint needs `pip install 'slotserve[otel]'`") from None
+        stack.push_async_callback(asyncio.to_thread, self.state.tracer.close)
 
     async def wait(self) -> None:
         """Serve until the backend fails, and then raise `BackendError`."""

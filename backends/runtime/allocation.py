@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from ..errors import StartupError
 from ..interface import CacheGroup, Limits, LoadConfig
 from .plan import ModelPlan
 from .runner import Runner
@@ -11,8 +12,13 @@ from .sizing import CacheRoom, beside_states, plan_cache, plan_states
 logger = logging.getLogger(__name__)
 
 
-def allocate(config: LoadConfig, plan: ModelPlan, runners: Sequence[Runner], max_sequences: int) -> Limits:
-    """Sizes and makes the KV caches of the model and of any draft model, which shares its device and its tables."""
+def allocate(
+    config: LoadConfig, plan: ModelPlan, runners: Sequence[Runner], max_sequences: int, spared: int | None = None
+) -> Limits:
+    """Sizes and makes the KV caches of the model and of any draft model, which shares its device and its tables.
+
+    They leave `spared` bytes of each device free, or else take the device's usual share of what is free.
+    """
     runner, *drafts = runners
     model = runner.model
     ops = model.ops
@@ -21,13 +27,19 @@ def allocate(config: LoadConfig, plan: ModelPlan, runners: Sequence[Runner], max
         block_bytes = tuple(map(sum, zip(own.block_bytes, draft.model.block_bytes, strict=True)))
         own = CacheRoom(min(own.free, draft.free_memory()), block_bytes)
     rooms = [own, *others]
+    share = ops.cache_share
+    if spared is not None:
+        rooms = [room._replace(free=room.free - spared) for room in rooms]
+        share = 1
+        if any(room.free <= 0 for room in rooms):
+            raise StartupError("the weights and a step leave no room for a KV cache; raise --gpu-memory-utilization")
     states = 0
     state_table = []  # the size of the last group, in a model that has one for states
     if model.architecture.is_recurrent:
-        states, max_sequences = plan_states(config, max_sequences, rooms, ops.cache_share)
+        states, max_sequences = plan_states(config, max_sequences, rooms, share)
         state_table = [1 + states]  # with the empty one
         logger.info("recurrent states: %d, %.0f MiB", states, states * own.block_bytes[-1] / 2**20)
-        rooms = [beside_states(room, 1 + states, ops.cache_share) for room in rooms]
+        rooms = [beside_states(room, 1 + states, share) for room in rooms]
     cache = plan_cache(
         config,
         windows=plan.held_windows,
@@ -36,7 +48,7 @@ def allocate(config: LoadConfig, plan: ModelPlan, runners: Sequence[Runner], max
         max_tokens=runner.max_tokens,
         block_size=ops.block_size,
         rooms=rooms,
-        share=ops.cache_share,
+        share=share,
     )
     for each in runners:
         each.allocate([*cache.blocks, *state_table])

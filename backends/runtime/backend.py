@@ -52,7 +52,8 @@ class StepBackend(Backend):
 
     honours = frozenset(
         "dtype threads max_num_seqs max_num_batched_tokens max_model_len kv_cache_tokens logits_processors task "
-        "attention_window sink_tokens gpu_weights_percent speculation adapters dynamic_adapters".split()
+        "attention_window sink_tokens gpu_weights_percent speculation adapters dynamic_adapters "
+        "gpu_memory_utilization".split()
     )
     reads_gguf = True
     default_max_num_seqs: ClassVar[int] = 256
@@ -108,6 +109,8 @@ class StepBackend(Backend):
     def check_settings(self, config: LoadConfig) -> None:
         """Refuse what needs no device to be seen. Both `check_config` and `load` begin with it."""
         config.refuse_all_but(self.name, self.honours)
+        if config.gpu_memory_utilization and getattr(self.options, "cache_share", None):
+            raise StartupError("--gpu-memory-utilization and the option cache_share both size the KV cache; set one")
 
     async def check_config(self, config: LoadConfig) -> None:
         await self._start_up(lambda: self._rehearse(config))
@@ -217,12 +220,15 @@ class StepBackend(Backend):
         def load_runner(config: LoadConfig, architecture: Architecture) -> Runner:
             return self.load_runner(config, architecture, plan.architecture.windows, sizes)
 
+        spared = None
+        if (share := config.gpu_memory_utilization) is not None:
+            spared = int((1 - share) * self.create_ops(config, plan.architecture).free_memory())
         runner = load_runner(config, plan.architecture)
         ops = runner.model.ops
         arrays = self.create_arrays(ops)
         proposer = None if plan.pooling else speculation.create_proposer(config, runner, load_runner)
         runners = [runner, *(proposer.runners if proposer else ())]
-        limits = allocate(config, plan, runners, max_sequences)
+        limits = allocate(config, plan, runners, max_sequences, spared)
         self._steps_in_flight = overlap.steps_in_flight(config, plan, arrays, by_default=self.runs_ahead())
         limits = replace(limits, steps_in_flight=self._steps_in_flight, pipelined=config.pipeline_parallel_size > 1)
         forward = AdaptedPass(runner)

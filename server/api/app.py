@@ -50,6 +50,7 @@ ROUTES = [
     Route("/health", status.health),
     Route("/livez", status.livez),
     Route("/metrics", status.metrics),
+    Route("/version", status.version),
     Route("/openapi.json", openapi),
     Route("/", playground.page),
 ]

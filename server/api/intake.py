@@ -135,7 +135,7 @@ class _Inflater:
 
     def __init__(self, encoding: str) -> None:
         if encoding in ("br", "zstd"):
-            raise ApiError(415, f"a body cannot be compressed with {encoding}; use gzip or deflate")
+            raise ApiError(415, f"a body cannot be compressed with {encoding!r}; use gzip or deflate")
         self._encoding = encoding
         self._stream: zlib._Decompress | None = None
 

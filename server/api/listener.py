@@ -14,6 +14,7 @@ from aiohttp.http import HttpProcessingError
 from ...backends import StartupError
 from .app import create_app
 from .state import State
+from .tls import tls_context
 
 _KEEP_ALIVE_SECONDS = 120  # longer than routers commonly keep an idle connection
 _READ_AHEAD_BYTES = 2**15
@@ -27,6 +28,9 @@ async def listen(state: State, stack: AsyncExitStack) -> str:
     """Serve until `stack` closes. Gives the server's URL."""
     host = state.settings.host
     port = state.settings.port
+    tls = tls_context(state.settings)
+    if tls and state.settings.ssl_ca_certs and not state.settings.ssl_cert_reqs:
+        logger.warning("--ssl-ca-certs has no effect without --ssl-cert-reqs, so any client may connect")
     runner = web.AppRunner(
         create_app(state),
         handler_cancellation=True,
@@ -41,11 +45,14 @@ async def listen(state: State, stack: AsyncExitStack) -> str:
     stack.push_async_callback(runner.cleanup)
     assert runner.server is not None
     try:
-        server = await asyncio.get_running_loop().create_server(_Acceptor(runner.server), host, port, backlog=4096)
+        server = await asyncio.get_running_loop().create_server(
+            _Acceptor(runner.server), host, port, backlog=4096, ssl=tls
+        )
     except OSError as error:
         raise StartupError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
     stack.callback(server.close)
-    return f"http://{f'[{host}]' if ':' in host else host}:{server.sockets[0].getsockname()[1]}"
+    address = f"[{host}]" if ":" in host else host
+    return f"{'https' if tls else 'http'}://{address}:{server.sockets[0].getsockname()[1]}"
 
 
 class _Acceptor:

@@ -1,7 +1,6 @@
 """What wraps every route: ids, the log, errors and headers."""
 
 import asyncio
-import logging
 import re
 import secrets
 import time
@@ -13,9 +12,8 @@ from .access import OPEN_PATHS, allowed_origin
 from .anthropic import error_body as anthropic_error_body
 from .errors import as_api_error
 from .replies import json_response
+from .request_log import Ended, failure_fields, header_fields, log_request
 from .state import EXCHANGE, STATE, Exchange
-
-logger = logging.getLogger(__name__)
 
 
 @web.middleware
@@ -39,11 +37,17 @@ async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
     finally:
         state.open_requests -= 1
         state.pools.clean_up_after(exchange.size, request.writer.output_size)
-        # Never the path itself, which is the client's text.
+        # Never the path itself, of which clients could make any number.
         resource = request.match_info.route.resource
         route = resource.canonical if resource and resource.name != "unknown" else "unknown"
         state.metrics.http_requests.labels(route, status).inc()
-        logger.info("%s %s %d %.3fs%s", exchange.id, route, status, time.monotonic() - start, exchange.outcome)
+        if exchange.outcome:
+            exchange.facts["error"] = int(exchange.outcome.rpartition("=")[2])
+        ended = Ended(exchange.id, request.method, route, status, time.monotonic() - start, exchange.facts)
+        span_ids = state.tracer.record(ended, request.headers) if state.tracer else {}
+        if state.settings.access_log or ended.has_failed:
+            ended.outcome.update(header_fields(request, route == "unknown") | span_ids)
+            log_request(ended)
 
 
 @web.middleware
@@ -52,6 +56,7 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
         return await handler(request)
     except Exception as raised:
         error = as_api_error(raised, EXCHANGE.get().field_names)
+        EXCHANGE.get().facts |= failure_fields(error)
         _forget_frames(raised)
         body = anthropic_error_body(error) if request.path.startswith("/v1/messages") else error.body()
         return json_response(body, error.status, error.headers)

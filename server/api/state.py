@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
@@ -15,6 +16,9 @@ from ..settings import ServeSettings
 from .errors import ApiError
 from .intake import Intake
 
+if TYPE_CHECKING:
+    from .tracing import Tracer
+
 
 @dataclass
 class State:
@@ -24,6 +28,7 @@ class State:
     draining: bool = False  # not ready
     refusing: bool = False  # and no longer taking work
     open_requests: int = 0
+    tracer: "Tracer | None" = None
 
     def __post_init__(self) -> None:
         self.intake = Intake(self.settings.max_body_bytes, self.settings.client_timeout)
@@ -48,7 +53,8 @@ class Exchange:
     field_names: Mapping[str, str] = field(default_factory=dict)  # the client's name for a field, by ours
     body_scope: ExitStack = field(default_factory=ExitStack)  # closed once the body has been dropped
     scope: ExitStack = field(default_factory=ExitStack)  # closed once the response has been sent
-    outcome: str = ""  # for its line in the log
+    facts: dict[str, Any] = field(default_factory=dict)  # for its line in the log
+    outcome: str = ""  # of a stream that failed, as " error=STATUS"
 
 
 # The sending of a reply, which a route returns unawaited. So the route's variables, and with them the body, are freed
@@ -102,7 +108,9 @@ async def generate(model: Model, admitted: Admitted) -> AsyncIterator[Reply]:
         finally:
             usage = reply.usage
             finish = ",".join(sorted(set(reply.finish_reasons))) or "abort"
-            exchange.outcome = (
-                f" prompt={usage.prompt_tokens} cached={usage.cached_tokens} output={usage.completion_tokens}"
-                f" finish={finish}"
-            )
+            exchange.facts |= {
+                "prompt": usage.prompt_tokens,
+                "cached": usage.cached_tokens,
+                "output": usage.completion_tokens,
+                "finish": finish,
+            }

@@ -1,5 +1,6 @@
-"""Probes, metrics and the list of models."""
+"""Probes, metrics, the version and the list of models."""
 
+from importlib import metadata
 from typing import Any
 
 from aiohttp import web
@@ -9,6 +10,8 @@ from ..service import Model
 from .errors import ApiError
 from .replies import json_response
 from .state import STATE, model_for
+
+_VERSION = metadata.version("slotserve")
 
 
 async def health(http: web.Request) -> web.Response:
@@ -30,6 +33,11 @@ async def metrics(http: web.Request) -> web.Response:
     """Prometheus metrics."""
     body = generate_latest(http.app[STATE].metrics.registry)
     return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+
+async def version(http: web.Request) -> web.Response:
+    """The server's version."""
+    return json_response({"version": _VERSION})
 
 
 async def models(http: web.Request) -> web.Response:

@@ -19,6 +19,7 @@ from ..settings import LoadSettings, ModelSettings, VerifySettings
 from ..text.model_text import ModelText
 from .hub import Part, Source, find, names_gguf
 from .hub.preview import check_gguf_header
+from .options import implied_options
 
 R = TypeVar("R")
 
@@ -26,7 +27,8 @@ R = TypeVar("R")
 def create_backend(settings: LoadSettings) -> tuple[str, Backend]:
     """The backend that the settings choose, with its options, and its name."""
     name, kind = registry.choose(settings.backend)
-    return name, kind(parse_options(name, kind.Options, settings.backend_option, os.environ))
+    flags = [*implied_options(settings, name, kind), *settings.backend_option]
+    return name, kind(parse_options(name, kind.Options, flags, os.environ))
 
 
 def refuse_unsupported(name: str, backend: Backend, config: LoadConfig) -> None:
@@ -154,6 +156,7 @@ def _unresolved_config(settings: LoadSettings, backend: Backend, processors: Seq
         expert_parallel=settings.enable_expert_parallel,
         decode_context_parallel_size=settings.decode_context_parallel_size,
         cp_kv_cache_interleave_size=settings.cp_kv_cache_interleave_size,
+        gpu_memory_utilization=settings.gpu_memory_utilization,
         logits_processors=processors,
     )
 

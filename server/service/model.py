@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asyncc
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...backends import Backend, BackendError, Capability
+from ...backends import Backend, BackendError, Capability, LoadConfig
 from ...backends.machine import host
 from ...sampling import LogitsProcessor
 from ..engine import Engine, Job, StoppedError, Stream
@@ -17,6 +17,7 @@ from ..engine.job import Adapter
 from ..engine.watchdog import WatchedBackend
 from ..metrics import Metrics
 from ..settings import ModelSettings
+from ..text.defaults import with_overrides
 from ..text.grammar_compiler import GrammarCompiler
 from ..text.grammars import GrammarWriter
 from ..text.model_text import ModelText
@@ -25,6 +26,7 @@ from .adapters import Adapters
 from .admission import Admission, Ticket
 from .fields.call import Call, PromptOrMessages
 from .jobs import Work, plan_work
+from .policy import RequestPolicy
 from .pools import ThreadPools
 from .preparation import Preparer
 from .reply import Reply
@@ -54,6 +56,7 @@ class Model:
     """
 
     # Set by `load`.
+    config: LoadConfig
     text: ModelText
     engine: Engine
     adapters: Adapters
@@ -131,8 +134,15 @@ class Model:
             limits, self.text = await asyncio.gather(loading_weights, reading_text)
         finally:
             loading_weights.cancel()  # if the text's files were refused, the weights are not wanted
+        self.text.defaults = with_overrides(
+            self.text.defaults,
+            settings.override_generation_config or {},
+            keeps_own=settings.generation_config == "auto",
+        )
+        self._policy = RequestPolicy(settings, limits, self.backend_name)
+        self.config = config
         self.engine = Engine(self._backend, limits, self.text.end_ids(limits.vocab_size))
-        self._preparer = Preparer(self.text, limits, self.backend_name)
+        self._preparer = Preparer(self.text, limits, self.backend_name, settings.default_chat_template_kwargs or {})
         self._grammars = GrammarCompiler(self.text.tokenizer)
         if Capability.GRAMMAR in limits.capabilities:
             self._grammars.load_vocabulary(limits.vocab_size, self.engine.end_ids)
@@ -174,8 +184,7 @@ class Model:
         arrived = time.monotonic()
         self._check_running()
         self.check_name(request.model)
-        if self._settings.clamp_max_tokens:
-            request = replace(request, clamps_max_tokens=True)
+        request = self._policy.applied(request)
         with ExitStack() as scope:
             adapter = scope.enter_context(self.adapters.using(request.model))
             sequences = request.n * len(request.inputs)

@@ -1,10 +1,12 @@
 """From a request's inputs to checked prompts. Slow enough to belong off the event loop."""
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ...backends import Capability, Limits
+from ...backends import Capability, Limits, StartupError
 from ...sampling import InvalidParameterError, SamplingParams
 from ...sampling.params import check_token_ids
 from ..text.chat import Conversation
@@ -12,7 +14,7 @@ from ..text.model_text import ModelText
 from ..text.reasoning import Reasoning
 from ..text.tokenizer import Prompt
 from ..text.windows import UnbrokenTextError
-from .checks import check_capabilities, check_logprob_count, checked_params, too_long
+from .checks import ContextLengthError, check_capabilities, check_logprob_count, checked_params, too_long
 from .request import Input, Request
 
 MAX_REQUEST_TOKENS = 2**22  # in all its prompts
@@ -29,10 +31,16 @@ class Prepared:
 
 
 class Preparer:
-    def __init__(self, text: ModelText, limits: Limits, backend_name: str) -> None:
+    def __init__(self, text: ModelText, limits: Limits, backend_name: str, variables: Mapping[str, Any]) -> None:
         self._text = text
         self._limits = limits
         self._backend_name = backend_name
+        self._variables = variables  # for the chat template, under a request's own
+        if variables:
+            try:
+                text.chat.render(Conversation(messages=[{"role": "user", "content": "Hello"}], variables=variables))
+            except InvalidParameterError as error:
+                raise StartupError(f"--default-chat-template-kwargs: {error}") from None
 
     def prepare(self, request: Request) -> list[Prepared]:
         """Render, tokenize and check each of a request's prompts."""
@@ -45,11 +53,12 @@ class Preparer:
             raise InvalidParameterError("model", f"this model, on the {self._backend_name} backend, {problem}")
         prepared: list[Prepared] = []
         total = 0
-        for source in request.inputs:
-            prompt = self._fitted(request, source)
+        for index, source in enumerate(request.inputs):
+            with _naming(request, index):
+                prompt = self._fitted(request, source)
+                params = checked_params(request, prompt, self._text.defaults, self._limits)
             total += len(prompt.tokens)
             _check_total(request, total, max(MAX_REQUEST_TOKENS, self._limits.max_model_len))
-            params = checked_params(request, prompt, self._text.defaults, self._limits)
             check_capabilities(request, params, self._limits, self._backend_name)
             reasoning = self._text.chat.reasoning_after(prompt) if isinstance(source, Conversation) else Reasoning.NONE
             prepared.append(Prepared(prompt._replace(tokens=array("i", prompt.tokens)), params, reasoning))
@@ -91,6 +100,7 @@ class Preparer:
     def _encode(self, request: Request, source: Input, limit: int) -> Prompt:
         try:
             if isinstance(source, Conversation):
+                source = replace(source, variables={**self._variables, **source.variables})
                 return self._text.chat.encode(self._text.chat.render(source, _MIN_RENDERED + 2 * request.size), limit)
             if isinstance(source, str):
                 text = self._text.for_embedding(source) if request.embed else source
@@ -98,6 +108,17 @@ class Preparer:
         except UnbrokenTextError as error:
             raise InvalidParameterError(request.input_field, f"{request.input_field} {error}") from None
         return Prompt(source)
+
+
+@contextmanager
+def _naming(request: Request, index: int) -> Iterator[None]:
+    """Say which of several inputs is too long, empty or not made of the model's tokens."""
+    try:
+        yield
+    except InvalidParameterError as error:
+        if len(request.inputs) > 1 and (isinstance(error, ContextLengthError) or error.param == request.input_field):
+            error.args = (f"in {request.input_field}[{index}], {error}",)
+        raise
 
 
 def _truncated(prompt: Prompt, length: int) -> Prompt:

@@ -1,10 +1,11 @@
 """How a model's own files say that it should generate."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...backends import CheckpointError
+from ...backends import CheckpointError, StartupError
 from ...backends.checkpoint import read_text_settings
 from ...sampling import InvalidParameterError, SamplingParams
 from ...sampling.slots import MAX_END_IDS
@@ -38,3 +39,22 @@ def read_defaults(folder: Path, tokenizer_end_id: int | None) -> GenerationDefau
             raise config.error("eos_token_id", f"lists more than {MAX_END_IDS} ids")
     max_tokens = generation.count("max_new_tokens") if "max_new_tokens" in generation else None
     return GenerationDefaults(sampling, max_tokens, frozenset(end_ids))
+
+
+def with_overrides(
+    defaults: GenerationDefaults, overrides: Mapping[str, Any], *, keeps_own: bool
+) -> GenerationDefaults:
+    """The operator's sampling defaults over the model's own, or in their place. The end tokens stay."""
+    flag = "--override-generation-config"
+    for name, value in overrides.items():
+        if name not in _SAMPLING_FIELDS:
+            raise StartupError(f"{flag} takes {', '.join(_SAMPLING_FIELDS)}; leave out {name}")
+        if type(value) not in (int, _SAMPLING_FIELDS[name]):
+            raise StartupError(f"{flag}: {name} must be a {'whole ' if _SAMPLING_FIELDS[name] is int else ''}number")
+    try:
+        SamplingParams(**overrides)
+    except InvalidParameterError as error:
+        raise StartupError(f"{flag}: {error}") from None
+    if not keeps_own:
+        defaults = replace(defaults, sampling={}, max_tokens=None)
+    return replace(defaults, sampling={**defaults.sampling, **overrides})

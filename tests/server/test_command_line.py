@@ -1,18 +1,16 @@
-import argparse
 import json
 import shutil
 import socket
 
 import pytest
 
-from slotserve.server.settings import ServeSettings, add_flags, read_settings
+from slotserve.server.flags import read_settings
+from slotserve.server.settings import ServeSettings
 from tests.support.processes import run_command, server_process
 
 
 def settings(*arguments, **environment):
-    parser = argparse.ArgumentParser()
-    add_flags(parser, ServeSettings)
-    return read_settings(ServeSettings, parser.parse_args(arguments), environment)
+    return read_settings(ServeSettings, arguments, environment)
 
 
 def test_flags_win_over_variables_and_variables_over_defaults():

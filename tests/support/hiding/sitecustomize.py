@@ -4,6 +4,8 @@ import sys
 
 HIDDEN = (
     "compressed_tensors",
+    "opentelemetry.exporter",
+    "opentelemetry.sdk",
     "paddle",
     "peft",
     "playwright",

@@ -1,0 +1,85 @@
+"""Gathers settings. A flag wins over its variable, and that over the file of --config."""
+
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from ...backends import registry
+from ..settings import LoadSettings, ServeSettings, VerifySettings
+from ..values import closest
+from .line import Line
+from .words import FlagError, unlisted
+
+S = TypeVar("S", bound=LoadSettings)
+
+_PREFIX = "SLOTSERVE_"
+
+
+def read_settings(
+    kind: type[S], words: Sequence[str], environment: Mapping[str, str], warn: Callable[[str], object] = lambda _: None
+) -> S:
+    """Build settings from a command line and non-empty variables. `warn` hears of all that is passed over."""
+    line = Line(kind, words)
+    variables = dict(_variables(kind, environment, skipped=line.values))
+    path = line.values.pop("config", None) or environment.get(f"{_PREFIX}CONFIG", "").strip()
+    file = _file(kind, path) if path else Line(kind, [])
+    overruled = [name for name, value in variables.items() if file.values.get(name, value) != value]
+    for note in (
+        *dict.fromkeys(line.notes),
+        *(f"{path}: {note}" for note in dict.fromkeys(file.notes)),
+        *(f"{_PREFIX}{name.upper()} overrules {path}" for name in overruled),
+        *_stray_variables(environment),
+    ):
+        warn(note)
+    try:
+        settings = kind(**{**file.values, **variables, **line.values})
+    except ValueError as error:
+        raise FlagError(str(error)) from None
+    if not settings.model:
+        raise FlagError(f"give a MODEL, or set {_PREFIX}MODEL")
+    return settings
+
+
+def _file(kind: type[LoadSettings], path: str) -> Line:
+    from .config_file import read_words
+
+    try:
+        file = Line(kind, read_words(path))
+        if "config" in file.values:
+            raise FlagError("cannot name another file")
+    except FlagError as error:
+        raise FlagError("\n".join(f"{path}: {problem}" for problem in str(error).split("\n"))) from None
+    return file
+
+
+def _variables(
+    kind: type[LoadSettings], environment: Mapping[str, str], skipped: Iterable[str]
+) -> Iterator[tuple[str, Any]]:
+    for setting in fields(kind):
+        variable = _PREFIX + setting.name.upper()
+        text = environment.get(variable, "").strip()
+        if not text or setting.name in skipped or registry.is_service_link(variable, text):
+            continue
+        parse = setting.metadata["parse"]
+        try:
+            if setting.name == "allowed_origins" and text.startswith("["):
+                yield setting.name, tuple(map(parse, unlisted([text])))
+            else:
+                yield setting.name, tuple(map(parse, text.split())) if setting.default == () else parse(text)
+        except ArgumentTypeError as error:
+            raise FlagError(f"{variable}: {error}") from None
+
+
+def _stray_variables(environment: Mapping[str, str]) -> Iterator[str]:
+    """A line for each variable that looks like a setting and is none. It may be another program's, so no error."""
+    names = {"config", *(setting.name for kind in (ServeSettings, VerifySettings) for setting in fields(kind))}
+    known = [_PREFIX + name.upper() for name in names]
+    for variable, text in environment.items():
+        if variable == "VLLM_API_KEY" and text:
+            yield f"VLLM_API_KEY is not read; set {_PREFIX}API_KEY to require a key"
+        elif variable.startswith(_PREFIX) and variable not in known and text.strip():
+            options = tuple(map(registry.variable_prefix, registry.names()))
+            if not variable.startswith(options) and not registry.is_service_link(variable, text):
+                meant = closest(variable, known, prefix=_PREFIX)
+                yield f"{variable} is not a setting, and has no effect{meant}"
