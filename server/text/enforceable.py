@@ -2,9 +2,10 @@
 
 import re
 from contextlib import suppress
+from itertools import permutations
 from typing import Any
 
-from .tools.bare_strings import FORMATS
+from .tools.bare_strings import FORMATS, count
 from .tools.schemas import Schema, SchemaError, Schemas, Steps, items_of
 
 _HEX = "[0-9a-fA-F]"
@@ -19,6 +20,7 @@ _UNENFORCEABLE = (
 )
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _LARGEST_BOUND = 2**64
+_MAX_LISTED_VALUES = 4  # which make 65 sets, in every order
 
 # The keywords that hold further schemas: one or a list of them, or some by name.
 HOLDING = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
@@ -39,9 +41,7 @@ def enforceable(schema: Schema, steps: Steps, *, is_strict: bool) -> Schema:
             return [rewritten(item) for item in node]
         if not isinstance(node, dict):
             return node
-        node = _with_listed_names(_with_known_format(node), schemas)
-        if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
-            node = _without(node, "uniqueItems")
+        node = _with_listed_sets(_with_listed_names(_with_known_format(node), schemas), schemas)
         node = dict(node if is_strict else _loosened(node))
         for key, value in node.items():
             if key in HOLDING:
@@ -83,6 +83,25 @@ def _with_listed_names(node: Schema, schemas: Schemas) -> Schema:
         if len(demands) == 1 and demands[0].keys() in ({"pattern"}, {"format"}):
             pattern = demands[0]["pattern"] if "pattern" in demands[0] else f"^({FORMATS[demands[0]['format']]})$"
             return {**closed, "patternProperties": {str(pattern): values}}
+    return node
+
+
+def _with_listed_sets(node: Schema, schemas: Schemas) -> Schema:
+    """A set of a few possible values as a list of all such sets. One of more values at least gets a longest length."""
+    if not node.get("uniqueItems") or node.get("maxItems") in (0, 1):
+        return _without(node, "uniqueItems")
+    if node.get("type") != "array" or not node.keys().isdisjoint(("prefixItems", "enum", "const")):
+        return node
+    with suppress(SchemaError):
+        kinds = schemas.alternatives(node.get("items"))
+        if all(one.keys() == {"type", "enum"} and one["type"] in ("string", "integer") for one in kinds):
+            values = list(dict.fromkeys(value for one in kinds for value in one["enum"]))
+            most = min(len(values), int(count(node, "maxItems") or len(values)))
+            if len(values) > _MAX_LISTED_VALUES:
+                return {**node, "maxItems": most}
+            sizes = range(int(count(node, "minItems") or 0), most + 1)
+            sets = [list(one) for size in sizes for one in permutations(values, size)]
+            return {**_without(node, "uniqueItems", "items"), "enum": sets}
     return node
 
 

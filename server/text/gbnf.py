@@ -115,6 +115,6 @@ def _unescaped(item: str) -> str:
     if len(item) > 2:
         code = int(item[2:], 16)
         if code > 0x10FFFF or 0xD800 <= code <= 0xDFFF:
-            raise GbnfError(f"has {item}, which is no character")
+            raise GbnfError(f"has {item!r}, which is no character")
         return chr(code)
     return _ESCAPED.get(item[1], item[1]) if len(item) == 2 else item

@@ -53,12 +53,14 @@ EXACT = [  # a schema, a value that fits it, and one that does not
     (of_type(pydantic.UUID4), AN_ID, AN_ID.replace("-4", "-1")),
     (of_type(pydantic.Base64Str), "aGk=", "aGk"),
     (of_type(dict[Colour, int]), {"blue": 1}, {"green": 1}),
+    (of_type(set[Colour]), ["blue", "red"], ["red", "red"]),
     (of_type(pydantic.conset(int, max_length=1)), [1], [1, 2]),
     (holding({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": False}), {}, {"a": 1}),
     (holding({"properties": {"format": {"const": {"format": "a"}}}}), {"format": {"format": "a"}}, {"format": {}}),
 ]
 LOOSE = [
     (of_type(set[int]), [1, 2], ["a"]),
+    (of_type(set[Literal[1, 2, 3, 4, 5]]), [5, 4, 3, 2, 1], [1] * 6),
     (matching(r"^(?=.*(\d))(?!x)[a-z0-9]{3}$"), "ab1", "ab12"),
     (matching(r"^\bab\Z"), "ab", "abc"),
     (matching(r"(a)\1"), "aa", None),
