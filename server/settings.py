@@ -10,7 +10,7 @@ from typing import Any
 
 from .text.reasoning import REASONING_PARSERS
 from .text.tools.formats import TOOL_CALL_PARSERS
-from .values import count, json_object, like, number, one_of, seconds, switch, timeout, word
+from .values import count, count_or_auto, json_object, like, number, one_of, seconds, switch, timeout, word
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BY_TEMPLATE = "; leave it out, and the template tells the format"
@@ -68,7 +68,9 @@ class LoadSettings:
     )
     max_num_seqs: int | None = _setting(None, number(int, 1, 65536), "sequences that run at once")
     max_num_batched_tokens: int | None = _setting(None, count, "tokens computed in one step")
-    max_model_len: int | None = _setting(None, count, "prompt plus output (default: the model's, if the cache allows)")
+    max_model_len: int | None = _setting(
+        None, count_or_auto, "prompt plus output (default: the model's, if the cache allows)"
+    )
     kv_cache_tokens: int | None = _setting(None, count, "the KV cache's size (default: from free memory)")
     kv_cache_dtype: str = _setting(
         "auto",

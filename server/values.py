@@ -62,6 +62,10 @@ def word(text: str) -> str:
     return text
 
 
+def count_or_auto(text: str) -> int | None:
+    return None if text.lower() in ("auto", "-1") else int(count(text))
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)

@@ -2,14 +2,19 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 
 import yaml
 
+from ..settings import ServeSettings
+from ..values import json_object
+from .vllm_table import SPELLINGS
 from .words import FlagError
 
 MAX_BYTES = 2**20
 _PAIRS = ("backend-option", "lora-modules")  # these take NAME=VALUE, and so a mapping too
+_PLAIN = {one.name.replace("_", "-") for one in fields(ServeSettings) if one.metadata["parse"] is not json_object}
 
 
 def read_words(path: str) -> list[str]:
@@ -48,10 +53,13 @@ def _words(loader: yaml.SafeLoader) -> Iterator[str]:
         seen.add(name)
         if isinstance(value, yaml.MappingNode) and name in _PAIRS:
             texts = [f"{inner.value}={_text(loader, node)}" for inner, node in value.value]
+        elif isinstance(value, yaml.MappingNode) and name in _PLAIN:
+            raise FlagError(f"{line}: {name} takes no mapping")
         else:
             nodes = value.value if isinstance(value, yaml.SequenceNode) else [value]
             texts = [_text(loader, node) for node in nodes if not node.tag.endswith(":null")]
-        yield from (f"--{str(key.value).lstrip('-')}={text}" for text in texts)
+        dashes = "-" if f"-{name.partition('.')[0]}" in SPELLINGS else "--"
+        yield from (f"{dashes}{str(key.value).lstrip('-')}={text}" for text in texts)
 
 
 def _text(loader: yaml.SafeLoader, node: yaml.Node) -> str:

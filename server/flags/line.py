@@ -15,7 +15,9 @@ from .words import FlagError, Given, split, unlisted, with_member
 class Line:
     """Raises `FlagError`, with every problem that it has."""
 
-    def __init__(self, kind: type[LoadSettings], words: Sequence[str]) -> None:
+    def __init__(self, kind: type[LoadSettings], words: Sequence[str], *, last_wins: bool = True) -> None:
+        """Without `last_wins`, a second value for a flag that takes one is a problem."""
+        self._last_wins = last_wins
         self.values: dict[str, Any] = {}
         self.notes: list[str] = []
         self._settings = {setting.name: setting for setting in fields(kind)}
@@ -23,6 +25,7 @@ class Line:
         self._switches = {flag for flag, rule in self._rules.items() if rule.takes is Takes.NOTHING}
         self._objects: dict[str, str] = {}  # the last value of each flag, to which a dotted flag adds
         self._dotted: dict[str, None] = {}
+        self._seen: set[str] = set()
         self._problems: list[str] = []
         given = split(words)
         loose = self._part_loose_words(given)
@@ -72,6 +75,9 @@ class Line:
         if flag not in self._rules:
             known = [*self._rules, *SPELLINGS, *(f"--no{name[1:]}" for name in self._switches)]
             raise FlagError(f"there is no such flag{closest(flag, known) or '; --help lists them'}")
+        if not (self._last_wins or path) and flag in self._seen and self._rules[flag].takes is not Takes.SEVERAL:
+            raise FlagError("takes one value")
+        self._seen.add(flag)
         if flag in self._switches:
             self._apply(flag, str(switch(given.words[0] if given.words else "true") != is_negated).lower())
         elif not given.words:
@@ -95,7 +101,7 @@ class Line:
             elif (setting := self._settings.get(result.name)) is None:
                 raise FlagError("is only for `slotserve serve`")
             else:
-                value = None if result.text is None else setting.metadata["parse"](result.text)
+                value = setting.metadata["parse"](result.text)
                 is_list = setting.metadata["is_list"]
                 self.values[result.name] = (*self.values.get(result.name, ()), value) if is_list else value
 

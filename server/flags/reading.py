@@ -45,7 +45,7 @@ def _file(kind: type[LoadSettings], path: str) -> Line:
     from .config_file import read_words
 
     try:
-        file = Line(kind, read_words(path))
+        file = Line(kind, read_words(path), last_wins=False)
         if "config" in file.values:
             raise FlagError("cannot name another file")
     except FlagError as error:

@@ -18,10 +18,10 @@ class Takes(Enum):
 
 
 class Set(NamedTuple):
-    """One of our settings, and its value as a flag would have it. None stands for the default."""
+    """One of our settings, and its value as a flag would have it."""
 
     name: str
-    text: str | None
+    text: str
 
 
 class Rule(NamedTuple):
@@ -101,10 +101,6 @@ def _quantization(text: str) -> Iterator[Set | str]:
         raise FlagError(f"cannot round to {text}; use int8 or int4, or leave it out for a checkpoint that is quantized")
 
 
-def _max_model_len(text: str) -> Iterator[Set]:
-    yield Set("max_model_len", None if text.lower() in ("auto", "-1") else text)
-
-
 def _lora_module(text: str) -> Iterator[Set]:
     if text.lstrip().startswith("{"):
         module = json_object(text)
@@ -139,6 +135,5 @@ RULES = {
     "--structured-outputs-config": Rule(Takes.ONE, _structured_outputs_config),
     # These are ours too, and vLLM gives them more forms.
     "--lora-modules": Rule(Takes.SEVERAL, _lora_module),
-    "--max-model-len": Rule(Takes.ONE, _max_model_len),
     "--quantization": Rule(Takes.ONE, _quantization),
 }

@@ -120,7 +120,7 @@ REFUSED = {
     "start the server under numactl": "numa-bind numa-bind-cpus=... numa-bind-nodes=...",
     "use --kv-cache-tokens": "kv-cache-memory-bytes= num-gpu-blocks-override=",
     "use --gpu-weights-percent": """
-        cpu-offload-gb=0 cpu-offload-params=... offload-backend=auto offload-group-size=0 offload-num-in-group=1
+        cpu-offload-gb=0|0.0 cpu-offload-params=... offload-backend=auto offload-group-size=0 offload-num-in-group=1
         offload-params=... offload-prefetch-step=1
     """,
     "the KV cache stays on its server's device; leave it out, and route by prefix (docs/deployment.md)": """
@@ -198,7 +198,7 @@ REFUSED = {
     """,
     "use --max-body-bytes (docs/limits.md)": "max-tokenize-tokens=",
     "--allowed-origins allows GET and POST with any headers, and no cookies; leave it out": """
-        allow-credentials allowed-headers=["*"] allowed-methods=["*"]
+        allow-credentials allowed-headers=*|["*"] allowed-methods=*|["*"]
     """,
     "restart the server to read a new certificate": "enable-ssl-refresh",
     "use --log-level and --log-format; the log never holds a prompt or a reply": """
@@ -218,7 +218,7 @@ CHECKPOINT_FORMATS = frozenset(
 )
 
 # Methods of --speculative-config that we do not have.
-OTHER_DRAFTERS = r"(\w+_)?mtp|dflash|dspark|eagle3?|mlp_speculator|suffix"
+OTHER_DRAFTERS = r"(\w+_)?mtp|dflash|dfly|dspark|eagle3?|mlp_speculator|suffix"
 
 # Values that choose a maker's own files or code, where the repository's transformers files hold the same model.
 MAKERS_FILES = {

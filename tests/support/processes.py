@@ -53,7 +53,7 @@ def server_process(*arguments, env=None, command=COMMAND, ready=True):
         process = subprocess.Popen(line, env=environment(env), cwd=folder, stdout=log, stderr=subprocess.STDOUT)
         try:
             server = ServerProcess(process, Path(log.name))
-            server.url = server.wait_for_log(r"listening on (http://[^,]+),")[1]
+            server.url = server.wait_for_log(r"listening on (https?://[^,]+),")[1]
             if ready:
                 server.wait_for_log("ready: ")
             yield server
