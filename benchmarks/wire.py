@@ -45,7 +45,8 @@ class Response:
         """The reply to a chat request with `stream` and `include_usage`."""
         if self.status != 200 or not self.body.endswith(b"\n\ndata: [DONE]\n\n"):
             raise ValueError(f"status {self.status}, and the reply ends with {self.body[-200:]!r}")
-        *chunks, totals = (json.loads(event.removeprefix(b"data: ")) for event in self.body.split(b"\n\n")[:-2])
+        events = self.body.split(b"\n\n")[:-2]
+        *chunks, totals = (json.loads(event.removeprefix(b"data: ")) for event in events if not event.startswith(b":"))
         choices = [chunk["choices"][0] for chunk in chunks]
         text = "".join(choice["delta"].get("content", "") for choice in choices)
         return Streamed(text, totals["usage"]["completion_tokens"], len(chunks), choices[-1]["finish_reason"])

@@ -10,16 +10,16 @@ from aiohttp import web
 from ...sampling import InvalidParameterError
 from ..service import Admitted, Delta, Model, Request, Usage
 from ..service.fields.formats import ResponseFormat
-from ..service.fields.messages import Parts, call_for_template, text_of
-from ..service.fields.types import ITEMS, MESSAGES, TOOLS, Name, Object, Stops, Text
+from ..service.fields.messages import Parts, system_text, text_of
+from ..service.fields.types import MESSAGES, TOOLS, Name, Stops, Text
 from ..text.chat import Conversation
 from ..text.grammars import ToolUse
 from ..text.json_reader import JsonError, JsonReader
 from ..text.reply_parser import Piece
-from ..text.tools.formats import Tool
 from . import sse
+from .anthropic_blocks import ToolSpec, Turn
 from .bodies import read_body, translate
-from .errors import ApiError
+from .errors import ApiError, PromptTooLongError
 from .replies import json_response, long_json_response
 from .state import Answer, admit, generate, model_for, tokens_of
 
@@ -32,49 +32,8 @@ _ERROR_TYPES = {
     503: "overloaded_error",
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-
-
-class Block(msgspec.Struct):
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
-    text: Text | None = None
-    thinking: Text | None = None
-    id: Text | None = None
-    name: Name | None = None
-    input: Object | None = None
-    tool_use_id: Text | None = None
-    content: Text | Parts | None = None
-    is_error: bool | None = None
-
-
-class Turn(msgspec.Struct):
-    role: Literal["user", "assistant", "system"]
-    content: Text | Annotated[list[Block], ITEMS]
-
-    def for_template(self) -> Iterator[dict[str, Any]]:
-        blocks = [Block("text", self.content)] if isinstance(self.content, str) else self.content
-        results = [block for block in blocks if block.type == "tool_result"]
-        for block in results:
-            result = ("Error: " if block.is_error else "") + text_of(block.content, "messages")
-            yield {"role": "tool", "tool_call_id": block.tool_use_id or "", "content": result}
-        if results and len(results) == len(blocks):
-            return
-        optional = {
-            "tool_calls": [
-                call_for_template(block.id or "", block.name or "", block.input)
-                for block in blocks
-                if block.type == "tool_use"
-            ],
-            "reasoning_content": "".join(block.thinking or "" for block in blocks),
-        }
-        text = "\n".join(block.text or "" for block in blocks if block.type == "text")
-        yield {"role": self.role, "content": text, **{key: value for key, value in optional.items() if value}}
-
-
-class CustomTool(msgspec.Struct):
-    name: Name
-    input_schema: Object
-    description: Text | None = None
-    strict: bool | None = None
+_SIGNATURE = "dW5zaWduZWQ="  # nothing checks it, but clients send back only thinking that has one
+_PING = sse.named_event({"type": "ping"})
 
 
 class ToolChoice(msgspec.Struct):
@@ -107,7 +66,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
     seed: int | None = None
     stop_sequences: Stops | None = None
     stream: bool | None = None
-    tools: Annotated[list[CustomTool], TOOLS] | None = None
+    tools: Annotated[list[ToolSpec], TOOLS] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
@@ -121,16 +80,17 @@ class MessagesBody(msgspec.Struct, kw_only=True):
     def to_request(self) -> Request:
         choice = self.tool_choice or ToolChoice()
         config = self.output_config or OutputConfig()
-        tools = [
-            Tool(tool.name, tool.description or "", tool.input_schema, bool(tool.strict)) for tool in self.tools or ()
-        ]
+        tools = [tool for spec in self.tools or () if (tool := spec.to_tool())]
         use = ToolUse(
             tools=[] if choice.type == "none" else tools,
             required=choice.type in ("any", "tool"),
             only=(choice.name or "") if choice.type == "tool" else None,
             parallel=not choice.disable_parallel_tool_use,
         )
-        messages = [{"role": "system", "content": text_of(self.system, "system")}] if self.system else []
+        given = text_of(self.system, "system")
+        system = system_text(given)
+        is_only_billing = given and not system
+        messages = [{"role": "system", "content": system}] if self.system and not is_only_billing else []
         messages += [message for turn in self.messages for message in turn.for_template()]
         prefilled = messages[-1]["role"] == "assistant"
         variables = {
@@ -150,6 +110,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
             inputs=[source],
             input_field="messages",
             sampling={name: value for name, value in sampling.items() if value is not None},
+            clamps_max_tokens=True,
             stops=self.stop_sequences or (),
             priority=self.priority or 0,
             caller=(self.metadata and self.metadata.user_id) or "",
@@ -173,7 +134,8 @@ async def messages(http: web.Request) -> Answer:
     }
     admitted = await admit(http, model, await translate(http, body.to_request))
     if body.stream:
-        return sse.respond(http, _events(model, admitted, head), lambda error: [sse.named_event(error_body(error))])
+        events = _events(model, admitted, head)
+        return sse.respond(http, events, lambda error: [sse.named_event(error_body(error))], lambda: _PING)
     return _whole(http, model, admitted, head)
 
 
@@ -202,7 +164,10 @@ async def count_tokens(http: web.Request) -> web.Response:
 
 
 def error_body(error: ApiError) -> dict[str, Any]:
-    return {"type": "error", "error": {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": str(error)}}
+    message = str(error)
+    if isinstance(error, PromptTooLongError):  # agents look for these very words
+        message = f"prompt is too long: {error.needed} tokens > {error.limit} maximum"
+    return {"type": "error", "error": {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": message}}
 
 
 async def _events(model: Model, admitted: Admitted, head: dict[str, Any]) -> AsyncGenerator[bytes, None]:
@@ -225,16 +190,14 @@ async def _events(model: Model, admitted: Admitted, head: dict[str, Any]) -> Asy
                 events.append({"type": "message_start", "message": message})
             for piece in delta.pieces:
                 if piece.kind == "call" or piece.kind not in (kind, "arguments"):
-                    if kind:
-                        events.append({"type": "content_block_stop", "index": index})
+                    events += _block_end(kind, index)
                     index = index + 1
                     kind = piece.kind
                     events.append({"type": "content_block_start", "index": index, "content_block": _block(piece, "")})
                 if piece.kind != "call":
                     events.append({"type": "content_block_delta", "index": index, "delta": _block_delta(piece)})
             if delta.finish_reason:
-                if kind:
-                    events.append({"type": "content_block_stop", "index": index})
+                events += _block_end(kind, index)
                 events.append({"type": "message_delta", "delta": _ending(delta), "usage": _usage(reply.usage)})
                 events.append({"type": "message_stop"})
             yield b"".join(map(sse.named_event, events))
@@ -244,7 +207,7 @@ def _block(piece: Piece, text: str) -> dict[str, Any]:
     if piece.kind == "call":
         return {"type": "tool_use", "id": piece.call_id, "name": piece.text, "input": {}}
     if piece.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": ""}
+        return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
     return {"type": "text", "text": text}
 
 
@@ -254,6 +217,14 @@ def _block_delta(piece: Piece) -> dict[str, Any]:
     if piece.kind == "reasoning":
         return {"type": "thinking_delta", "thinking": piece.text}
     return {"type": "text_delta", "text": piece.text}
+
+
+def _block_end(kind: str, index: int) -> Iterator[dict[str, Any]]:
+    if kind == "reasoning":
+        delta = {"type": "signature_delta", "signature": _SIGNATURE}
+        yield {"type": "content_block_delta", "index": index, "delta": delta}
+    if kind:
+        yield {"type": "content_block_stop", "index": index}
 
 
 def _ending(delta: Delta) -> dict[str, Any]:

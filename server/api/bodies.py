@@ -20,10 +20,10 @@ T = TypeVar("T")
 # What a request holds while it is prepared: its text in a few forms, and an object for each value.
 _HELD_PER_BYTE = 4
 _HELD_PER_VALUE = 40
-_MAX_REPORTED_FIELDS = 256
+_MAX_WARNINGS = 256
 
 logger = logging.getLogger(__name__)
-_reported_fields: set[str] = set()
+_warnings: set[str] = set()
 
 
 async def read_body(http: web.Request, kind: type[B]) -> B:
@@ -57,9 +57,18 @@ def _typed(body: Any, kind: type[B]) -> B:
     return typed
 
 
+def report_left_out(what: str, kind: str) -> None:
+    """Log, once for each kind, a hosted tool or its traces. Agents offer such tools unasked, so it is no error."""
+    _warn_once(f"leaving out the {what} of type {kind[:64]!r}, which this server cannot run")
+
+
 def _report_unknown(names: Iterable[str]) -> None:
     """Log each unknown field once. It is no error, since routers add fields of their own."""
-    for name in islice(names, _MAX_REPORTED_FIELDS):
-        if name[:64] not in _reported_fields and len(_reported_fields) < _MAX_REPORTED_FIELDS:
-            _reported_fields.add(name[:64])
-            logger.warning("ignoring the unknown request field %r", name[:64])
+    for name in islice(names, _MAX_WARNINGS):
+        _warn_once(f"ignoring the unknown request field {name[:64]!r}")
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warnings and len(_warnings) < _MAX_WARNINGS:
+        _warnings.add(message)
+        logger.warning("%s", message)

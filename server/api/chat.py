@@ -21,7 +21,7 @@ async def chat_completions(http: web.Request) -> Answer:
     model = model_for(http, body.model)
     writer = _Writer(model.text.tokenizer, body)
     head = envelope(model, body.model, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-    return await answer(http, model, body, head, writer.chunk if body.stream else writer.whole)
+    return await answer(http, model, body, head, writer.chunks if body.stream else writer.whole)
 
 
 def logprob_entries(tokenizer: Tokenizer, scored: Iterable[ScoredToken]) -> LazyArray:
@@ -44,16 +44,24 @@ class _Writer:
         self._named = isinstance(body.tool_choice, NamedChoice)
         self._calls: dict[int, int] = {}  # for each choice that has begun, how many calls it has made
 
-    def whole(self, choice: Delta) -> dict[str, Any]:
+    def whole(self, choice: Delta) -> list[dict[str, Any]]:
         message = self._message(choice)
         for call in message.get("tool_calls", ()):
             del call["index"]
         content = message.get("content", None if message else "")
-        return self._choice(choice, "message", {**message, "role": "assistant", "content": content, "refusal": None})
+        return [self._choice(choice, "message", {**message, "role": "assistant", "content": content, "refusal": None})]
 
-    def chunk(self, delta: Delta) -> dict[str, Any]:
-        opening = {} if delta.index in self._calls else {"role": "assistant", "content": ""}
-        return self._choice(delta, "delta", opening | self._message(delta))
+    def chunks(self, delta: Delta) -> list[dict[str, Any]]:
+        """The role, the content and the ending each get a chunk, since clients skip those of the first and last."""
+        chunks = []
+        if delta.index not in self._calls:
+            chunks.append(self._choice(Delta(delta.index), "delta", {"role": "assistant", "content": ""}))
+        message = self._message(delta)
+        if not delta.finish_reason:
+            return [*chunks, self._choice(delta, "delta", message)]
+        if message or delta.scored:
+            chunks.append(self._choice(Delta(delta.index, scored=delta.scored), "delta", message))
+        return [*chunks, self._choice(Delta(delta.index, finish_reason=delta.finish_reason), "delta", {})]
 
     def _message(self, delta: Delta) -> dict[str, Any]:
         self._calls.setdefault(delta.index, 0)

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
 from aiohttp import web
@@ -14,7 +14,7 @@ from .bodies import translate
 from .replies import LazyArray, long_json_response
 from .state import Answer, admit, generate
 
-ChoiceWriter = Callable[[Delta], dict[str, Any]]
+ChoiceWriter = Callable[[Delta], Sequence[dict[str, Any]]]  # in a stream, one for each chunk; otherwise just one
 
 
 def envelope(model: Model, requested_name: str | None, id_prefix: str, kind: str) -> dict[str, Any]:
@@ -41,7 +41,7 @@ async def _whole(
     http: web.Request, model: Model, admitted: Admitted, head: dict[str, Any], write: ChoiceWriter
 ) -> web.StreamResponse:
     async with generate(model, admitted) as reply:
-        choices = LazyArray(lambda choice: _with_score(write(choice), choice), await reply.whole(), at_once=1)
+        choices = LazyArray(lambda choice: _with_score(write(choice)[0], choice), await reply.whole(), at_once=1)
     return await long_json_response(http, {**head, "choices": choices, "usage": _usage(reply.usage)})
 
 
@@ -55,8 +55,8 @@ async def _chunks(
                 chunk["usage"] = _usage(reply.usage)
             events = []
             for delta in deltas:
-                if not delta.is_empty:
-                    chunk["choices"] = [_with_score(write(delta), delta)]
+                for choice in () if delta.is_empty else write(delta):
+                    chunk["choices"] = [_with_score(choice, delta)]
                     events.append(sse.event(chunk))
             yield b"".join(events)
     totals = sse.event({**head, "choices": [], "usage": _usage(reply.usage)}) if options.include_usage else b""
@@ -64,7 +64,9 @@ async def _chunks(
 
 
 def _with_score(choice: dict[str, Any], delta: Delta) -> dict[str, Any]:
-    return choice if delta.cumulative_logprob is None else {**choice, "cumulative_logprob": delta.cumulative_logprob}
+    if delta.cumulative_logprob is None or choice["finish_reason"] is None:
+        return choice
+    return {**choice, "cumulative_logprob": delta.cumulative_logprob}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

@@ -23,9 +23,9 @@ async def completions(http: web.Request) -> Answer:
     return await answer(http, model, body, envelope(model, body.model, "cmpl", "text_completion"), write)
 
 
-def _choice(tokenizer: Tokenizer, with_logprobs: bool, delta: Delta) -> dict[str, Any]:
+def _choice(tokenizer: Tokenizer, with_logprobs: bool, delta: Delta) -> list[dict[str, Any]]:
     logprobs = _logprobs(tokenizer, delta.scored) if with_logprobs else None
-    return {"index": delta.index, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+    return [{"index": delta.index, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}]
 
 
 def _logprobs(tokenizer: Tokenizer, scored: Iterable[ScoredToken]) -> dict[str, Any]:

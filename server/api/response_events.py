@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -13,12 +13,12 @@ from ..text.tokenizer import Tokenizer
 from . import sse
 from .chat import logprob_entries
 from .errors import ApiError
-
-_ITEM_TYPES = {"text": "message", "reasoning": "reasoning", "call": "function_call", "arguments": "function_call"}
+from .response_tools import Callee, whole_object
 
 
 class ResponseBuilder:
-    def __init__(self, tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: dict[str, Any], callees: Mapping[str, Callee]) -> None:
+        self._callees = callees
         self._tokenizer = tokenizer
         self._output: list[dict[str, Any]] = []
         self.response: dict[str, Any] = {
@@ -35,16 +35,17 @@ class ResponseBuilder:
         self._sequence_number = 0
         self._unshown: Packed[ScoredToken] = Packed()  # the tokens whose text has yet to be shown
         # Of the open item.
+        self._kind = ""  # of its first piece
+        self._held: tuple[Callee, str] | None = None  # a call, and its id, that has no form until it is whole
         self._texts: list[str] = []
         self._scores: Packed[ScoredToken] = Packed()
 
     def add(self, delta: Delta, usage: Usage) -> Iterator[bytes]:
         if not self._sequence_number:
-            self._emit("response.created", response=self.response)
-            self._emit("response.in_progress", response=self.response)
+            self._begin()
         self._unshown.extend(delta.scored)
         for piece in delta.pieces:
-            if piece.kind == "call" or not self._output or self._output[-1]["type"] != _ITEM_TYPES[piece.kind]:
+            if piece.kind == "call" or piece.kind not in (self._kind, "arguments"):
                 self._close_item("completed")
                 self._open_item(piece)
             if piece.kind != "call":
@@ -57,36 +58,58 @@ class ResponseBuilder:
             self._emit(f"response.{status}", response=self.response)
         return self._take_events()
 
+    def keep_alive(self) -> bytes:
+        """An event, and not a comment, since Codex gives up on a stream that has only those. It repeats no output."""
+        if self._events or self.response["status"] != "in_progress":  # those must come first, or have come last
+            return b""
+        if self._sequence_number:
+            self._emit("response.in_progress", response={**self.response, "output": []})
+        else:
+            self._begin()
+        return sse.COMMENT + b"".join(self._take_events())
+
     def failed(self, error: ApiError) -> Iterator[bytes]:
-        self._store_text()
+        if self._output and not self._held:
+            self._store_text()
         self.response.update(status="failed", error={"code": "server_error", "message": str(error)})
         self._emit("response.failed", response=self.response)
         self._emit("error", code=error.code, message=str(error), param=error.param, **error.body())
         return self._take_events()
 
+    def _begin(self) -> None:
+        self._emit("response.created", response=self.response)
+        self._emit("response.in_progress", response=self.response)
+
     def _open_item(self, piece: Piece) -> None:
-        item: dict[str, Any] = {"type": _ITEM_TYPES[piece.kind], "status": "in_progress"}
-        part: dict[str, Any] | None = None
+        self._kind = piece.kind
         self._texts = []
         self._scores = Packed()
-        if piece.kind == "call":
-            item |= {"id": f"fc_{secrets.token_hex(16)}", "call_id": piece.call_id, "name": piece.text, "arguments": ""}
-        elif piece.kind == "reasoning":
-            item |= {"id": f"rs_{secrets.token_hex(16)}", "summary": [], "content": []}
-            part = {"type": "reasoning_text", "text": ""}
+        if piece.kind == "reasoning":
+            self._add_item("rs", {"type": "reasoning", "summary": [], "content": []})
+            self._add_part({"type": "reasoning_text", "text": ""})
+        elif piece.kind == "text":
+            self._add_item("msg", {"type": "message", "role": "assistant", "content": []})
+            self._add_part({"type": "output_text", "text": "", "annotations": [], "logprobs": []})
+        elif (callee := self._callees.get(piece.text, Callee("function", piece.text))).kind == "function":
+            self._add_item("fc", callee.item("function_call", call_id=piece.call_id, arguments=""))
         else:
-            item |= {"id": f"msg_{secrets.token_hex(16)}", "role": "assistant", "content": []}
-            part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+            self._held = callee, piece.call_id
+
+    def _add_item(self, prefix: str, fields: dict[str, Any]) -> None:
+        item = {**fields, "id": f"{prefix}_{secrets.token_hex(16)}", "status": "in_progress"}
         self._output.append(item)
         self._emit("response.output_item.added", output_index=len(self._output) - 1, item=item)
-        if part is not None:
-            item["content"].append(part)
-            self._emit_for_item("response.content_part.added", part=part)
+
+    def _add_part(self, part: dict[str, Any]) -> None:
+        self._output[-1]["content"].append(part)
+        self._emit_for_item("response.content_part.added", part=part)
 
     def _extend_item(self, piece: Piece) -> None:
         shown = self._unshown
         self._unshown = Packed()
         self._texts.append(piece.text)
+        if self._held:
+            return
         if piece.kind == "arguments":
             self._emit_for_item("response.function_call_arguments.delta", delta=piece.text)
         elif piece.kind == "reasoning":
@@ -98,8 +121,6 @@ class ResponseBuilder:
 
     def _store_text(self) -> None:
         """Bring the open item up to date. Doing so for every piece would copy its whole text each time."""
-        if not self._output:
-            return
         item = self._output[-1]
         if item["type"] == "function_call":
             item["arguments"] = "".join(self._texts)
@@ -109,19 +130,38 @@ class ResponseBuilder:
             item["content"][0]["logprobs"] = logprob_entries(self._tokenizer, self._scores)
 
     def _close_item(self, status: str) -> None:
-        if not self._output:
+        if self._held:
+            self._add_held_call(*self._held)
+            self._held = None
+        elif self._output:
+            self._end_streamed_item(status)
+        else:
             return
+        self._emit("response.output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
+
+    def _add_held_call(self, callee: Callee, call_id: str) -> None:
+        call = {"status": "completed", "call_id": call_id, **callee.whole_call("".join(self._texts))}
+        if call["type"] == "custom_tool_call":
+            self._add_item("ctc", {**call, "input": ""})
+            self._emit_for_item("response.custom_tool_call_input.delta", delta=call["input"])
+            self._emit_for_item("response.custom_tool_call_input.done", input=call["input"])
+        else:
+            self._add_item("fc", call)
+        self._output[-1].update(call)
+
+    def _end_streamed_item(self, status: str) -> None:
         self._store_text()
         item = self._output[-1]
         item["status"] = status
         if item["type"] == "function_call":
+            if whole_object(item["arguments"]) is None:
+                item["status"] = "incomplete"
             self._emit_for_item("response.function_call_arguments.done", name=item["name"], arguments=item["arguments"])
         else:
             part = item["content"][0]
             extra = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
             self._emit_for_item(f"response.{part['type']}.done", text=part["text"], **extra)
             self._emit_for_item("response.content_part.done", part=part)
-        self._emit("response.output_item.done", output_index=len(self._output) - 1, item=item)
 
     def _emit_for_item(self, kind: str, **fields: Any) -> None:
         item = self._output[-1]
@@ -133,9 +173,8 @@ class ResponseBuilder:
         self._sequence_number += 1
 
     def _take_events(self) -> Iterator[bytes]:
-        events = chain.from_iterable(self._events)
+        yield from chain.from_iterable(self._events)
         self._events = []
-        return events
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

@@ -1,65 +1,53 @@
 """POST /v1/responses, without stored state."""
 
 from collections.abc import AsyncGenerator
-from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from aiohttp import web
 
+from ...sampling import InvalidParameterError
 from ..service import Admitted, Model, Request
 from ..service.fields.chat import effort_variables, tool_use
 from ..service.fields.formats import ResponseFormat
-from ..service.fields.messages import FunctionSpec, Parts, call_for_template, text_of
-from ..service.fields.types import ITEMS, MESSAGES, TOOLS, Name, Text
+from ..service.fields.types import ITEMS, MESSAGES, TOOLS, Name, Object, Text
 from ..text.chat import Conversation
+from ..text.grammars import ToolUse
 from . import sse
 from .bodies import read_body, translate
 from .replies import long_json_response, paced
 from .response_events import ResponseBuilder
+from .response_items import Item, messages_of
+from .response_tools import Toolbox, ToolSpec, function_name
 from .state import Answer, admit, generate, keep, model_for
 
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class Item(msgspec.Struct):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Text | Parts | None = None
-    call_id: Text | None = None
+class NamedChoice(msgspec.Struct, omit_defaults=True):
+    type: Name | None = None
     name: Name | None = None
-    arguments: Text | None = None
-    output: Text | Parts | None = None
-
-    @property
-    def is_assistants(self) -> bool:
-        return self.role == "assistant" if self.type in ("message", None) else self.type != "function_call_output"
-
-    def for_template(self) -> dict[str, Any]:
-        """The template's message for an item that is not the assistant's."""
-        if self.type == "function_call_output":
-            return {"role": "tool", "tool_call_id": self.call_id or "", "content": text_of(self.output, "input")}
-        return {"role": self.role or "user", "content": text_of(self.content, "input")}
-
-
-class FunctionTool(FunctionSpec):
-    type: Literal["function"] | None = None
+    namespace: Name | None = None
+    mode: Literal["auto", "required"] | None = None  # these two are for the type allowed_tools
+    tools: Annotated[list[Object], TOOLS] | None = None
 
     def __post_init__(self) -> None:
-        self.type = "function"  # the response repeats it
+        self.type = self.type or "function"  # the response repeats it
 
-
-class FunctionChoice(msgspec.Struct):
-    name: Name
-    type: Literal["function"] | None = None
-
-    def __post_init__(self) -> None:
-        self.type = "function"  # the response repeats it
+    def narrow(self, toolbox: Toolbox, parallel: bool | None) -> ToolUse:
+        if self.type != "allowed_tools":
+            is_named = self.type in ("function", "custom")
+            name = function_name(self.namespace, self.name or "") if is_named else self.type
+            return tool_use(toolbox.tools, None, name, parallel)
+        allowed = {str(tool.get("name") or tool.get("type")) for tool in self.tools or ()}
+        callees = toolbox.callees
+        tools = [tool for tool in toolbox.tools if allowed & {callees[tool.name].name, callees[tool.name].namespace}]
+        return tool_use(tools, self.mode, None, parallel)
 
 
 class TextConfig(msgspec.Struct):
     format: ResponseFormat | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Name | None = None  # a hint, which nothing reads
 
 
 class ReasoningConfig(msgspec.Struct):
@@ -76,12 +64,11 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
     top_k: int | None = None
     seed: int | None = None
     top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] | None = None
-    include: Annotated[list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]], ITEMS] | None = (
-        None
-    )
+    include: Annotated[list[Name], ITEMS] | None = None  # all but logprobs concern hosted tools or stored state
     stream: bool | None = None
-    tools: Annotated[list[FunctionTool], TOOLS] | None = None
-    tool_choice: Literal["none", "auto", "required"] | FunctionChoice | None = None
+    tools: Annotated[list[ToolSpec], TOOLS] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | None = None
+    max_tool_calls: int | None = None  # of hosted tools, and so never passed
     parallel_tool_calls: bool | None = None
     text: TextConfig | None = None
     reasoning: ReasoningConfig | None = None
@@ -93,7 +80,6 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
     not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {
         "background": (False,),
         "conversation": (),
-        "max_tool_calls": (),
         "previous_response_id": (),
         "prompt": (),
         "store": (False,),
@@ -105,9 +91,15 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
         "messages": "input",
     }
 
-    def to_request(self) -> Request:
-        named = self.tool_choice.name if isinstance(self.tool_choice, FunctionChoice) else None
-        use = tool_use(self.tools, self.tool_choice, named, self.parallel_tool_calls)
+    def to_toolbox(self) -> Toolbox:
+        added = (spec for item in self._items if item.adds_tools for spec in item.tools or ())
+        return Toolbox(self.tools or (), added)
+
+    def to_request(self, toolbox: Toolbox) -> Request:
+        if isinstance(self.tool_choice, NamedChoice):
+            use = self.tool_choice.narrow(toolbox, self.parallel_tool_calls)
+        else:
+            use = tool_use(toolbox.tools, self.tool_choice, None, self.parallel_tool_calls)
         variables = effort_variables(self.reasoning.effort if self.reasoning else None)
         sampling = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed")}
         sampling["max_tokens"] = self.max_output_tokens
@@ -129,44 +121,34 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
         names = ("instructions", "max_output_tokens", "temperature", "top_p", "metadata")
         settings = {
             **{name: getattr(self, name) for name in names},
-            "tools": self.tools or [],
+            "tools": [tool.echoed() for tool in self.tools or () if tool.runs_on_client],
             "tool_choice": self.tool_choice or "auto",
             "parallel_tool_calls": self.parallel_tool_calls is not False,
         }
         return {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in settings.items()}
 
+    @property
+    def _items(self) -> list[Item]:
+        return [Item(content=self.input)] if isinstance(self.input, str) else self.input
+
     def _messages(self) -> list[dict[str, Any]]:
-        """The input as a template's messages. The several items of an assistant's turn become one."""
-        messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        items = [Item(content=self.input)] if isinstance(self.input, str) else self.input
-        for is_assistants, group in groupby(items, key=lambda item: item.is_assistants):
-            run = list(group)
-            messages += [_assistant_turn(run)] if is_assistants else [item.for_template() for item in run]
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        if not (messages := messages + messages_of(self._items)):
+            raise InvalidParameterError("input", "input holds no message")
         return messages
-
-
-def _assistant_turn(items: list[Item]) -> dict[str, Any]:
-    def text(*types: str | None) -> str:
-        return "".join(text_of(item.content, "input") for item in items if item.type in types)
-
-    turn: dict[str, Any] = {"role": "assistant", "content": text("message", None)}
-    if any(item.type == "reasoning" for item in items):
-        turn["reasoning_content"] = text("reasoning")
-    if calls := [item for item in items if item.type == "function_call"]:
-        turn["tool_calls"] = [call_for_template(call.call_id or "", call.name or "", call.arguments) for call in calls]
-    return turn
 
 
 async def responses(http: web.Request) -> Answer:
     """Make a response. Nothing is stored."""
     body = await read_body(http, ResponsesBody)
     model = model_for(http, body.model)
-    admitted = await admit(http, model, await translate(http, body.to_request))
+    toolbox = await translate(http, body.to_toolbox)
+    admitted = await admit(http, model, await translate(http, lambda: body.to_request(toolbox)))
     echoed = await translate(http, body.echoed)
     keep(http, sum(map(len, echoed.values())))
-    builder = ResponseBuilder(model.text.tokenizer, {"model": body.model or model.name, **echoed})
+    builder = ResponseBuilder(model.text.tokenizer, {"model": body.model or model.name, **echoed}, toolbox.callees)
     if body.stream:
-        return sse.respond(http, _events(model, admitted, builder), builder.failed)
+        return sse.respond(http, _events(model, admitted, builder), builder.failed, builder.keep_alive)
     return _whole(http, model, admitted, builder)
 
 

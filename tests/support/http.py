@@ -44,7 +44,15 @@ class Api:
             assert (response.status, response.content_type) == (200, "text/event-stream"), await response.text()
             *events, done, rest = (await response.text()).split("\n\n")
         assert (done, rest) == ("data: [DONE]", ""), done
-        return [strict_json(event.removeprefix("data: ")) for event in events]
+        return [strict_json(event.removeprefix("data: ")) for event in events if not event.startswith(":")]
+
+    async def named_events(self, path, **body):
+        async with self.session.post(path, json={**body, "stream": True}) as response:
+            assert response.status == 200, await response.text()
+            events = [event.split("\n") for event in (await response.text()).split("\n\n")[:-1] if event[0] != ":"]
+        payloads = [strict_json(data.removeprefix("data: ")) for _, data in events]
+        assert [name for name, _ in events] == [f"event: {payload['type']}" for payload in payloads]
+        return [payload for payload in payloads if payload["type"] != "ping"]
 
 
 @asynccontextmanager

@@ -1,6 +1,7 @@
-"""A backend that answers every prompt with the same tokens, at a pace that the test sets."""
+"""Backends that answer with the tokens that a test chooses, at a pace that it sets."""
 
 import asyncio
+import json
 
 import tokenizers
 
@@ -31,11 +32,33 @@ class Scripted(Backend):
     async def load(self, config):
         return self.limits
 
+    def script_for(self, prompt):
+        return self.script
+
     async def step(self, batch, slots):
         self.rows += [slots.map(lambda column, slot=slot: column[slot].copy()) for slot in batch.changed_slots]
         await asyncio.sleep(self.delay)
         results = []
         for slot in batch.slots[batch.token_sequences[batch.draw_at]].tolist():
-            token = self.script[(slots.length[slot] - slots.prompt_length[slot]) % len(self.script)]
+            script = self.script_for(slots.token_ids[slot, : slots.prompt_length[slot]])
+            token = script[(slots.length[slot] - slots.prompt_length[slot]) % len(script)]
             results.append(SlotResult(slot, [token], [TokenLogprobs(-1.0)] if slots.logprob_count[slot] >= 0 else []))
         return results
+
+
+class Answering(Scripted):
+    """Answers each prompt with `answer(prompt)`, and then ends its turn."""
+
+    def __init__(self, model, answer, **options):
+        super().__init__(model, "", **options)
+        self.answer, self._scripts = answer, {}
+
+    def script_for(self, prompt):
+        if (key := (self.answer, prompt.tobytes())) not in self._scripts:
+            text = self.answer(self.tokenizer.decode(prompt, skip_special_tokens=False))
+            self._scripts[key] = self.tokenizer.encode(f"{text}<|im_end|>").ids
+        return self._scripts[key]
+
+
+def call_text(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"

@@ -1,14 +1,16 @@
 """Validation against a client library's own types, with no coercion and no field that they do not know."""
 
 import json
+from functools import cache
 
 import pydantic
 
 EXTENSIONS = {"reasoning", "reasoning_content"}
+_adapter = cache(pydantic.TypeAdapter)  # building one for a large union takes a tenth of a second
 
 
 def validated(kind, payload, extensions=EXTENSIONS):
-    value = pydantic.TypeAdapter(kind).validate_json(json.dumps(payload), strict=True)
+    value = _adapter(kind).validate_json(json.dumps(payload), strict=True)
     assert set(_extra_fields(value)) <= extensions
     return value
 

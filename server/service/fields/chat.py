@@ -11,7 +11,7 @@ from ...text.grammars import ToolUse
 from ...text.tools.formats import Tool
 from ..request import Request
 from .generation import GenerationBody
-from .messages import FunctionCall, FunctionSpec, Message, ToolSpec
+from .messages import FunctionCall, Message, ToolSpec
 from .types import MESSAGES, TOOLS, Name, Object
 
 
@@ -32,6 +32,10 @@ class ChatBody(GenerationBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: Object | None = None
+    # Hints that change no promise. Nothing reads them.
+    prediction: Object | None = None
+    store: bool | None = None
+    verbosity: Name | None = None
 
     not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {
         **GenerationBody.not_offered,
@@ -43,9 +47,6 @@ class ChatBody(GenerationBody, kw_only=True):
         "function_call": ("none",),
         "functions": (),
         "modalities": (["text"],),
-        "prediction": (),
-        "store": (False,),
-        "verbosity": ("medium",),
         "web_search_options": (),
     }
 
@@ -57,7 +58,7 @@ class ChatBody(GenerationBody, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise InvalidParameterError("top_logprobs", "top_logprobs needs logprobs to be true")
         named = self.tool_choice.function.name if isinstance(self.tool_choice, NamedChoice) else None
-        use = tool_use(self.tools, self.tool_choice, named, self.parallel_tool_calls)
+        use = tool_use([tool.to_tool() for tool in self.tools or ()], self.tool_choice, named, self.parallel_tool_calls)
         sampling = {
             "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
@@ -86,11 +87,9 @@ def conversation(
     )
 
 
-def tool_use(
-    tools: Sequence[ToolSpec | FunctionSpec] | None, choice: object, named: str | None, parallel: bool | None
-) -> ToolUse:
+def tool_use(tools: Sequence[Tool], choice: object, named: str | None, parallel: bool | None) -> ToolUse:
     return ToolUse(
-        tools=[] if choice == "none" else [tool.to_tool() for tool in tools or ()],
+        tools=[] if choice == "none" else tools,
         required=choice == "required" or named is not None,
         only=named,
         parallel=parallel is not False,

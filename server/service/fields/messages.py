@@ -14,6 +14,10 @@ class Part(msgspec.Struct):
     text: Text | None = None
     refusal: Text | None = None
 
+    @property
+    def words(self) -> str | None:
+        return self.refusal if self.type == "refusal" else self.text
+
 
 Parts = Annotated[list[Part], ITEMS]
 
@@ -49,7 +53,8 @@ class Message(msgspec.Struct):
             "reasoning_content": self.reasoning_content or self.reasoning,
         }
         present = {key: value for key, value in optional.items() if value}
-        return {"role": self.role, "content": text_of(self.content, "messages"), **present}
+        text = result_text(self.content) if self.role == "tool" else text_of(self.content, "messages")
+        return {"role": self.role, "content": system_text(text) if self.role == "system" else text, **present}
 
 
 class FunctionSpec(msgspec.Struct):
@@ -75,12 +80,24 @@ def text_of(content: str | list[Part] | None, field: str) -> str:
         return content or ""
     texts = []
     for part in content:
-        text = part.refusal if part.type == "refusal" else part.text
-        if text is None:
+        if (text := part.words) is None:
             message = f"a content part of type {part.type[:64]!r} has no text; only text is supported"
             raise InvalidParameterError(field, message)
         texts.append(text)
     return "\n".join(texts)
+
+
+def result_text(content: str | list[Part] | None) -> str:
+    """A tool's result, with a note for each part that is not text. An agent cannot take back one that is refused."""
+    if not isinstance(content, list):
+        return content or ""
+    note = "[Left out: {}. This model reads only text.]"
+    return "\n".join(note.format(part.type[:64]) if part.words is None else part.words for part in content)
+
+
+def system_text(text: str) -> str:
+    """A system prompt without Claude Code's billing line, which differs each time and so would defeat the cache."""
+    return text.partition("\n")[2] if text.startswith("x-anthropic-billing-header:") else text
 
 
 def call_for_template(call_id: str, name: str, arguments: str | dict[str, Any] | None) -> dict[str, Any]:

@@ -153,7 +153,8 @@ async def test_the_real_model_through_the_api(real_server, oracle):
     async with connect(real_server.url) as api:
         body = {"messages": HI, "use_beam_search": True, "n": 3, "max_tokens": 14}
         choices = (await api.post(CHAT, **body, logprobs=True))["choices"]
-        streamed = [chunk["choices"][0]["delta"]["content"] for chunk in await api.stream(CHAT, **body)]
+        deltas = [chunk["choices"][0]["delta"] for chunk in await api.stream(CHAT, **body)]
+        streamed = [delta["content"] for delta in deltas if delta.get("content")]
         for name, value in {"top_p": 0.5, "temperature": 0.7, "stop": "a", "n": 17, "length_penalty": 99}.items():
             assert (await api.error(CHAT, **body | {name: value}))["param"] == name
     assert [choice["message"]["content"] for choice in choices] == streamed == expected

@@ -30,8 +30,7 @@ async def test_fields_that_cannot_be_honoured_are_refused(real_model):
             assert (await api.error(COMPLETIONS, prompt="a", **{name: True}))["param"] == name
             await api.post(CHAT, messages=HI, **{name: False})
         assert (await api.error("/tokenize", messages=HI, add_special_tokens=True))["param"] == "add_special_tokens"
-        assert (await api.error(RESPONSES, input="a", text={"verbosity": "low"}))["param"] == "text"
-        await api.post(RESPONSES, input="a", text={"verbosity": "medium"})
+        assert (await api.error(RESPONSES, input="a", store=True))["param"] == "store"
 
 
 async def test_a_failed_tool_result_says_so(real_model):

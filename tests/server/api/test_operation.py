@@ -41,7 +41,7 @@ async def test_cors_is_off_unless_asked_for(api, real_model):
 
 
 async def test_one_log_line_a_request_with_its_id_and_none_of_its_text(real_model, caplog, monkeypatch):
-    monkeypatch.setattr(bodies, "_reported_fields", set())  # other tests in this process may have filled it
+    monkeypatch.setattr(bodies, "_warnings", set())  # other tests in this process may have filled it
     async with serving(real_model, Scripted(real_model, "a")) as api:
         caplog.set_level(logging.INFO, "slotserve")
         body = {"prompt": "my secret", "max_tokens": 2, "stream": True, "from_a_router\n": 1}

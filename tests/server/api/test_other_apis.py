@@ -31,14 +31,6 @@ SCRIPT = (
 )
 
 
-async def named_events(api, path, **body):
-    async with api.session.post(path, json={**body, "stream": True}) as response:
-        events = [event.split("\n") for event in (await response.text()).split("\n\n")[:-1]]
-    payloads = [json.loads(data.removeprefix("data: ")) for _, data in events]
-    assert [name for name, _ in events] == [f"event: {payload['type']}" for payload in payloads]
-    return payloads
-
-
 @pytest.fixture
 def claude(real_server):
     with anthropic.Anthropic(base_url=real_server.url, api_key="none", max_retries=0) as client:
@@ -94,7 +86,7 @@ async def test_responses_with_reasoning_text_and_a_call(thinker):
         whole = validated(Response, await api.post("/v1/responses", **body))
         events = [
             validated(ResponseStreamEvent, event, {"bytes", "name"})
-            for event in await named_events(api, "/v1/responses", **body)
+            for event in await api.named_events("/v1/responses", **body)
         ]
         async with client.responses.stream(**body) as stream:
             final = await stream.get_final_response()
@@ -121,7 +113,7 @@ async def test_messages_with_thinking_text_and_a_call(thinker):
     body = {"model": "m", "messages": HI, "tools": [TOOL], "max_tokens": 99}
     async with scripted(thinker, backend := Scripted(thinker, SCRIPT)) as (api, _, claude):
         whole = validated(anthropic.types.Message, await api.post("/v1/messages", **body))
-        for event in await named_events(api, "/v1/messages", **body):
+        for event in await api.named_events("/v1/messages", **body):
             validated(anthropic.types.RawMessageStreamEvent, event)
         async with claude.messages.stream(**body) as stream:
             final = await stream.get_final_message()
@@ -130,7 +122,7 @@ async def test_messages_with_thinking_text_and_a_call(thinker):
         stopped = await claude.messages.create(**body | {"messages": turns}, stop_sequences=["moment"])
         await claude.messages.create(**body | {"messages": [*HI, {"role": "assistant", "content": "Well,"}]})
         with pytest.raises(anthropic.BadRequestError) as refusal:
-            await claude.messages.create(**body | {"max_tokens": 9000})
+            await claude.messages.create(**body | {"max_tokens": -1})
     for message in (whole, final):
         thought, text, call = message.content
         assert (thought.thinking, text.text, call.input, message.stop_reason) == (
