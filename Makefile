@@ -11,7 +11,7 @@ REPORT ?= build/gpu-report
 GPU_WHEELS ?= llguidance msgspec pytest-asyncio
 GPU_PYTHON ?= 3.12
 
-.PHONY: serve check test test-arm test-deploy gpu-wheels gpu-report lint style
+.PHONY: serve check test test-agents test-arm test-deploy gpu-wheels gpu-report lint style
 
 serve: $(VENV)/.installed
 	$(BIN)/slotserve serve $(MODEL) $(ARGS)
@@ -23,6 +23,11 @@ check: style
 
 test: lint
 	$(PYTEST) $(ARGS)
+
+# Codex CLI, openai-agents and pydantic-ai, against a server on loopback. Installing them needs npm.
+test-agents: $(VENV)/.installed $(VENV)/.test-tools
+	tests/clients/install-agents.sh build/agents $(BIN)/python
+	$(BIN)/python -m pytest tests/clients/slow_agents.py $(ARGS)
 
 # The Arm kernels, under qemu. Installing that needs root on Debian.
 test-arm: $(VENV)/.installed

@@ -1,6 +1,7 @@
 """The turns and tools of Anthropic's API, as a template's."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -117,6 +118,6 @@ class ToolSpec(msgspec.Struct):
             raise InvalidParameterError("tools", "each of tools needs a name and an input_schema")
         family = self.type.rpartition("_")[0]  # a type ends in its date
         if family in _ARGUMENTS:
-            return as_function(self.name or family, _ARGUMENTS[family])
+            return replace(as_function(self.name or family, _ARGUMENTS[family]), strict=bool(self.strict))
         report_left_out("tool", self.type)
         return None
