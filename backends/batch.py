@@ -45,6 +45,8 @@ class Batch:
     # goes. Most often the two are the same. Sequences may share a source, but a target is no other's source or target.
     state_sources: Ints = field(default_factory=_none)
     state_targets: Ints = field(default_factory=_none)
+    # [sequences], where `Limits.whole_prompts` is set: where the tokens of type 1 begin in a pair of texts, or else 0.
+    second_starts: Ints = field(default_factory=_none)
 
     @cached_property
     def token_sequences(self) -> Ints:
@@ -58,6 +60,19 @@ class Batch:
     @property
     def token_adapters(self) -> Ints:
         return self.adapters[self.token_sequences] if len(self.adapters) else np.zeros_like(self.tokens)
+
+    @property
+    def token_types(self) -> Ints:
+        if not len(self.second_starts):
+            return np.zeros_like(self.tokens)
+        starts = self.second_starts[self.token_sequences]
+        return np.asarray((starts > 0) & (self.positions >= starts), np.int32)
+
+    def keys_by(self, name: Literal["positions", "adapters", "token_types"]) -> Ints:
+        """For each token, its row in a table of that kind."""
+        return (
+            self.positions if name == "positions" else self.token_adapters if name == "adapters" else self.token_types
+        )
 
     @property
     def context_lengths(self) -> Ints:

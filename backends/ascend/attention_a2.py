@@ -163,6 +163,8 @@ class EncoderAttention(PortableAttention):
 
     @staticmethod
     def lacks(shape: AttentionShape) -> str | None:
+        if shape.extras:
+            return shape.extras[0]
         return f"a head size of {shape.head_size}" if shape.head_size > _LARGEST_ENCODER_HEAD else None
 
     def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: TorchStep) -> Tensor:

@@ -54,6 +54,9 @@ class AttentionTrial:
                 scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * shape.scale
                 if shape.soft_cap:
                     scores = (scores / shape.soft_cap).tanh() * shape.soft_cap
+                if shape.offset_biases:
+                    columns = shape.bias_columns(positions[-len(queries) :, None], positions)
+                    scores += torch.tensor(shape.offset_biases)[:, columns].view(scores.shape)
                 scores = scores.masked_fill(hidden, -torch.inf)
                 sinks = torch.tensor(shape.sink_logits or [-torch.inf] * shape.heads).view(shape.kv_heads, -1, 1, 1)
                 weights = (scores - scores.logsumexp(-1, keepdim=True).logaddexp(sinks)).exp()

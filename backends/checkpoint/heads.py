@@ -25,7 +25,7 @@ _GENERATING = re.compile(r"(ForCausalLM|ForConditionalGeneration|LMHeadModel)$")
 _BARE = re.compile(r"(?!.*For[A-Z]).*Model$")
 
 _HEAD_TENSOR = re.compile(r"(classifier|pre_classifier|score|qa_outputs|v_head|value_head|reward_head|linear)\.")
-_BODY_TENSOR = re.compile(r"(model|embeddings|encoder|transformer|pooler)\.|lm_head\.weight$")
+_BODY_TENSOR = re.compile(r"(model|embeddings|encoder|transformer|pooler|final_norm)\.|lm_head\.weight$")
 
 
 def task_head(folder: Path) -> str | None:

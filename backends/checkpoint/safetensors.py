@@ -40,6 +40,7 @@ _NESTINGS = {
     "bert.": "",
     "distilbert.": "",
     "roberta.": "",
+    "mpnet.": "",
 }
 
 

@@ -35,6 +35,10 @@ class KernelAttention:
         self._shape = shape
         self._memory = memory
         self._sink_logits = np.array(shape.sink_logits, np.float32) if shape.sink_logits else None
+        # Each end is repeated for a block, so that the kernel reads a block's biases in one run.
+        ends = ((0, 0), (library.block_size, library.block_size))
+        biases = np.pad(np.array(shape.offset_biases, np.float32), ends, "edge") if shape.offset_biases else None
+        self._biases = (biases, 0 if biases is None else biases.shape[1])
         features = shape.cached_features // shape.head_size * padded(shape.head_size, library.chunk)
         self.block_bytes = library.block_size * features * (2 if cache_format is Format.FLOAT16 else 4)
         self._columns = self._memory.reserve(self.block_bytes)
@@ -57,7 +61,7 @@ class KernelAttention:
             shape.group,
             shape.value_size,
         )
-        scoring = (float(shape.scale), float(shape.soft_cap or 0), self._sink_logits)
+        scoring = (float(shape.scale), float(shape.soft_cap or 0), self._sink_logits, self._biases)
         mask = (shape.window or 2**31, shape.sink_tokens, shape.causal)
         partials = (self._partials, PARTIAL_BYTES)
         out = program.matrix(queries.rows, shape.heads * shape.output_size)

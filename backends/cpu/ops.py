@@ -302,7 +302,7 @@ class _Embedding:
     def __call__(self, step: KernelStep) -> Matrix:
         out = self.ops.program.matrix(step.rows, self.table.inputs)
         kernel = "embed_codes" if isinstance(self.table, Codes) else "embed"
-        by = ("tokens", "positions", "adapters").index(self.by)
+        by = ("tokens", "positions", "adapters", "token_types").index(self.by)
         self.ops.program.record(kernel, step.struct, by, self.table, self.scale, out)
         return out
 

@@ -39,7 +39,7 @@ class KernelStep:
     """`Step` of kernel.h. Programs hold its address, and `KernelOps.prepare` refills it."""
 
     def __init__(self) -> None:
-        self.struct = np.zeros(10, np.int64)
+        self.struct = np.zeros(11, np.int64)
         self.rows = np.zeros(1, np.int64)
 
     def fill(self, batch: Batch) -> None:
@@ -52,6 +52,7 @@ class KernelStep:
             batch.block_tables,
             batch.state_sources,
             batch.state_targets,
+            batch.token_types,
         )
         self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
         self.struct[:] = (*batch.block_tables.shape[1:], *(array.ctypes.data for array in self._arrays))

@@ -36,6 +36,10 @@ class DecoderSpec(Architecture):
         return any(isinstance(layer.mixer, RecurrentMixer) for layer in self.layers)
 
     @property
+    def is_causal(self) -> bool:
+        return all(each.causal for each in self.attentions if isinstance(each, SelfAttention))
+
+    @property
     def windows(self) -> tuple[Window, ...]:
         return tuple(dict.fromkeys(attention.window for attention in self.attentions))
 

@@ -1,6 +1,7 @@
 """BERT-family encoders. Attention sees a whole prompt, and uses the paged cache only as working space."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,8 @@ from .loader import Loader
 from .ops import AttentionShape, Function, Step, Tensor, Window
 from .progress import with_progress
 from .site import Axis, Site
+
+_FARTHEST_OFFSET = 128  # any beyond it falls in the last bucket
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,7 @@ class EncoderSpec(Architecture):
     positions: int  # rows of the position embedding
     first_position: int = 0
     token_types: int = 0
+    offset_buckets: int = 0  # MPNet's: scores gain a learned bias for how far the key is from the query
 
     @property
     def windows(self) -> tuple[Window, ...]:
@@ -55,16 +59,21 @@ class Encoder(Transformer):
 
         self._words = loader.embedding("embeddings.word_embeddings", spec.vocab_size, spec.hidden_size)
         positions = table("position_embeddings", spec.positions)[spec.first_position :]
-        if spec.token_types:  # a single text is all of the first type
-            positions += table("token_type_embeddings", spec.token_types)[0]
+        self._types = None
+        if spec.token_types:  # a single text is all of the first type, so only a pair's second text adds anything
+            types = table("token_type_embeddings", spec.token_types)
+            positions += types[0]
+            self._types = self.ops.lookup(types - types[0], "token_types") if spec.token_types > 1 else None
         self._positions = self.ops.lookup(positions, "positions")
         self._norm = _layer_norm(spec, loader, "embeddings.LayerNorm")
         loader.refuse_undeclared("embeddings.")
         prefixes = [f"{spec.names.layer}.{index}" for index in range(spec.layer_count)]
-        self._layers = [loader.layer(name, partial(_layer, spec, loader, name)) for name in with_progress(prefixes)]
+        build = partial(_layer, spec, loader, _attention_shape(spec, loader))
+        self._layers = [loader.layer(name, partial(build, name)) for name in with_progress(prefixes)]
 
     def forward(self, step: Step, updates: Updates) -> Tensor:
-        hidden = self._norm(self.ops.add(self._words(step), self._positions(step)))
+        hidden = self.ops.add(self._words(step), self._positions(step))
+        hidden = self._norm(self.ops.add(hidden, self._types(step)) if self._types else hidden)
         for layer in self._layers:
             hidden = layer(hidden, ForwardContext(step, updates))
         return hidden
@@ -73,26 +82,43 @@ class Encoder(Transformer):
         return hidden  # the last layer ends in a norm
 
 
-def _layer(spec: EncoderSpec, loader: Loader, prefix: str) -> Block:
+def bidirectional_shape(hidden_size: int, heads: int, window: int | None = None) -> AttentionShape:
+    size = hidden_size // heads
+    return AttentionShape(
+        heads=heads, kv_heads=heads, head_size=size, scale=size**-0.5, window=window, group=0, causal=False
+    )
+
+
+def _attention_shape(spec: EncoderSpec, loader: Loader) -> AttentionShape:
+    shape = bidirectional_shape(spec.hidden_size, spec.heads)
+    if not spec.offset_buckets:
+        return shape
+    table = loader.read("encoder.relative_attention_bias.weight", Axis(spec.offset_buckets), Axis(spec.heads))
+    biases = table.astype(np.float32)[_offset_buckets(spec.offset_buckets)].T
+    return replace(shape, offset_biases=tuple(map(tuple, biases.tolist())))
+
+
+def _offset_buckets(count: int) -> list[int]:
+    """The bucket of each offset. Each direction has half of them: one for each near offset, then ever wider ones."""
+    half, near = count // 2, count // 4
+
+    def bucket(distance: int) -> int:
+        if distance < near:
+            return distance
+        return min(near + int(math.log2(distance / near) / math.log2(_FARTHEST_OFFSET / near) * near), half - 1)
+
+    return [bucket(abs(offset)) + half * (offset > 0) for offset in range(-_FARTHEST_OFFSET, _FARTHEST_OFFSET + 1)]
+
+
+def _layer(spec: EncoderSpec, loader: Loader, shape: AttentionShape, prefix: str) -> Block:
     def linear(name: str, outputs: int, inputs: int) -> Linear:
         return loader.linear(prefix, Site({name: Axis(outputs)}, Axis(inputs), bias=True))
 
     ops = loader.ops
     names = spec.names
     size = spec.hidden_size
-    head_size = size // spec.heads
     qkv = [linear(name, size, size) for name in names.qkv]
-    attend = loader.attention(
-        AttentionShape(
-            heads=spec.heads,
-            kv_heads=spec.heads,
-            head_size=head_size,
-            scale=head_size**-0.5,
-            window=None,
-            group=0,
-            causal=False,
-        )
-    )
+    attend = loader.attention(shape)
     output = linear(names.output, size, size)
     attention_norm = _layer_norm(spec, loader, f"{prefix}.{names.attention_norm}")
     up = linear(names.up, spec.intermediate_size, size)

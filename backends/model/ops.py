@@ -20,7 +20,7 @@ Step = Any  # whatever `Ops.prepare` makes of a batch
 Routed = Any  # each token's experts and their shares, in whatever form `Ops.router` hands them to `Ops.experts`
 
 Activation = Literal["silu", "gelu_tanh", "gelu", "sigmoid", "tanh"]
-LookupKey = Literal["positions", "adapters"]
+LookupKey = Literal["positions", "adapters", "token_types"]
 Function = Callable[[Tensor], Tensor]
 Rotary = Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]]  # queries and keys in, and out
 AddNorm = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # gives the norm of a sum, and the sum
@@ -101,13 +101,15 @@ class AttentionShape:
     kv_heads: int
     head_size: int
     scale: float
-    window: int | None  # a token sees this many tokens, itself included
+    window: int | None  # a token sees this many tokens, itself included; if not `causal`, as many in each direction
     group: int  # which of the batch's block tables this layer reads
     sink_tokens: int = 0  # the first tokens of a sequence, which stay visible behind the window
     causal: bool = True  # False for an encoder, whose sequences each come whole in one step
     value_size: int | None = None  # if set, a key's last features are also its value, and only keys are cached
     soft_cap: float | None = None  # scores become `soft_cap * tanh(score / soft_cap)`
     sink_logits: tuple[float, ...] = ()  # learned sinks: for each head, one more score, of a key whose value is zero
+    # For each head, what is added to a score where the key lies -n to n places after the query. The ends hold beyond.
+    offset_biases: tuple[tuple[float, ...], ...] = ()  # not with a soft cap or sinks
     is_shared: bool = False  # later layers attend to this cache too, and bring no keys
     fp8_cache: bool = False  # keys and values are stored in E4M3; set by the `Ops` that can
 
@@ -125,7 +127,8 @@ class AttentionShape:
     def extras(self) -> list[str]:
         """The names of its options that change the arithmetic, which a vendor's operator may lack."""
         options = {"latent attention": self.value_size, "a soft cap": self.soft_cap, "learned sinks": self.sink_logits}
-        return [name for name, value in options.items() if value]
+        both_ways = {"a two-sided window": self.window and not self.causal, "position biases": self.offset_biases}
+        return [name for name, value in (options | both_ways).items() if value]
 
     @property
     def is_plain(self) -> bool:
@@ -136,10 +139,15 @@ class AttentionShape:
         """Which keys each query attends to, for any framework's integer arrays."""
         behind = query_positions - key_positions
         if not self.causal:
-            return behind == behind
+            return behind == behind if self.window is None else (behind < self.window) & (behind > -self.window)
         if self.window is None:
             return behind >= 0
         return (behind >= 0) & ((behind < self.window) | (key_positions < self.sink_tokens))
+
+    def bias_columns(self, query_positions: Any, key_positions: Any) -> Any:
+        """Where each query's score of each key finds its term in `offset_biases`."""
+        reach = len(self.offset_biases[0]) // 2
+        return (key_positions - query_positions).clip(-reach, reach) + reach
 
 
 class Embedding(Protocol):
@@ -195,7 +203,7 @@ class Ops(ABC):
 
     @abstractmethod
     def lookup(self, table: Weight, by: LookupKey) -> Callable[[Step], Tensor]:
-        """For each token, the row of `table` for its position, or for its adapter's number."""
+        """For each token, the row of `table` for its position, its adapter's number or its type."""
 
     @abstractmethod
     def linear(self, weight: Weight, bias: Weight | None = None) -> Function:

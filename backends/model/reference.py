@@ -34,7 +34,7 @@ class NumpyOps(EagerOps):
         return _Embedding(weight.astype(np.float32), scale)
 
     def lookup(self, table: Weight, by: LookupKey) -> Callable[[Batch], Tensor]:
-        return lambda batch: table[batch.positions if by == "positions" else batch.token_adapters]
+        return lambda batch: table[batch.keys_by(by)]
 
     def weight(self, weight: Weight) -> Tensor:
         return weight.astype(np.float32)
@@ -139,6 +139,7 @@ class _Attention:
     def __init__(self, shape: AttentionShape, block_size: int) -> None:
         self._shape = shape
         self._block_size = block_size
+        self._biases = np.array(shape.offset_biases, np.float32)
         self.block_bytes = block_size * shape.cached_features * 4
 
     def allocate(self, blocks: int) -> None:
@@ -170,6 +171,8 @@ class _Attention:
             scores = grouped @ self._keys[entries].transpose(1, 2, 0)[:, None] * np.float32(shape.scale)
             if shape.soft_cap:
                 scores = np.tanh(scores / shape.soft_cap) * shape.soft_cap
+            if shape.offset_biases:
+                scores += self._biases[:, shape.bias_columns(positions[:, None], seen)].reshape(scores.shape)
             scores[..., ~visible[:, seen]] = -np.inf
             mixed = _softmax(scores, sinks) @ self._values[entries].transpose(1, 0, 2)[:, None]
             outputs.append(mixed.transpose(2, 0, 1, 3).reshape(end - start, -1))

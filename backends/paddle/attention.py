@@ -77,6 +77,7 @@ class GatheredAttention:
 class _Tile(NamedTuple):
     rows: Tensor  # [pieces * queries]
     mask: Tensor  # [pieces, 1, 1, queries, keys], true where a query must not look
+    biases: Tensor | None  # [pieces, heads, queries, keys]
 
 
 class PaddedAttention(GatheredAttention):
@@ -116,8 +117,13 @@ class PaddedAttention(GatheredAttention):
         tiles = []
         for first in range(0, group.query_rows.shape[1], at_once):
             some = slice(first, first + at_once)
-            visible = self._shape.sees(upload(group.query_positions[:, some, None]), key_positions) & real_keys
-            tiles.append(_Tile(upload(group.query_rows[:, some].ravel()), (~visible).unsqueeze([1, 2])))
+            query_positions = group.query_positions[:, some, None]
+            visible = self._shape.sees(upload(query_positions), key_positions) & real_keys
+            biases = None
+            if self._shape.offset_biases:
+                columns = self._shape.bias_columns(query_positions, group.key_positions[:, None])
+                biases = upload(np.array(self._shape.offset_biases, np.float32)[:, columns].swapaxes(0, 1).copy())
+            tiles.append(_Tile(upload(group.query_rows[:, some].ravel()), (~visible).unsqueeze([1, 2]), biases))
         return tiles
 
     def _attend(self, queries: Tensor, tile: _Tile, keys: Tensor, values: Tensor, sink_logits: Tensor | None) -> Tensor:
@@ -131,6 +137,8 @@ class PaddedAttention(GatheredAttention):
         if cap := self._shape.soft_cap:
             scores = paddle.tanh(scores / cap) * cap
         scores = scores.reshape([pieces, kv_heads, -1, count, length]) + tile.mask.astype("float32") * MASKED
+        if tile.biases is not None:
+            scores += tile.biases.reshape(scores.shape)
         if sink_logits is None:
             weights = functional.softmax(scores)
         else:

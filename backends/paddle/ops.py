@@ -64,11 +64,11 @@ class PaddleOps(EagerOps):
         return _Embedding(self.weight(weight), scale)
 
     def lookup(self, table: Weight, by: LookupKey) -> Callable[[PaddleStep], Tensor]:
-        def adapters(step: PaddleStep) -> Tensor:
-            return step.once("adapters", lambda: upload(step.batch.token_adapters.astype(np.int64)))
+        def keys(step: PaddleStep) -> Tensor:
+            return step.once(by, lambda: upload(step.batch.keys_by(by).astype(np.int64)))
 
         rows = self.weight(table)
-        return lambda step: paddle.gather(rows, step.positions if by == "positions" else adapters(step))
+        return lambda step: paddle.gather(rows, step.positions if by == "positions" else keys(step))
 
     def weight_mover(self) -> WeightMover:
         return _Mover(self)

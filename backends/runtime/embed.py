@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 def settings_for(config: LoadConfig, architecture: Architecture) -> SentenceSettings | None:
     """How the model embeds, or None where it is to generate."""
-    is_encoder = not isinstance(architecture, DecoderSpec)
+    is_encoder = not _is_causal(architecture)
     if config.task == "auto":
         _refuse_unused_head(config, is_encoder)
     if config.task == "generate":
@@ -34,13 +34,19 @@ def settings_for(config: LoadConfig, architecture: Architecture) -> SentenceSett
         raise StartupError("--speculative does not apply to an embedding model")
     if is_encoder and (config.adapters or config.dynamic_adapters):
         raise StartupError("--lora-modules and --lora-dir apply to decoders only, and this model is an encoder")
+    if is_encoder and config.decode_context_parallel_size > 1:
+        raise StartupError("--decode-context-parallel-size applies to decoders only, and this model is an encoder")
     if settings is not None and config.attention_window and needs_whole_prompts(settings, architecture):
         raise StartupError("--attention-window does not apply to a model that pools over whole prompts")
     return settings
 
 
 def needs_whole_prompts(settings: SentenceSettings, architecture: Architecture) -> bool:
-    return not (isinstance(architecture, DecoderSpec) and settings.last_token_only)
+    return not (_is_causal(architecture) and settings.last_token_only)
+
+
+def _is_causal(architecture: Architecture) -> bool:
+    return isinstance(architecture, DecoderSpec) and architecture.is_causal
 
 
 def _refuse_unused_head(config: LoadConfig, is_encoder: bool) -> None:

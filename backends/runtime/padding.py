@@ -43,7 +43,10 @@ def plan_padded(batch: Batch, shape: AttentionShape, block_size: int, share: Con
     queries = np.diff(first_rows, append=len(sequences))
     owners = sequences[first_rows]
     first_positions = batch.positions[first_rows].astype(np.int64)
-    ends = first_positions + queries if shape.causal else batch.context_lengths[owners].astype(np.int64)
+    ends = first_positions + queries
+    if not shape.causal:
+        lengths = batch.context_lengths[owners].astype(np.int64)
+        ends = np.minimum(ends + shape.window - 1, lengths) if shape.window else lengths
     sinks = share.count_before(np.int64(shape.sink_tokens))
     skipped = np.zeros_like(ends)  # the keys between the sink tokens and the window
     if shape.window:

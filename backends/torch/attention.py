@@ -87,7 +87,8 @@ class PortableAttention:
         folded = queries[rows].unflatten(2, (shape.kv_heads, -1)).permute(0, 2, 3, 1, 4)
         context = [self.decode(cache.flatten(0, 1)[entries]).transpose(1, 2) for cache in self.caches]
         keys, values = context[0], context[-1][..., -shape.output_size :]
-        mask = visible if rows.shape[1] == 1 else visible.repeat(1, 1, folded.shape[2], 1)
+        is_whole = rows.shape[1] == 1 or shape.offset_biases
+        mask = visible if is_whole else visible.repeat(1, 1, folded.shape[2], 1)
         mixed = self.attend_densely(folded.flatten(2, 3), keys, values, mask)
         return mixed.reshape(*folded.shape[:-1], -1).permute(0, 3, 1, 2, 4).reshape(-1, shape.heads, mixed.shape[-1])
 
@@ -118,8 +119,17 @@ class PortableAttention:
         for group in plan.groups:
             rows, query_positions, entries, key_positions, real_keys = map(step.upload, group)
             visible = self.shape.sees(query_positions[:, :, None], key_positions[:, None]) & real_keys[:, None]
-            groups.append((rows, entries, visible[:, None]))
+            mask = visible[:, None]
+            if self.shape.offset_biases:
+                mask = self._biased(mask, self.shape.bias_columns(query_positions[:, :, None], key_positions[:, None]))
+            groups.append((rows, entries, mask))
         return groups, step.upload(plan.order)
+
+    def _biased(self, visible: Tensor, columns: Tensor) -> Tensor:
+        """A mask that is added to the scores, `[pieces, kv_heads, rows, keys]`."""
+        table = upload(np.array(self.shape.offset_biases, np.float32), self.device).to(self.dtype)
+        biases = table[:, columns].transpose(0, 1).masked_fill(~visible, -torch.inf)
+        return biases.reshape(len(biases), self.shape.kv_heads, -1, biases.shape[-1])
 
 
 def sink_logits_of(shape: AttentionShape, device: torch.device) -> Tensor | None:

@@ -86,6 +86,8 @@ class TorchOps(EagerOps):
 
     def lookup(self, table: Weight, by: LookupKey) -> Callable[[TorchStep], Tensor]:
         rows = self.weight(table)
+        if by == "token_types":
+            return lambda step: functional.embedding(step.upload(step.batch.token_types.astype(np.int64)), rows)
         return lambda step: functional.embedding(step.positions if by == "positions" else step.adapters, rows)
 
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Function:

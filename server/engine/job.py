@@ -36,6 +36,7 @@ class Job:
     shared_tokens: int = 0  # other jobs begin with exactly this many of its tokens, so even a partial block is shared
     digests: list[bytes] | None = None  # of its leading blocks, if known; the engine adds to this very list
     resumes: bool = False  # it continues work that has already waited its turn
+    second_start: int = 0  # see `Batch.second_starts`
 
 
 @dataclass(slots=True)

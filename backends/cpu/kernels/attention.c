@@ -21,7 +21,9 @@ typedef struct {
     Cache cache;
     double scale, soft_cap;
     const float *sink_logits;  // for each head, or none
-    int64_t window;  // a token sees this many tokens, itself included
+    const float *biases;       // `bias_count` for each head, or none; see `add_biases`
+    int64_t bias_count;
+    int64_t window;  // a token sees this many tokens, itself included, and as many ahead unless it is causal
     int64_t sink_tokens;   // and this many at the start
     int64_t causal;
     Partial *partials;  // one for each task, where segments are tasks
@@ -50,11 +52,14 @@ INLINE float *head_at(const Attend *op, const Matrix *matrix, int64_t size, int6
 static void start_tile(const Attend *op, Tile *tile, int64_t kv_head, int64_t first_row, int64_t rows) {
     int64_t size = op->cache.head_size, padded = padded_head_size(&op->cache);
     tile->rows = rows, tile->sink_tokens = op->sink_tokens, tile->soft_cap = op->soft_cap;
+    tile->bias_count = op->bias_count;
     for (int64_t row = 0; row < rows; row++) {
         int64_t token = (first_row + row) / heads_per_kv(op);
-        if (!op->causal) token = op->step->starts[op->step->token_sequences[token] + 1] - 1;
-        tile->last_seen[row] = op->step->positions[token];
-        tile->first_seen[row] = most(tile->last_seen[row] - op->window + 1, 0);
+        int64_t last = op->causal ? token : op->step->starts[op->step->token_sequences[token] + 1] - 1;
+        int64_t position = tile->positions[row] = op->step->positions[token];
+        tile->last_seen[row] = least(op->step->positions[last], position + op->window - 1);
+        tile->first_seen[row] = most(position - op->window + 1, 0);
+        if (op->biases) tile->biases[row] = op->biases + head_of(op, kv_head, first_row + row) * op->bias_count;
         const float *query = head_at(op, &op->queries, size, kv_head, first_row + row);
         for (int64_t i = 0; i < padded; i += LANES) {
             float *to = tile->queries + (i / CHUNK * rows + row) * CHUNK + i % CHUNK;

@@ -29,7 +29,7 @@ typedef struct {
 typedef struct {
     int64_t sequences, table_width;
     const int32_t *tokens, *positions, *adapters, *starts, *token_sequences, *block_tables;
-    const int32_t *state_sources, *state_targets;
+    const int32_t *state_sources, *state_targets, *token_types;
 } Step;
 
 typedef struct {

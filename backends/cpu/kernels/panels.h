@@ -27,4 +27,6 @@ INLINE int64_t bytes_per_panel(const Panels *panels) {
 INLINE int64_t count_tiles(const Matrix *matrix) { return ceiling(*matrix->rows, TILE); }
 
 // What a table's rows are looked up by.
-INLINE const int32_t *keys_by(const Step *step, int64_t by) { return by == 0 ? step->tokens : by == 1 ? step->positions : step->adapters; }
+INLINE const int32_t *keys_by(const Step *step, int64_t by) {
+    return by == 0 ? step->tokens : by == 1 ? step->positions : by == 2 ? step->adapters : step->token_types;
+}

@@ -15,6 +15,8 @@ typedef struct {
     int64_t rows, sink_tokens, first_seen[TILE], last_seen[TILE];
     float soft_cap;                       // of the scores, or 0
     float queries[MAX_HEAD_SIZE * TILE];  // [chunk][row][CHUNK]
+    int64_t positions[TILE], bias_count;
+    const float *biases[TILE];            // of each row's head, unless `bias_count` is 0
 } Tile;
 
 // What a tile has gathered from some of the positions.
@@ -82,6 +84,16 @@ static void cap_scores(const Tile *tile, Scores scores) {
     float cap = tile->soft_cap, inverse = 1 / cap;
     for (int64_t i = 0; i < tile->rows * CHUNK; i += LANES)
         store(scores + i, hyperbolic_tangent(load(scores + i) * inverse) * cap);
+}
+
+// A head's biases go by how far the key lies after the query, with 0 in the middle. A block at each end is level.
+static void add_biases(const Tile *tile, int64_t block, Scores scores) {
+    for (int64_t row = 0; row < tile->rows; row++) {
+        int64_t first = tile->bias_count / 2 + block * BLOCK - tile->positions[row];
+        const float *biases = tile->biases[row] + least(most(first, 0), tile->bias_count - BLOCK);
+        UNROLLED for (int i = 0; i < BLOCK; i += LANES)
+            store(scores + row * CHUNK + i, load(scores + row * CHUNK + i) + load(biases + i));
+    }
 }
 
 static void hide_unseen(const Tile *tile, int64_t block, Scores scores) {
@@ -162,6 +174,7 @@ static void attend_span(const Tile *tile, Softmax *softmax, const Pages *pages, 
     WITH_CONSTANT_ROWS(tile->rows, SCORE)
     for (int64_t i = 0; i < span.count; i++) {
         if (tile->soft_cap) cap_scores(tile, span.scores[i]);
+        if (tile->bias_count) add_biases(tile, span.blocks[i], span.scores[i]);
         hide_unseen(tile, span.blocks[i], span.scores[i]);
     }
     weigh_span(tile, softmax, span.scores, span.count, panels);

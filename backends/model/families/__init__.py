@@ -18,6 +18,7 @@ from . import (
     llama,
     minimax,
     mistral,
+    modernbert,
     nemotron,
     olmo,
     qwen,
@@ -66,6 +67,8 @@ FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "distilbert": bert.distilbert,
     "roberta": bert.roberta,
     "xlm-roberta": bert.roberta,
+    "mpnet": bert.mpnet,
+    "modernbert": modernbert.modernbert,
 }
 
 

@@ -1,4 +1,6 @@
-"""BERT and the encoders that differ from it only in names."""
+"""BERT and the encoders that differ little from it."""
+
+from dataclasses import replace
 
 from ...checkpoint import Fields
 from ..encoder import EncoderNames, EncoderSpec
@@ -22,6 +24,12 @@ _DISTILBERT = EncoderNames(
     down="ffn.lin2",
     mlp_norm="output_layer_norm",
 )
+_MPNET = replace(
+    _BERT,
+    qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),
+    output="attention.attn.o",
+    attention_norm="attention.LayerNorm",
+)
 
 
 def bert(config: Fields) -> EncoderSpec:
@@ -31,6 +39,13 @@ def bert(config: Fields) -> EncoderSpec:
 def roberta(config: Fields) -> EncoderSpec:
     first_position = config.get("pad_token_id", int, 1) + 1
     return _encoder(config, _BERT, token_types=config.count("type_vocab_size", 2), first_position=first_position)
+
+
+def mpnet(config: Fields) -> EncoderSpec:
+    buckets = config.count("relative_attention_num_buckets", 32)
+    if buckets != 32:  # transformers sizes the table by it, and then uses 32 whatever it says
+        raise config.error("relative_attention_num_buckets", f"is {buckets}; supported: 32")
+    return replace(_encoder(config, _MPNET, first_position=2), offset_buckets=buckets)
 
 
 def distilbert(config: Fields) -> EncoderSpec:

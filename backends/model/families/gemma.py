@@ -39,7 +39,7 @@ def gemma2(config: Fields) -> DecoderSpec:
 
 
 def gemma3_text(config: Fields) -> DecoderSpec:
-    for name in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
+    for name in ("attn_logit_softcapping", "final_logit_softcapping"):
         if config.values.get(name):
             raise config.error(name, "is not supported")
     config = config.with_defaults(
@@ -57,7 +57,10 @@ def gemma3_text(config: Fields) -> DecoderSpec:
         read_attention(config, bias=config.flag("attention_bias")),
         scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
         qk_norm="each head",
+        causal=not config.flag("use_bidirectional_attention"),
     )
+    if not full.causal and "sliding_window" in config:  # EmbeddingGemma's is the span of both sides together
+        config = replace(config, values={**config.values, "sliding_window": config.count("sliding_window") // 2 + 1})
     local_rope = read_rope(config, rope_section(config, "sliding_attention"), full.head_size, "rope_local_base_freq")
     mlp = read_mlp(config, activation_field="hidden_activation")
     period = config.count("sliding_window_pattern", 6)

@@ -1,4 +1,4 @@
-"""Causal self-attention with grouped queries, over a paged cache."""
+"""Self-attention with grouped queries, over a paged cache."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,6 +36,7 @@ class SelfAttention:
     rope: Rope | None
     interleaved_rope: bool = False  # a rope's pairs are neighbours, and not half a head apart
     window: Window = Window()
+    causal: bool = True  # if not, each prompt must come whole
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: Literal["each head", "all heads"] | None = None
@@ -128,6 +129,7 @@ class SelfAttention:
             window=self.window.size,
             sink_tokens=self.window.sink_tokens,
             group=loader.windows.index(self.window),
+            causal=self.causal,
             soft_cap=self.soft_cap,
             sink_logits=tuple(map(float, sinks)),
             is_shared=self.shared_cache is not None,
