@@ -80,6 +80,6 @@ def as_api_error(error: Exception, field_names: Mapping[str, str]) -> ApiError:
 
 def _renamed(error: InvalidParameterError, field_names: Mapping[str, str]) -> tuple[str, str | None]:
     """An error's message and field, in the client's names."""
-    if error.param not in field_names:
+    if error.param is None or error.param not in field_names:
         return str(error), error.param
     return re.sub(rf"\b{error.param}\b", field_names[error.param], str(error)), field_names[error.param]

@@ -44,7 +44,7 @@ class Member(msgspec.Struct):
         if self.type == "tool_search":
             return self.execution == "client"
         if self.type == "shell":
-            return (self.environment or {}).get("type", "local") == "local"
+            return (self.environment or {}).get("type") in (None, "local")
         return self.type in ("function", "custom", "namespace", *_ARGUMENTS)
 
     def echoed(self) -> dict[str, Any]:

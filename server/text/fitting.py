@@ -34,7 +34,9 @@ TRANSCRIPT = Shape((one_user_turn,), folds_system=True)
 
 def shapes(*, may_split_calls: bool) -> list[Shape]:
     """The shapes that keep the turns apart, with those that change least first."""
-    for_calls: list[list[Rewrite]] = [[], *([[text_before_calls]] if may_split_calls else []), [text_in_results]]
+    for_calls: list[list[Rewrite]] = [[], [text_before_calls], [text_in_results]]
+    if not may_split_calls:
+        for_calls.remove([text_before_calls])
     for_system: list[tuple[list[Rewrite], bool]] = [([], False), ([one_system_turn], False), ([one_system_turn], True)]
     for_order: list[list[Rewrite]] = [[], [plain_turns]]
     return [
