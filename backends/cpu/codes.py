@@ -8,12 +8,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checkpoint.quantized import E4M3, Quantized, Runs, Scales, integers
+from ..checkpoint.quantized import E4M3, IQ4, Quantized, Runs, Scales, integers
 from ..model import Weight
 from .library import Library
 from .panels import Packer, Rows, padded, rows_of
 
 GROUP = 32  # of bytes.h
+_INT4_UNIT = 1 / 16  # so that the scales of small weights stay within float16's range
 _CACHE_LINE = 64
 _STAGGER = 9 * _CACHE_LINE  # between planes, which would otherwise compete for the same few sets of the cache
 _RUN_TYPES = [np.dtype(each) for each in (np.float32, np.float16, ml_dtypes.bfloat16, np.int8, np.uint8)]  # `RunType`
@@ -119,7 +120,9 @@ class CodesPacker:
     def quantize_int4(self, *pieces: Weight) -> Codes:
         outputs, inputs = sum(map(len, pieces)), pieces[0].shape[1]
         scales = self._empty_runs(outputs, inputs, GROUP, np.dtype(np.float16))
-        codes = Codes(*self._planes(outputs, inputs, 4), outputs, inputs, Coding.BITS4, GROUP, 8, 1.0, None, scales)
+        planes, zero = self._planes(outputs, inputs, 4), -int(IQ4[0])
+        table = (IQ4 + zero).astype(np.uint8)
+        codes = Codes(*planes, outputs, inputs, Coding.TABLE4, GROUP, zero, _INT4_UNIT, table, scales)
         self._packer.fill("quantize_int4", pieces, codes)
         return codes
 

@@ -7,12 +7,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ..quantized import E2M1, Quantized, Runs, Scales, Weight, integers, unpack_bits
+from ..quantized import E2M1, IQ4, Quantized, Runs, Scales, Weight, integers, unpack_bits
 from ..quantized.form import Bytes, Floats, deinterleave
 
 Blocks = NDArray[np.void]  # [rows, blocks in a row], with a field for each part of a block
-
-_IQ4: Floats = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
 
 
 class TensorType(NamedTuple):
@@ -120,7 +118,7 @@ def _q6_k(blocks: Blocks) -> Quantized:
 def _iq4_xs(blocks: Blocks) -> Quantized:
     groups = unpack_bits(blocks["groups"], 4) | unpack_bits(blocks["groups_high"], 2) << 4
     scales = _two_levels(groups.view(np.int8) - 32, 32, blocks["scale"])
-    return _quantized(blocks, (16, 0), _IQ4, scales)
+    return _quantized(blocks, (16, 0), IQ4, scales)
 
 
 def _block(**fields: Any) -> np.dtype[np.void]:
@@ -146,7 +144,7 @@ TYPES = {
     12: TensorType("Q4_K", _block(**_K_SCALES, codes=128), 256, _q4_k_or_q5_k),
     13: TensorType("Q5_K", _block(**_K_SCALES, high=32, codes=128), 256, _q4_k_or_q5_k),
     14: TensorType("Q6_K", _block(codes=128, high=64, groups=16, scale=_HALF), 256, _q6_k),
-    20: TensorType("IQ4_NL", _block(scale=_HALF, codes=16), 32, _of_32(_IQ4)),
+    20: TensorType("IQ4_NL", _block(scale=_HALF, codes=16), 32, _of_32(IQ4)),
     23: TensorType("IQ4_XS", _block(scale=_HALF, groups_high=2, groups=4, codes=128), 256, _iq4_xs),
     39: TensorType("MXFP4", _block(scale=ml_dtypes.float8_e8m0fnu, codes=16), 32, _of_32(E2M1)),
 }

@@ -14,6 +14,7 @@ Floats = NDArray[np.float32]
 
 E2M1: Floats = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 E4M3: Floats = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+IQ4: Floats = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
 
 _WIDENED_AT_ONCE = 2**18  # weights, so that the temporaries stay in the processor's cache
 _WORDS_AT_ONCE = 2**16  # likewise

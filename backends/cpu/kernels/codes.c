@@ -108,7 +108,7 @@ static void pack_runs(const PackRuns *op, int64_t panel, int64_t tasks) {
 
 KERNEL(pack_runs, PackRuns);
 
-// `--quantization int4`: levels of -8 to 7, and a float16 scale for each group.
+// `--quantization int4`: IQ4_NL's levels, which lie closer near 0 as weights do, and a float16 scale for each group.
 typedef struct {
     FloatRows from;
     Codes to;
@@ -116,26 +116,32 @@ typedef struct {
 
 static int64_t quantize_int4_tasks(const QuantizeInt4 *op, int threads) { return ceiling(op->from.rows.count, PANEL); }
 
-INLINE Floats nearest_level(Floats values) {
-    return (smaller(larger(values, splat(-8)), splat(7)) + TO_INTEGER) - TO_INTEGER;
+// A curve that passes each midpoint between two levels within a seventh of a step, and is far quicker than a search.
+INLINE Words nearest_code(Floats levels) {
+    Floats centred = levels - 1.25f, slope = multiply_add(magnitude(centred), splat(-0.000228f), splat(0.0897f));
+    return (Words)(smaller(larger(multiply_add(centred, slope, splat(8)), splat(0)), splat(15)) + TO_INTEGER) & 15;
 }
 
-#define AT_ONCE 3  // of the nine places, since each sum must wait for its last term
+INLINE Floats nearest_level(const Codes *codes, Floats levels) {
+    return __builtin_convertvector((Ints)(look_up(codes->table, nearest_code(levels)) & 255) - (int32_t)codes->zero, Floats);
+}
 
-// Tries the largest weight at several places near level -8, fits a scale to the levels that each gives, and keeps the
+#define AT_ONCE 3  // of the six places, since each sum must wait for its last term
+
+// Tries the largest weight at several places near level -127, fits a scale to the levels that each gives, and keeps the
 // one with the least squared error. Errors count by the size of their weight, or the fit would clip the few that matter most.
-static Floats best_scale(const Floats weights[GROUP]) {
+static Floats best_scale(const Codes *codes, const Floats weights[GROUP]) {
     Floats largest = splat(1e-20f), size = largest, best = {0}, best_fit = {0};
     for (int i = 0; i < GROUP; i++)
         largest = choose(magnitude(weights[i]) > size, weights[i], largest), size = larger(magnitude(weights[i]), size);
     Floats importance[GROUP], share = 1 / largest;
     for (int i = 0; i < GROUP; i++) importance[i] = magnitude(weights[i] * share);
-    for (float place = -7; place >= -9; place -= AT_ONCE * 0.25f) {
+    for (float place = -117; place >= -142; place -= AT_ONCE * 5) {
         Floats inverse[AT_ONCE], products[AT_ONCE] = {0}, squares[AT_ONCE];
-        UNROLLED for (int n = 0; n < AT_ONCE; n++) inverse[n] = (place - n * 0.25f) / largest, squares[n] = splat(1e-20f);
+        UNROLLED for (int n = 0; n < AT_ONCE; n++) inverse[n] = (place - n * 5) / largest, squares[n] = splat(1e-20f);
         _Pragma("GCC unroll 2") for (int i = 0; i < GROUP; i++)
             UNROLLED for (int n = 0; n < AT_ONCE; n++) {
-                Floats level = nearest_level(weights[i] * inverse[n]), weighted = level * importance[i];
+                Floats level = nearest_level(codes, weights[i] * inverse[n]), weighted = level * importance[i];
                 products[n] = multiply_add(weighted, weights[i], products[n]);
                 squares[n] = multiply_add(weighted, level, squares[n]);
             }
@@ -155,13 +161,12 @@ static void quantize_int4(const QuantizeInt4 *op, int64_t task, int64_t tasks) {
             Floats weights[GROUP];
             load_weights(&op->from, task * PANEL + half * LANES, group, weights);
             char *scale = op->to.scales.data + panel * op->to.scales.panel_bytes + 2 * (group * PANEL + half * LANES);
-            store_low_halves(scale, to_halves(best_scale(weights)));
-            Floats inverse = 1 / load_halves(scale);
+            store_low_halves(scale, to_halves(best_scale(&op->to, weights) / (float)op->to.unit));
+            Floats inverse = 1 / (load_halves(scale) * (float)op->to.unit);
             Words planes[8] = {0};
             UNROLLED for (int word = 0; word < GROUP_WORDS; word++) {
                 Words codes = {0};
-                UNROLLED for (int byte = 0; byte < 4; byte++)
-                    codes |= ((Words)(nearest_level(weights[4 * word + byte] * inverse) + (TO_INTEGER + 8)) & 15) << 8 * byte;
+                UNROLLED for (int byte = 0; byte < 4; byte++) codes |= nearest_code(weights[4 * word + byte] * inverse) << 8 * byte;
                 put_word(planes, word, codes, 4);
             }
             store_planes(&op->to, panel, group, half, planes, 4);
