@@ -1,6 +1,5 @@
 """Requests in the shapes that coding agents send. tests/clients/slow_agents.py runs the agents themselves."""
 
-import argparse
 import json
 import logging
 import secrets
@@ -13,7 +12,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from slotserve.server import ServeSettings
 from slotserve.server.api import bodies
-from slotserve.server.settings import add_flags, read_settings
+from slotserve.server.flags import read_settings
 from tests.support.http import CHAT, COMPLETIONS, HI, serving
 from tests.support.scripted import Answering, call_text
 from tests.support.strict import validated
@@ -261,8 +260,7 @@ async def test_a_prompt_past_the_context_gets_the_error_that_agents_compact_on(a
     ],
 )
 def test_several_names_are_read_wherever_the_model_stands(line):
-    add_flags(parser := argparse.ArgumentParser(), ServeSettings)
-    settings = read_settings(ServeSettings, parser.parse_args(line.split()), {})
+    settings = read_settings(ServeSettings, line.split(), {})
     assert (settings.model, settings.served_model_name, settings.names) == ("M", "a", ["a", "b"])
 
 
