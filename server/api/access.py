@@ -11,7 +11,7 @@ from .errors import ApiError
 from .state import EXCHANGE, STATE
 
 PROBE_PATHS = frozenset({"/health", "/livez", "/metrics"})  # these are called by a pod's address
-OPEN_PATHS = PROBE_PATHS | {"/", "/openapi.json"}  # they need no key, and are not logged
+OPEN_PATHS = PROBE_PATHS | {"/", "/openapi.json", "/version"}  # they need no key, and are not logged
 
 
 @web.middleware

@@ -41,9 +41,7 @@ async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
         route = resource.canonical if resource and resource.name != "unknown" else "unknown"
         state.metrics.http_requests.labels(route, status).inc()
-        if exchange.outcome:
-            exchange.facts["error"] = int(exchange.outcome.rpartition("=")[2])
-        ended = Ended(exchange.id, request.method, route, status, time.monotonic() - start, exchange.facts)
+        ended = Ended(exchange.id, request.method, route, status, time.monotonic() - start, exchange.outcome)
         span_ids = state.tracer.record(ended, request.headers) if state.tracer else {}
         if state.settings.access_log or ended.has_failed:
             ended.outcome.update(header_fields(request, route == "unknown") | span_ids)
@@ -56,7 +54,7 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
         return await handler(request)
     except Exception as raised:
         error = as_api_error(raised, EXCHANGE.get().field_names)
-        EXCHANGE.get().facts |= failure_fields(error)
+        EXCHANGE.get().outcome |= failure_fields(error)
         _forget_frames(raised)
         body = anthropic_error_body(error) if request.path.startswith("/v1/messages") else error.body()
         return json_response(body, error.status, error.headers)

@@ -38,7 +38,8 @@ class Ended(NamedTuple):
 
 
 def failure_fields(error: ApiError) -> dict[str, str]:
-    reason = _QUOTED.sub("...", str(error)[:_MAX_REASON]).partition(": ")[0]
+    message = str(error).removeprefix(f"{error.status}: ")  # as aiohttp words its own
+    reason = _QUOTED.sub("...", message[:_MAX_REASON]).partition(": ")[0]
     param = error.param if re.fullmatch(r"\w{1,64}", error.param or "", re.ASCII) else None
     return {name: value for name, value in (("code", error.code), ("param", param), ("reason", reason)) if value}
 

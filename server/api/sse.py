@@ -12,6 +12,7 @@ from aiohttp import web
 
 from .errors import ApiError, as_api_error
 from .replies import StallGuard, paced, pieces_of
+from .request_log import failure_fields
 from .state import EXCHANGE
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -59,7 +60,7 @@ async def respond(
                     raise
                 if not isinstance(raised, ConnectionError):  # or the client has left
                     error = as_api_error(raised, EXCHANGE.get().field_names)
-                    EXCHANGE.get().outcome += f" error={error.status}"
+                    EXCHANGE.get().outcome |= {"error": error.status, **failure_fields(error)}
                     with suppress(ConnectionError):
                         async for data in paced(error_event(error)):
                             await stream.write(data)

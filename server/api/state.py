@@ -53,8 +53,7 @@ class Exchange:
     field_names: Mapping[str, str] = field(default_factory=dict)  # the client's name for a field, by ours
     body_scope: ExitStack = field(default_factory=ExitStack)  # closed once the body has been dropped
     scope: ExitStack = field(default_factory=ExitStack)  # closed once the response has been sent
-    facts: dict[str, Any] = field(default_factory=dict)  # for its line in the log
-    outcome: str = ""  # of a stream that failed, as " error=STATUS"
+    outcome: dict[str, Any] = field(default_factory=dict)  # for its line in the log
 
 
 # The sending of a reply, which a route returns unawaited. So the route's variables, and with them the body, are freed
@@ -108,7 +107,7 @@ async def generate(model: Model, admitted: Admitted) -> AsyncIterator[Reply]:
         finally:
             usage = reply.usage
             finish = ",".join(sorted(set(reply.finish_reasons))) or "abort"
-            exchange.facts |= {
+            exchange.outcome |= {
                 "prompt": usage.prompt_tokens,
                 "cached": usage.cached_tokens,
                 "output": usage.completion_tokens,

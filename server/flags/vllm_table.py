@@ -62,6 +62,7 @@ UNNEEDED = {
         prefix-caching-hash-algo= prefix-match-unit= scheduler-reserve-full-isl swa-bounded-replay swap-space=
         watermark=
     """,
+    "a prompt is always read in chunks of --max-num-batched-tokens": "enable-chunked-prefill",
     "weights are mapped, and each rank reads only its own part": """
         enable-ep-weight-filter max-parallel-loading-workers= pt-load-map-location= release-weight-page-cache
         safetensors-load-strategy= safetensors-prefetch-block-size= safetensors-prefetch-num-threads=
@@ -134,9 +135,7 @@ REFUSED = {
         enable-mamba-cache-stochastic-rounding mamba-cache-dtype=auto|float32 mamba-cache-philox-rounds=0
         mamba-ssm-cache-dtype=auto|float32
     """,
-    "use --max-num-batched-tokens, which is the size of a prompt's chunks": """
-        max-num-scheduled-tokens= no-enable-chunked-prefill
-    """,
+    "use --max-num-batched-tokens": "max-num-scheduled-tokens=",
     "use --max-num-seqs for what runs, and --max-queue for what waits": """
         max-num-active-seqs= max-num-queued-reqs= max-num-queued-tokens=
     """,
@@ -152,7 +151,7 @@ REFUSED = {
     "set HF_HUB_CACHE": "download-dir=",
     "set HF_TOKEN": "hf-token=",
     "serve a folder or repository in transformers' layout, or a GGUF file (docs/models.md)": """
-        config-format=auto|hf load-format=auto|fastsafetensors|gguf|hf|instanttensor|safetensors
+        config-format=auto|hf load-format=auto|fastsafetensors|gguf|hf|instanttensor|runai_streamer|safetensors
         model-impl=auto|vllm model-loader-extra-config= skip-tokenizer-init tokenizer-mode=auto|hf|slow
     """,
     "an adapter is applied whole, in the model's precision; leave it out (docs/features.md)": """
