@@ -1,8 +1,12 @@
 """What exactly is running, for the log at start-up."""
 
 from importlib.metadata import version
+from pathlib import Path
 
-from ..backends import Capability
+from ..backends import Capability, CheckpointError
+from ..backends.checkpoint import read_config
+from ..backends.checkpoint.formats import find_quantization
+from ..backends.checkpoint.gguf import is_gguf
 from ..backends.machine import host
 from .service import Model
 from .settings import ServeSettings
@@ -22,6 +26,9 @@ def summary(model: Model, settings: ServeSettings) -> dict[str, object]:
         "names": ",".join(model.names),
         "task": "generate" if generates else "embed",
         "backend": model.backend_name,
+        "weights": _stored_as(config.model),
+        "dtype": settings.dtype,
+        "quantization": settings.quantization,
         "precision": limits.precision,
         "devices": config.tensor_parallel_size * config.pipeline_parallel_size,
         "threads": config.threads or host.usable_cores(),
@@ -44,3 +51,13 @@ def summary(model: Model, settings: ServeSettings) -> dict[str, object]:
             "sampling": ",".join(f"{name}:{value}" for name, value in model.text.defaults.sampling.items()) or "plain",
         }
     return {name: value for name, value in facts.items() if value is not None}
+
+
+def _stored_as(model: Path) -> str | None:
+    if is_gguf(model):
+        return "gguf"
+    try:
+        found = find_quantization(read_config(model))
+    except CheckpointError:  # a backend with files of its own
+        return None
+    return found[0] if found else "plain"

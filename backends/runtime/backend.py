@@ -81,6 +81,10 @@ class StepBackend(Backend):
     def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
         return Runner(model, max_tokens, max_logit_rows)
 
+    def free_memory(self, config: LoadConfig, architecture: Architecture) -> int:
+        """Bytes that this process could take of its device, before the weights are read."""
+        return self.create_ops(config, architecture).free_memory()
+
     def runs_ahead(self) -> bool:
         """Whether the open device works by itself while the host goes on, so that two steps in flight are a gain."""
         return False
@@ -222,7 +226,7 @@ class StepBackend(Backend):
 
         spared = None
         if (share := config.gpu_memory_utilization) is not None:
-            spared = int((1 - share) * self.create_ops(config, plan.architecture).free_memory())
+            spared = int((1 - share) * self.free_memory(config, plan.architecture))
         runner = load_runner(config, plan.architecture)
         ops = runner.model.ops
         arrays = self.create_arrays(ops)

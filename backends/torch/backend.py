@@ -35,6 +35,10 @@ class TorchBackend(ParallelBackend):
             raise StartupError("--quantization saves nothing with option packed_weights off; leave out one of them")
         super().check_settings(config)
 
+    def free_memory(self, config: LoadConfig, architecture: Architecture) -> int:
+        sharing = self._rank.local_ranks if self._device.place.type == "cpu" else 1
+        return self._device.free_memory() // sharing
+
     def runs_ahead(self) -> bool:
         return self._device.runs_ahead
 

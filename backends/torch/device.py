@@ -35,6 +35,9 @@ class Device:
     def precision(self, asked: str, architecture: Architecture) -> str:
         return choose_precision(asked, architecture, f"device {self.place}", self.dtypes())
 
+    def free_memory(self) -> int:
+        return host.free_memory()
+
     def create_ops(self, precision: str) -> TorchOps:
         return TorchOps(self.place, precision)
 
@@ -59,6 +62,9 @@ class Mps(Device):
     def has_bfloat16(self) -> bool:
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
 
+    def free_memory(self) -> int:
+        return _mps_free_memory()
+
     def create_runner(self, model: Transformer, max_tokens: int, max_logit_rows: int) -> Runner:
         return _MpsRunner(model, max_tokens, max_logit_rows)
 
@@ -66,5 +72,9 @@ class Mps(Device):
 class _MpsRunner(Runner):
     def free_memory(self) -> int:
         """MPS records no peak, so a step's room comes out of the share that the cache leaves."""
-        allowed = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
-        return max(min(allowed, host.free_memory()), 0)
+        return _mps_free_memory()
+
+
+def _mps_free_memory() -> int:
+    allowed = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    return max(min(allowed, host.free_memory()), 0)

@@ -23,6 +23,9 @@ class Cuda(Device):
     def select(self) -> None:
         torch.cuda.set_device(self.place)
 
+    def free_memory(self) -> int:
+        return int(torch.get_device_module(self.place).mem_get_info(self.place)[0])
+
     def has_bfloat16(self) -> bool:
         return bool(torch.cuda.get_device_properties(self.place).major >= 8)  # older ones only emulate it
 

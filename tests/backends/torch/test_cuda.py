@@ -106,6 +106,15 @@ async def test_only_a_sticky_error_stops_the_server(model, stand_in, sticky, rai
     await served.close()
 
 
+async def test_memory_utilization_is_a_share_of_the_gpus_memory(model, stand_in):
+    stand_in.memory.total = 2**20
+    served = backend("cuda", triton=False)
+    config = LoadConfig(model=model[0], dtype="float32", max_num_batched_tokens=4, gpu_memory_utilization=0.4)
+    limits = await served.load(config)
+    await served.close()
+    assert limits.cache_groups[0].blocks == pytest.approx(0.4 * 2**20 / (2 * 16 * 12 * 4), abs=2)
+
+
 async def test_cache_share(model, stand_in):
     stand_in.memory.total = 2**20
     blocks = []

@@ -107,8 +107,8 @@ async def test_an_embedding_input_that_is_too_long_is_named_by_its_index(plain_m
 
 
 def test_every_line_is_json_and_the_summary_says_what_runs(plain_model):
-    flags = "--backend cpu --threads 1 --max-model-len 96 --dtype bfloat16 --log-format json --trust-remote-code"
-    with server_process(plain_model, *flags.split(), "--api-key", "secret") as server:
+    flags = "--threads=1 --max-model-len=96 --kv-cache-dtype float16 --log-format json --trust-remote-code"
+    with server_process(plain_model, *flags.split(), "--backend=cpu", "--api-key", "secret") as server:
         with urlopen(f"{server.url}/version") as response:
             assert json.load(response) == {"version": version("slotserve")}
         with pytest.raises(HTTPError):
@@ -120,7 +120,8 @@ def test_every_line_is_json_and_the_summary_says_what_runs(plain_model):
     assert re.fullmatch(r"\d{4}-.*\+00:00", note["time"])
     (summary,) = (entry for entry in entries if entry["message"].startswith("running: version="))
     expected = {"version": version("slotserve"), "revision": "local", "task": "generate", "backend": "cpu"}
-    expected |= {"precision": "bfloat16", "context": 96, "threads": 1, "speculative": "ngram", "api_keys": 1}
+    expected |= {"precision": "float16", "context": 96, "threads": 1, "speculative": "ngram", "api_keys": 1}
+    expected |= {"weights": "plain", "dtype": "auto"}
     assert summary.items() >= expected.items()
     assert "hermes" in summary["tool_format"]
     assert entries[-1].items() >= {"route": "/v1/models", "status": 401, "code": "invalid_api_key"}.items()
