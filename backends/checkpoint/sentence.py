@@ -82,9 +82,9 @@ def other_sentence_kind(folder: Path) -> str | None:
     return None if kind == "SentenceTransformer" else kind
 
 
-def read_modules(folder: Path) -> list[Module] | None:
-    """The modules of a dense embedding model, or None for any other checkpoint."""
-    if not (file := folder / "modules.json").exists() or other_sentence_kind(folder):
+def read_modules(folder: Path, kind: str | None = None) -> list[Module] | None:
+    """The modules of a dense embedding model, or of one of that other `kind`. None for any other checkpoint."""
+    if not (file := folder / "modules.json").exists() or other_sentence_kind(folder) != kind:
         return None
     try:
         modules = msgspec.json.decode(file.read_bytes(), type=list[Module])
@@ -112,9 +112,13 @@ def read_sentence_settings(folder: Path, hidden_size: int) -> SentenceSettings |
     for module in modules[2 : len(kinds) - normalise]:
         settings = replace(settings, dense=(*settings.dense, _dense(folder / module.path, size)))
         size = settings.dense[-1].outputs
+    return replace(settings, max_length=max_length_of(folder))
+
+
+def max_length_of(folder: Path) -> int | None:
     limit = Fields.read(folder / "tokenizer_config.json", optional=True).get("model_max_length", float, None)
     limit = Fields.read(folder / "sentence_bert_config.json", optional=True).get("max_seq_length", float, limit)
-    return replace(settings, max_length=int(min(limit, 2**31)) if limit and limit > 0 else None)
+    return int(min(limit, 2**31)) if limit and limit > 0 else None
 
 
 def _modes(config: Fields) -> tuple[str, ...]:

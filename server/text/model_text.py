@@ -24,7 +24,9 @@ class ModelText:
         reasoning_parser: str | None = None,
     ) -> None:
         self.tokenizer = Tokenizer(folder)
-        template = ChatTemplate(folder, chat_template)
+        self.folder = folder
+        self.allows_markers = allow_markers
+        self.template = template = ChatTemplate(folder, chat_template)
         self.chat = ChatEncoder(
             self.tokenizer,
             template,
@@ -37,12 +39,14 @@ class ModelText:
         self.defaults = replace(defaults, end_ids=self._turn_ends(defaults.end_ids))
         sentences = Fields.read(folder / "config_sentence_transformers.json", optional=True)
         prefixes = sentences.get("prompts", dict[str, str | None], {})
-        self._embedding_prefix: str = prefixes.get(sentences.get("default_prompt_name", str, None)) or ""
+        self.default_prompt: str = prefixes.get(sentences.get("default_prompt_name", str, None)) or ""
         self._lowers_case = Fields.read(folder / "sentence_bert_config.json", optional=True).flag("do_lower_case")
 
     def for_embedding(self, text: str) -> str:
         """A text as sentence-transformers would embed it: after the default prompt, and in lower case if asked."""
-        text = self._embedding_prefix + text
+        return self.in_its_case(self.default_prompt + text)
+
+    def in_its_case(self, text: str) -> str:
         return text.lower() if self._lowers_case else text
 
     def end_ids(self, vocab_size: int) -> frozenset[int]:
