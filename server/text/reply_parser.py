@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Literal, NamedTuple
 
-from .cursor import Cursor, Reading, ignore
+from .cursor import Cursor, Reading, Take, ignore
 from .markup import spellings
 from .reasoning import CHANNELS, Reasoning, ReasoningFormat
 from .tools.call_reader import MAX_NAME, CallReader
@@ -16,7 +16,10 @@ from .tools.schemas import Signature
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
-_MESSAGE_ENDS = ("<|end|>", "<|start|>", "<|call|>", "<|return|>")  # in Harmony
+# In Harmony
+_HEADER_STARTS = ("<|start|>", "<|channel|>")
+_MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_HEADER = re.compile(r"(\s*(<\|(start|channel|constrain)\|>[a-z]*|to=[\w.:-]+|json(?=\s*\{)))*\s*")
 _RECIPIENT = re.compile(rf"to=(functions\.)?([\w.:-]{{1,{MAX_NAME}}})")
 
 
@@ -141,23 +144,33 @@ class ReplyParser:
     def _messages(self, reasoning: Reasoning) -> Reading[None]:
         """Reads Harmony, in which a reply is several messages. Each one's header says what it is."""
         cursor = self._cursor
-        if reasoning is not Reasoning.POSSIBLE or not (yield from cursor.sees("<|channel|>", "<|start|>", "to=")):
+        if reasoning is not Reasoning.POSSIBLE or not (yield from cursor.sees(*_HEADER_STARTS, "to=")):
             yield from self._message("analysis" if reasoning is Reasoning.OPEN else "final")
         while not self.finished:
-            header: list[str] = []
-            if not (yield from cursor.until(["<|message|>"], header.append)):
+            start = cursor.at
+            if not (yield from cursor.until(["<|message|>"], ignore)):
+                # Unless it was cut off there, the model has left out a header's end, or all of it.
+                rest = cursor.slice(start, cursor.at)
+                if not cursor.is_cut and (header := _HEADER.match(rest)) and header.end() < len(rest):
+                    cursor.at = start + header.end()
+                    yield from self._message(header[0])
                 return
-            yield from self._message("".join(header))
+            yield from self._message(cursor.slice(start, cursor.at))
 
     def _message(self, header: str) -> Reading[None]:
         recipient = _RECIPIENT.search(header)
         if recipient and self._tools and (recipient[1] or recipient[2] in self._tools):
             yield from self._calls.arguments(recipient[2], self._format.calls.call)
-            yield from self._cursor.until(_MESSAGE_ENDS, ignore)
+            yield from self._rest_of_message(ignore)
             return
         self.is_reasoning = bool(recipient) or "analysis" in header  # as is a message to a tool that was not offered
-        yield from self._cursor.until(_MESSAGE_ENDS, partial(self._emit, "reasoning" if self.is_reasoning else "text"))
+        yield from self._rest_of_message(partial(self._emit, "reasoning" if self.is_reasoning else "text"))
         self.is_reasoning = False
+
+    def _rest_of_message(self, take: Take) -> Reading[None]:
+        found = yield from self._cursor.until((*_MESSAGE_ENDS, *_HEADER_STARTS), take)
+        if found in _HEADER_STARTS:
+            self._cursor.at -= len(found)
 
     def _begin(self, name: str) -> None:
         is_short = self._format.calls.ids == "short"

@@ -96,7 +96,7 @@ class CallReader:
                 has_any = yield from LiteralReader(cursor, call.arguments, self._emit, ends).members()
                 if call.tail.startswith("}"):
                     yield from self._further_fields(tool, has_any)
-            elif (yield from cursor.sees(call.tail, *self._format.turn_ends)) or (yield from cursor.is_over()):
+            elif (yield from self._is_over(call)):
                 self._emit("{")
             else:
                 raise UnfinishedError
@@ -116,11 +116,15 @@ class CallReader:
         """Reads a call, if one comes next. Only after the format's own opener can any name be a tool's."""
         start = self._cursor.at
         for call in (self._format.call, *self._format.other_calls):
-            if (name := (yield from self._head(call.head))) and (yield from self._begins_arguments(call)):
-                tool = self._tools.get(name)
-                if is_opened or (tool and not (tool.is_enforced and self._format.opener)):
-                    yield from self.arguments(name, call)
-                    return True
+            name = yield from self._head(call.head)
+            tool = self._tools.get(name)
+            may_call = bool(name) if is_opened else tool and not (tool.is_enforced and self._format.opener)
+            may_be_bare = is_opened and tool and not tool.parameters
+            if may_call and (
+                (yield from self._begins_arguments(call)) or (may_be_bare and (yield from self._is_over(call)))
+            ):
+                yield from self.arguments(name, call)
+                return True
             self._cursor.at = start
         return False
 
@@ -147,9 +151,14 @@ class CallReader:
             return self._tag_reader(call, call.arguments).begins()
         return self._cursor.sees(call.arguments.open, call.tail)
 
+    def _is_over(self, call: Call) -> Reading[bool]:
+        cursor = self._cursor
+        return (yield from cursor.sees(call.tail, *_ends(self._format, call))) or (yield from cursor.is_over())
+
     def _tag_reader(self, call: Call, tags: Tags) -> TagReader:
         if call not in self._tag_readers:
-            self._tag_readers[call] = TagReader(self._cursor, tags, self._emit, call.tail, _ends(self._format, call))
+            tails = (call.tail, self._format.closer)
+            self._tag_readers[call] = TagReader(self._cursor, tags, self._emit, tails, _ends(self._format, call))
         return self._tag_readers[call]
 
     def _further_fields(self, tool: Signature, has_arguments: bool) -> Reading[None]:
@@ -195,7 +204,7 @@ def _decoded(text: str) -> dict[str, Any] | None:
 @cache
 def _between_calls(form: CallFormat) -> tuple[str, ...]:
     """The markup that may follow a call. Models leave some of it out, and repeat some."""
-    tails = [call.tail for call in (form.call, *form.other_calls)]
+    tails = sorted((call.tail for call in (form.call, *form.other_calls)), key=len, reverse=True)
     return (form.closer, *tails, *(tail.lstrip("}\n`") for tail in tails), ",", ";", "]", "}")
 
 

@@ -77,7 +77,7 @@ HERMES = CallFormat(
     call=_WITH_ARGUMENTS._replace(head=f"\n{_WITH_ARGUMENTS.head}"),
     separator="\n</tool_call>\n<tool_call>",
     closer="\n</tool_call>",
-    other_calls=(_WITH_PARAMETERS, _FUNCTION),
+    other_calls=(_WITH_PARAMETERS, _FUNCTION, Call(f"```json\n{_WITH_ARGUMENTS.head}", tail="}\n```")),
 )
 LLAMA = CallFormat(
     signs=("ipython",),
@@ -212,6 +212,7 @@ def _invoking(wrapper: str, prefix: str, lead: str, *, says_type: bool) -> CallF
         call=Call(f'\n<{prefix}invoke name="NAME">', tags, f"\n</{prefix}invoke>"),
         separator="",
         closer=f"\n</{wrapper}>",
+        other_openers=(f"<{prefix}invoke name=",),
     )
 
 

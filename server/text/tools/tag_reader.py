@@ -16,16 +16,17 @@ _FIRST_CHARACTERS = {"integer": "-0123456789", "number": "-0123456789", "array":
 
 
 class TagReader:
-    """Reads the arguments of one reply's calls. `tail` ends a call, and any of `ends` shows that one is over.
+    """Reads the arguments of one reply's calls. `tails` end a call and its wrapper; `ends` show that it is over.
 
     Values have no escapes, so a tag inside one is told from a real one by what follows it and by how the tags pair up.
     """
 
-    def __init__(self, cursor: Cursor, tags: Tags, emit: Take, tail: str, ends: Sequence[str]) -> None:
+    def __init__(self, cursor: Cursor, tags: Tags, emit: Take, tails: Sequence[str], ends: Sequence[str]) -> None:
         self._cursor = cursor
         self._tags = tags
         self._emit = emit
-        self._tail = tail
+        self._tail = tails[0]
+        self._tails = [spelling for tail in tails for spelling in spellings(tail)]
         self._ends = ends
         self._opening, after_key = tags.key.split(KEY)
         self._key_characters = re.compile(f"[^\n<{re.escape(after_key[0])}]*")
@@ -137,7 +138,7 @@ class TagReader:
         """Hands over a value's text, and moves past its end tag."""
         cursor = self._cursor
         end_tags = spellings(self._tags.end)
-        others = () if tool.is_enforced else (*spellings(self._opening), *spellings(self._tail))
+        others = () if tool.is_enforced else (*spellings(self._opening), *self._tails)
         end = None  # where the pairing of tags says that the value ends, once that has been looked up
         holds_end_tag = False
         while found := (yield from cursor.until((*end_tags, *others), take, drop_partial=True)):
@@ -177,7 +178,7 @@ class TagReader:
         """Whether a tag that was found in a value shows that the model left that value's end tag out."""
         cursor = self._cursor
         start = cursor.at
-        if found in spellings(self._tail):
+        if found in self._tails:
             is_last = (yield from cursor.sees(*self._ends)) or (yield from cursor.is_over())
             return is_last and not cursor.is_cut and self._key_at not in self._paired
         # It must be written just as the format has it, and name a parameter that would otherwise be missing.

@@ -83,6 +83,16 @@ def test_harmony_has_messages_of_each_kind_and_ends_at_its_call_token(tmp_path):
     assert kinds(family.read("<|channel|>analysis to=python code<|message|>1<|call|>", TOOLS)) == [("reasoning", "1")]
 
 
+def test_harmony_loses_no_answer_to_a_missing_marker(tmp_path):
+    family = Family(tmp_path, THINKERS["harmony"][0])
+    thought, answer = "<|channel|>analysis<|message|>Hm", [("reasoning", "Hm"), ("text", "Four.")]
+    for between in ("<|channel|>final<|message|>", "<|end|>", "<|end|><|start|>assistant<|channel|>final "):
+        assert kinds(family.read(f"{thought}{between}Four.")) == answer
+    assert kinds(family.read(f"{thought}<|end|><|start|>assistant<|channel|>fi", finish="length")) == answer[:1]
+    called = family.read('<|channel|>commentary to=functions.note json {"n":1}<|call|>', TOOLS)
+    assert kinds(called) == [("call", "note"), ("arguments", '{"n":1}')]
+
+
 @pytest.mark.parametrize("tokens", ["special", "added"])
 def test_a_marker_is_markup_only_as_a_token(tmp_path, tokens):
     family = Family(tmp_path, TEMPLATES["qwen_xml"] + "{# <think></think> #}", tokens)

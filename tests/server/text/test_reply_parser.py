@@ -189,6 +189,7 @@ def xml(*parts):
         ("content", "So:\n<parameter=path>\nb", "So:\n<parameter=path>\nb"),
         ("content", f"So:\n{xml(tag('path', 'b'), tag('tag', 'c'))}", f"So:\n{xml(tag('path', 'b'), tag('tag', 'c'))}"),
         ("content", "So:\n</parameter>\n</function>\nDone", "So:\n</parameter>\n</function>\nDone"),
+        ("content", "So:\n</tool_call>\n<tool_call>", "So:\n</tool_call>\n<tool_call>"),
         ("version", "3.10", "3.10"),
         ("version", "3", 3),
         ("mode", "644", "644"),
@@ -223,6 +224,12 @@ BOTH = {"path": "a", "content": "b"}
         (QWEN_XML, xml(A, B).partition("</function>")[0], [BOTH]),
         (QWEN_XML, xml(A.replace("</parameter>\n", ""), B) * 2, [BOTH, BOTH]),
         (QWEN_XML, xml(A, B.replace("</parameter>\n", "")) + xml(A, B), [BOTH, BOTH]),
+        (QWEN_XML, xml(A, B).replace("b\n</parameter>\n</function>", "b") * 2, [BOTH, BOTH]),
+        (QWEN_XML, "<tool_call>\n<function=get_all>\n</tool_call>\n<tool_call>\n<function=get_all>", [{}, {}]),
+        (MISTRAL, "[TOOL_CALLS]get_all[ARGS][TOOL_CALLS]get_all[ARGS]", [{}, {}]),
+        (formats.GEMMA, "<|tool_call>call:get_all<tool_call|>", [{}]),
+        (formats.MINIMAX, '<invoke name="write"><parameter name="path">a</parameter></invoke>', [{"path": "a"}]),
+        (HERMES, hermes("write", json.dumps(BOTH)).replace("\n{", "\n```json\n{").replace("}\n", "}\n```\n"), [BOTH]),
         (QWEN_XML, xml(A, B, A), [BOTH]),
         (QWEN_XML, xml(A, B, tag("path", "c")), [None]),
         (QWEN_XML, xml(A, "and then\n", B), [None]),
@@ -265,6 +272,13 @@ def test_imperfect_markup_is_mended_or_the_call_left_unfinished(form, text, expe
     assert calls(text, form) == expected
 
 
+@pytest.mark.parametrize(
+    ("form", "text"), [(QWEN_XML, "<tool_call>\n<function=write>"), (formats.MINIMAX, '<invoke name="other"></invoke>')]
+)
+def test_markup_that_may_not_be_a_call_stays_text(form, text):
+    assert parse(text, form, is_cut=False) == [("text", text)]
+
+
 def test_a_call_inside_reasoning_counts_only_if_the_reasoning_never_ends():
     call = hermes("get_all", "{}")
     assert parse(f"<think>So {call}", is_cut=False) == [("reasoning", "So "), *GET_ALL]
@@ -282,6 +296,7 @@ def test_a_call_inside_reasoning_counts_only_if_the_reasoning_never_ends():
         (HERMES, "", " "),
         (QWEN_XML, "<tool_call><function=write><parameter=content>", "<parameter=x></function>"),
         (QWEN_XML, "<tool_call><function=write><parameter=content>", "</parameter> "),
+        (QWEN_XML, "<tool_call><function=write><parameter=content>", "</tool_call> a"),
         (QWEN_XML, "<tool_call><function=write><parameter=content>", "</parameter></function>"),
         (QWEN_XML, "", xml(tag("content", "<parameter=a>"), tag("lines", "['"))),
     ],
