@@ -11,6 +11,8 @@ from ..checkpoint import Fields
 
 Floats = NDArray[np.float32]
 
+_ROWS_AT_ONCE = 1024  # a table can take 0.5 GB, and working it out whole would take as much again, twice over
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -31,8 +33,12 @@ class Rope:
         """`[length, 2 * pairs]`: cosines, then sines. Angles round to float32, as they did in training."""
         is_long = self.short_length is not None and length > self.short_length
         frequencies = np.array(self.long_frequencies if is_long else self.frequencies, np.float32)
-        angles = np.arange(length, dtype=np.float32)[:, None] * frequencies
-        return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.magnitude, np.float32)
+        table = np.empty((length, 2 * len(frequencies)), np.float32)
+        for start in range(0, length, _ROWS_AT_ONCE):
+            end = min(start + _ROWS_AT_ONCE, length)
+            angles = np.arange(start, end).astype(np.float32)[:, None] * frequencies
+            table[start:end] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.magnitude
+        return table
 
 
 def read_rope(config: Fields, parameters: Fields, head_size: int, theta_field: str = "rope_theta") -> Rope:
