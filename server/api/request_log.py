@@ -46,7 +46,7 @@ def failure_fields(error: ApiError) -> dict[str, str]:
 
 def header_fields(request: web.Request, is_unknown: bool) -> dict[str, str]:
     """The trace that a request belongs to, and the path of one that has no route, if that looks like a route's."""
-    fields = {}
+    fields: dict[str, str] = {}
     if is_unknown and re.fullmatch(r"[\w./-]{1,100}", request.path, re.ASCII):
         fields |= {"method": request.method[:10], "path": request.path}
     if parent := _TRACEPARENT.fullmatch(request.headers.get("traceparent", "")):
