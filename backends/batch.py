@@ -21,6 +21,20 @@ def _none() -> Ints:
     return np.zeros(0, np.int32)
 
 
+@dataclass(frozen=True, eq=False)
+class ImageSpan:
+    """Tokens of a prompt that stand for an image, or for one tile of it."""
+
+    start: int
+    grid: tuple[int, int]  # rows and columns of tokens
+    digest: bytes  # of the pixels
+    embeddings: NDArray[np.float32]  # what `Backend.encode_image` gave: [layers that take them, tokens, features]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.grid[0] * self.grid[1]
+
+
 @dataclass(frozen=True)
 class Batch:
     """Flat arrays only, so that it can be sent to other processes. It does not change while a step runs."""
@@ -45,6 +59,10 @@ class Batch:
     # goes. Most often the two are the same. Sequences may share a source, but a target is no other's source or target.
     state_sources: Ints = field(default_factory=_none)
     state_targets: Ints = field(default_factory=_none)
+    # Of the slots whose prompts have images, all their spans in order, whether or not this step touches them.
+    images: Mapping[int, Sequence[ImageSpan]] = field(default_factory=dict)
+    # Set by `StepBackend`, where an image's tokens see each other: [cache groups, tokens], the last position each sees.
+    last_seen: Ints = field(default_factory=_none)
     # [sequences], where `Limits.whole_prompts` is set: where the tokens of type 1 begin in a pair of texts, or else 0.
     second_starts: Ints = field(default_factory=_none)
 
@@ -78,6 +96,9 @@ class Batch:
     def context_lengths(self) -> Ints:
         """For each sequence, the tokens in its cache once this step has run."""
         return self.positions[self.starts[1:] - 1] + np.int32(1)
+
+    def last_seen_in(self, group: int) -> Ints:
+        return self.last_seen[group] if len(self.last_seen) else self.positions
 
     def cache_entries(self, group: int, block_size: int) -> Ints:
         """For each token, `block * block_size + offset`: where its key and value go."""

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import ClassVar, Literal, NoReturn
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from ..sampling import HostSlots, LogitsProcessor, SamplingParams
 from .batch import Batch, SlotResult
@@ -32,6 +34,7 @@ class Capability(enum.Enum):
     ADAPTERS = "model as the name of an adapter"
     BEAM_SEARCH = "use_beam_search"
     POOLING = "input to be embedded"
+    IMAGES = "images in messages"
 
     @staticmethod
     def needed_by(params: SamplingParams) -> "set[Capability]":
@@ -49,7 +52,7 @@ class Capability(enum.Enum):
         return {capability for capability, needed in needs.items() if needed}
 
 
-GENERATION = frozenset(Capability) - {Capability.ADAPTERS, Capability.POOLING}
+GENERATION = frozenset(Capability) - {Capability.ADAPTERS, Capability.IMAGES, Capability.POOLING}
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,7 @@ class LoadConfig:
     expert_parallel: bool = False
     decode_context_parallel_size: int = 1
     cp_kv_cache_interleave_size: int = 1
+    language_model_only: bool = False  # load no vision tower; set only for a backend that honours it
     gpu_memory_utilization: float | None = None  # the share of the memory that is free before loading, to use in all
 
     def refuse(self, backend: str, *names: str) -> None:
@@ -165,6 +169,9 @@ class Limits:
     steps_in_flight: int = 1  # how many calls of `step` may be open at once
     pipelined: bool = False  # those steps run side by side, so none can take a token that another is drawing
     states: int = 0  # of recurrent layers, numbered from 1: none, or two or more for each sequence, and no `lookahead`
+    why_no_images: str = "the backend does not support them"  # for clients, without `Capability.IMAGES`
+    # If set, no step may end inside an image. This many of `max_num_batched_tokens` are kept for finishing one.
+    image_overrun: int = 0
 
 
 class Backend(ABC):
@@ -209,6 +216,10 @@ class Backend(ABC):
     async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
         """With `dynamic_adapters`: make these the loaded adapters, by number, or raise `StartupError`."""
         raise StartupError("this backend cannot load adapters while it serves")
+
+    async def encode_image(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """With `Capability.IMAGES`: `ImageSpan.embeddings` for one view, of `[height, width, 3]`. Steps must go on."""
+        raise NotImplementedError
 
     async def failure(self) -> None:
         """Awaited from `load` to `close`. Raise `BackendError` for a failure that comes even when no step runs."""

@@ -15,6 +15,8 @@ from .values import count, count_or_auto, json_object, like, number, one_of, sec
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BY_TEMPLATE = "; leave it out, and the template tells the format"
 
+MAX_IMAGES = 100
+
 
 def _setting(
     default: Any, parse: Callable[[str], Any], description: str, *, section: str = "", is_list: bool = False
@@ -97,6 +99,10 @@ class LoadSettings:
     max_draft_tokens: int = _setting(11, number(int, 1, 64), "the longest draft that speculation tries")
     lora_modules: Sequence[str] = _setting((), like(r"[\w.:/-]{1,128}=.+", "NAME=PATH"), "NAME=PATH of a PEFT adapter")
     lora_dir: Path | None = _setting(None, Path, "allow adapters from inside this folder to be loaded while serving")
+    language_model_only: bool = _setting(False, switch, "load no vision tower, and take only text")
+    limit_mm_per_prompt: Mapping[str, Any] | None = _setting(
+        None, json_object, f'the most images in a request, as {{"image": N}} (default: {MAX_IMAGES})'
+    )
     async_scheduling: bool | None = _setting(
         None, switch, "launch a step before the last has returned (default: on accelerators, and in a pipeline)"
     )
@@ -113,6 +119,14 @@ class LoadSettings:
                 object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
             except argparse.ArgumentTypeError as error:
                 raise ValueError(f"{setting.name}: {error}") from None
+        for kind, most in (self.limit_mm_per_prompt or {}).items():
+            if kind not in ("image", "video", "audio") or type(most) is not int or most < 0:
+                raise ValueError(f"limit_mm_per_prompt: {kind!r} must be image, video or audio, with a count from 0")
+
+    @property
+    def max_images(self) -> int:
+        """In a request, if the model takes any."""
+        return 0 if self.language_model_only else int((self.limit_mm_per_prompt or {}).get("image", MAX_IMAGES))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,6 +70,7 @@ class AscendOps(TorchOps):
         self._fused = options.fused
         self._fuses_delta_rule = options.fused and precision == "bfloat16" and not options.float32_states
         self._is_310p = npu.chip is Chip.P310
+        self.sees_ahead = not self._is_310p  # whose fused cache the portable attention cannot read
         self.block_size = options.block_size
         # A 310P's operators need much workspace, and the vendor's own server leaves them half too.
         self.cache_share = options.cache_share or (0.5 if self._is_310p else 0.9)

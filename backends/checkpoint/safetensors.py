@@ -33,6 +33,7 @@ _NESTINGS = {
     "language_model.model.blocks.": "model.layers.",  # Kimi K2.5, when transformers saves it again
     "language_model.": "",
     "model.language_model.": "model.",
+    "model.text_model.": "model.",
     "embed_tokens.": "model.embed_tokens.",
     "layers.": "model.layers.",
     "norm.": "model.norm.",

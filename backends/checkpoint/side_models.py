@@ -4,7 +4,8 @@ import re
 
 # Towers for images and sound, their projectors, and heads that draft further tokens.
 _SIDE_MODEL = re.compile(
-    r"(^|\.)(vision_\w+|visual|audio_\w+|image_\w+|embed_(vision|audio)|(multi_modal|mm)_projector|mtp(_\w+)?)(\.|$)"
+    r"(^|\.)(vision_\w+|visual|audio_\w+|image_\w+|embed_(vision|audio)|(multi_modal|mm)_projector|connector"
+    r"|mtp(_\w+)?)(\.|$)"
 )
 
 

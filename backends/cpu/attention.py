@@ -52,7 +52,22 @@ class KernelAttention:
     def __call__(self, queries: Matrix, keys: Matrix | None, values: Matrix | None, step: KernelStep) -> Matrix:
         shape = self._shape
         program = self._program()
-        cache = (
+        scoring = (float(shape.scale), float(shape.soft_cap or 0), self._sink_logits, self._biases)
+        mask = (shape.window or 2**31, shape.sink_tokens, shape.causal)
+        partials = (self._partials, PARTIAL_BYTES)
+        out = program.matrix(queries.rows, shape.heads * shape.output_size)
+        if keys is not None:
+            self.store(keys, values or keys, step)
+        program.record("attend", step.struct, queries, self._cache(), scoring, mask, partials, out)
+        return out
+
+    def store(self, keys: Matrix, values: Matrix, step: KernelStep) -> None:
+        self._program().record("store_kv", step.struct, keys, values, self._cache())
+
+    def _cache(self) -> tuple[object, ...]:
+        """`Cache` of cache.h."""
+        shape = self._shape
+        return (
             self._pages,
             self._pages.strides[0],
             shape.kv_heads,
@@ -61,11 +76,3 @@ class KernelAttention:
             shape.group,
             shape.value_size,
         )
-        scoring = (float(shape.scale), float(shape.soft_cap or 0), self._sink_logits, self._biases)
-        mask = (shape.window or 2**31, shape.sink_tokens, shape.causal)
-        partials = (self._partials, PARTIAL_BYTES)
-        out = program.matrix(queries.rows, shape.heads * shape.output_size)
-        if keys is not None:
-            program.record("store_kv", step.struct, keys, values or keys, cache)
-        program.record("attend", step.struct, queries, cache, scoring, mask, partials, out)
-        return out

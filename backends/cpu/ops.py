@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -38,6 +38,7 @@ from .attention import PARTIAL_BYTES, KernelAttention
 from .cache import CacheMemory
 from .codes import Codes, CodesPacker, Coding
 from .codes_check import CodesCheck
+from .immediate import Immediate, full_attention
 from .library import Library
 from .panels import Format, Packer, Panels, padded
 from .program import NO_MATRIX, KernelStep, Matrix, Program
@@ -54,6 +55,7 @@ class KernelOps(Ops):
 
     cache_share = 0.5
     step_overhead_tokens = 6
+    tower_rows = 256
     repacks = True
     program: Program
 
@@ -85,10 +87,17 @@ class KernelOps(Ops):
         self.states = CacheMemory()
         self.partials = host.untouched((PARTIAL_BYTES,), np.uint8)
 
-    @contextmanager
-    def recording(self, owner: object, max_rows: int) -> Iterator[Program]:
+    def recording(self, owner: object, max_rows: int) -> AbstractContextManager[Program]:
         """Records the scope's operations in a new program, which keeps `owner` and so the weights that they use."""
-        self.program = Program(self.library, max_rows, owner)
+        return self._using(Program(self.library, max_rows, owner))
+
+    def immediately(self, max_rows: int) -> Callable[[], AbstractContextManager[object]]:
+        program = Immediate(self.library, max_rows)
+        return lambda: self._using(program)
+
+    @contextmanager
+    def _using(self, program: Program) -> Iterator[Program]:
+        self.program = program
         try:
             yield self.program
         finally:
@@ -266,6 +275,27 @@ class KernelOps(Ops):
 
     def to_float(self, tensor: Matrix) -> Any:
         return tensor.values()
+
+    def upload(self, array: Weight) -> Matrix:
+        out = self.program.matrix(np.array([len(array)], np.int64), array.shape[1])
+        out.values()[:] = array
+        return out
+
+    def download(self, tensor: Matrix) -> Weight:
+        return tensor.values().copy()
+
+    def join_rows(self, tensor: Matrix, count: int) -> Matrix:
+        return self.upload(tensor.values().reshape(-1, count * tensor.width))
+
+    def turn(self, queries: Matrix, keys: Matrix, angles: Matrix, head_size: int) -> tuple[Matrix, Matrix]:
+        program = self.program
+        table = program.matrix(angles.rows, angles.width)._replace(stride=angles.width)  # a table has no padding
+        program.record("copy_heads", angles, table, 1, 0)
+        program.record("rotate", program.counting.struct, table.data, angles.width // 2, head_size, queries, keys)
+        return queries, keys
+
+    def full_attention(self, shape: AttentionShape, keys: Sequence[Matrix], values: Sequence[Matrix]) -> Function:
+        return full_attention(shape, keys, values, self.library, self.partials, self.program)
 
     def _pack(self, pieces: list[Any]) -> Panels | Codes:
         """One matrix, from a run of `alike_parts`. They are joined first only if the kernels cannot take them apart."""

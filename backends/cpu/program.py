@@ -6,13 +6,15 @@ A pass makes hundreds of kernel calls. Made from Python, each would have to win 
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..batch import Batch
 from ..machine import host
+from ..runtime.synthetic import synthetic_batch
 from .library import Library
 from .panels import padded
 
@@ -39,7 +41,7 @@ class KernelStep:
     """`Step` of kernel.h. Programs hold its address, and `KernelOps.prepare` refills it."""
 
     def __init__(self) -> None:
-        self.struct = np.zeros(11, np.int64)
+        self.struct = np.zeros(12, np.int64)
         self.rows = np.zeros(1, np.int64)
 
     def fill(self, batch: Batch) -> None:
@@ -53,10 +55,20 @@ class KernelStep:
             batch.state_sources,
             batch.state_targets,
             batch.token_types,
+            batch.last_seen,
         )
         self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
         self.struct[:] = (*batch.block_tables.shape[1:], *(array.ctypes.data for array in self._arrays))
+        if not len(batch.last_seen):
+            self.struct[-1] = 0
         self.rows[0] = len(batch.tokens)
+
+
+def run_of(first: int, count: int, table: ArrayLike = (0,)) -> KernelStep:
+    """A step with `count` tokens of one sequence, from position `first`."""
+    step = KernelStep()
+    step.fill(synthetic_batch([(first, count)], np.asarray(table)[None], 1))
+    return step
 
 
 class Program:
@@ -70,6 +82,11 @@ class Program:
         self._counts: list[NDArray[np.int64]] = []
         self._inner: list[NDArray[Any]] = []  # what the calls of `record_apart` point at
         self._leases: list[NDArray[np.float32]] | None = None  # while a list, it keeps all space from being reused
+
+    @cached_property
+    def counting(self) -> KernelStep:
+        """A step in which each row's position is its own number."""
+        return run_of(0, self._max_rows)
 
     def row_count(self) -> NDArray[np.int64]:
         self._counts.append(np.zeros(1, np.int64))

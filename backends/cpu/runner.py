@@ -2,11 +2,12 @@
 
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ..batch import Batch, Ints
-from ..model import Function, Transformer, Updates
-from ..runtime.runner import Head, Pass, Runner
+from ..model import Decoder, Function, ImageRows, Transformer, Updates
+from ..runtime.runner import Head, ImagePass, Pass, Runner
 from .ops import KernelOps
 from .program import Matrix, Program
 from .recurrence import STATE_KERNELS
@@ -34,6 +35,7 @@ class ReplayRunner(Runner):
         super().__init__(model, max_tokens, max_logit_rows)
         self._ops = ops
         self._deferred = _Deferred()
+        self._replayer = partial(_replayer, ops, self._deferred, max_tokens)
 
     def allocate(self, blocks: Sequence[int]) -> None:
         super().allocate(blocks)
@@ -47,24 +49,28 @@ class ReplayRunner(Runner):
         return self._head(hidden, rows)
 
     def pass_of(self, updates: Updates) -> Pass:
-        ops = self._ops
-        deferred = self._deferred
-        max_tokens = self.max_tokens
-        with ops.recording((self.model, updates), max_tokens) as program:
-            hidden = self.model.forward(ops.step, updates)
-        # Midway through a prompt, nothing is wanted after the last write to the cache.
-        caching, rest = program.split_after_last(("store_kv", *STATE_KERNELS))
+        with self._ops.recording((self.model, updates), self.max_tokens) as program:
+            hidden = self.model.forward(self._ops.step, updates)
+        return self._replayer(program, hidden)
 
-        def replay(batch: Batch) -> Any:
-            if len(batch.tokens) > max_tokens:
-                raise ValueError(f"a batch of {len(batch.tokens)} tokens exceeds the limit of {max_tokens}")
-            ops.prepare(batch)
-            wanted = len(batch.draw_at) or len(batch.score_at)
-            deferred.set(None if wanted else rest)
-            (program if wanted else caching).run()
-            return hidden
+    def image_pass_of(self, updates: Updates) -> ImagePass:
+        model, ops, max_tokens, replayer = self.model, self._ops, self.max_tokens, self._replayer
+        assert isinstance(model, Decoder)
+        recorded: dict[tuple[int, ...], tuple[ImageRows, Pass]] = {}  # by the widths of the rows that a step has
 
-        return replay
+        def run(batch: Batch, rows: ImageRows) -> Any:
+            widths = tuple(array.shape[1] for array in rows.tensors)
+            if widths not in recorded:
+                with ops.recording((model, updates), max_tokens) as program:
+                    inputs = rows.map(lambda array: program.matrix(ops.step.rows, array.shape[1]))
+                    hidden = model.forward_with_images(ops.step, updates, inputs)
+                recorded[widths] = inputs, replayer(program, hidden)
+            inputs, replay = recorded[widths]
+            for matrix, array in zip(inputs.tensors, rows.tensors, strict=True):
+                matrix.data[: len(array), : matrix.width] = array
+            return replay(batch)
+
+        return run
 
     def head_of(self, function: Function) -> Head:
         ops = self._ops
@@ -81,3 +87,19 @@ class ReplayRunner(Runner):
             return ops.to_float(result)
 
         return replay
+
+
+def _replayer(ops: KernelOps, deferred: _Deferred, max_tokens: int, program: Program, hidden: Matrix) -> Pass:
+    # Midway through a prompt, nothing is wanted after the last write to the cache.
+    caching, rest = program.split_after_last(("store_kv", *STATE_KERNELS))
+
+    def replay(batch: Batch) -> Any:
+        if len(batch.tokens) > max_tokens:
+            raise ValueError(f"a batch of {len(batch.tokens)} tokens exceeds the limit of {max_tokens}")
+        ops.prepare(batch)
+        wanted = len(batch.draw_at) or len(batch.score_at)
+        deferred.set(None if wanted else rest)
+        (program if wanted else caching).run()
+        return hidden
+
+    return replay

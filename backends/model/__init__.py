@@ -4,7 +4,7 @@ from ..checkpoint import Weight
 from .architecture import Architecture, Transformer
 from .decoder import Decoder, DecoderSpec
 from .eager import Choices, EagerOps, Movable, WeightMover
-from .linear import AnyLayer, Block, ForwardContext, Linear, Updates
+from .linear import AnyLayer, Block, ForwardContext, ImageRows, Linear, Updates
 from .loader import Loader
 from .ops import (
     Activation,
@@ -53,6 +53,7 @@ __all__ = [
     "ForwardContext",
     "Function",
     "Gating",
+    "ImageRows",
     "Linear",
     "Loader",
     "LookupKey",

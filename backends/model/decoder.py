@@ -7,7 +7,7 @@ from ..checkpoint.side_models import is_side_model
 from .architecture import Architecture, Transformer
 from .layers import LatentAttention, LayerSpec, RecurrentMixer, Residual, RmsNorm, SelfAttention
 from .layers.gemma4 import LayerInputs
-from .linear import ForwardContext, Updates, unchanged
+from .linear import ForwardContext, ImageRows, Updates, unchanged
 from .loader import Loader
 from .ops import Function, Step, Tensor, Window
 from .progress import with_progress
@@ -74,12 +74,22 @@ class Decoder(Transformer):
     def forward(self, step: Step, updates: Updates) -> Tensor:
         return self.run_layers(self.embedding(step), ForwardContext(step, updates))
 
+    def forward_with_images(self, step: Step, updates: Updates, images: ImageRows) -> Tensor:
+        """Text is multiplied by 1, turned by no angle and has 0 added, so it comes out as from `forward`."""
+        hidden = self.embedding(step)
+        if images.embeddings:
+            hidden = self.ops.add(self.ops.multiply(hidden, images.is_text), images.embeddings[0])
+        return self.run_layers(hidden, ForwardContext(step, updates, images=images))
+
     def run_layers(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         if self.architecture.layer_inputs:
             context = context._replace(layer_inputs=self._layer_inputs(hidden, context))
         residual = Residual(hidden)
-        for layer in self.layers:
+        deepstack = context.images.embeddings[1:]
+        for index, layer in enumerate(self.layers):
             residual = layer(residual, context)
+            if index < len(deepstack):
+                residual = residual._replace(pending=self.ops.add(residual.pending, deepstack[index]))
         return residual.total(self.ops)
 
     def head(self, hidden: Tensor) -> Tensor:

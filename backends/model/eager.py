@@ -8,7 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checkpoint import Matrix, Weight
-from .ops import Experts, ExpertWeights, Function, Gating, Ops, QuantizedExperts, Router, Routing, Tensor
+from .ops import (
+    AttentionShape,
+    Experts,
+    ExpertWeights,
+    Function,
+    Gating,
+    Ops,
+    QuantizedExperts,
+    Router,
+    Routing,
+    Tensor,
+)
 
 
 class Choices(NamedTuple):
@@ -208,3 +219,46 @@ class EagerOps(Ops):
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         return left + right
+
+    def upload(self, array: Weight) -> Tensor:
+        return self.weight(array)
+
+    def download(self, tensor: Tensor) -> Weight:
+        return self.to_host(self.cast(tensor, self.constant(np.zeros(1, np.float32))))
+
+    def wait_for(self, tensor: Tensor) -> None:
+        self.download(tensor[:1])
+
+    def join_rows(self, tensor: Tensor, count: int) -> Tensor:
+        return tensor.reshape([tensor.shape[0] // count, -1])
+
+    def turn(self, queries: Tensor, keys: Tensor, angles: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
+        rows, pairs = angles.shape[0], angles.shape[1] // 2
+        cos, sin = angles[:, None, :pairs], angles[:, None, pairs:]
+
+        def turned(tensor: Tensor) -> Tensor:
+            heads = tensor.reshape([rows, -1, head_size])
+            first, second = heads[:, :, :pairs], heads[:, :, pairs : 2 * pairs]
+            rest = [heads[:, :, 2 * pairs :]] if 2 * pairs < head_size else []
+            parts = [first * cos - second * sin, second * cos + first * sin, *rest]
+            return self.concatenate(parts, 2).reshape([rows, -1])
+
+        return turned(queries), turned(keys)
+
+    def full_attention(self, shape: AttentionShape, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Function:
+        def by_head(tensor: Tensor) -> Tensor:
+            """A KV head's query heads count as further queries."""
+            heads = self.transposed(tensor.reshape([tensor.shape[0], -1, shape.head_size]))
+            return heads.reshape([shape.kv_heads, -1, shape.head_size])
+
+        all_keys, all_values = (by_head(self.concatenate(list(pieces))) for pieces in (keys, values))
+
+        def attend(queries: Tensor) -> Tensor:
+            mixed = self.attend_to_all(by_head(queries), all_keys, all_values, shape.scale)
+            return self.transposed(mixed.reshape([shape.heads, -1, shape.head_size])).reshape([queries.shape[0], -1])
+
+        return attend
+
+    @abstractmethod
+    def attend_to_all(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Tensors are `[heads, rows, head_size]`."""

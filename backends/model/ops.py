@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
@@ -135,14 +136,15 @@ class AttentionShape:
         """Causal over the whole context, which is all that some fused operators can do."""
         return self.causal and self.window is None
 
-    def sees(self, query_positions: Any, key_positions: Any) -> Any:
-        """Which keys each query attends to, for any framework's integer arrays."""
+    def sees(self, query_positions: Any, key_positions: Any, last_seen: Any = None) -> Any:
+        """Which keys each query attends to, for any framework's integer arrays. See `Batch.last_seen`."""
         behind = query_positions - key_positions
         if not self.causal:
             return behind == behind if self.window is None else (behind < self.window) & (behind > -self.window)
+        reached = behind >= 0 if last_seen is None else key_positions <= last_seen
         if self.window is None:
-            return behind >= 0
-        return (behind >= 0) & ((behind < self.window) | (key_positions < self.sink_tokens))
+            return reached
+        return reached & ((behind < self.window) | (key_positions < self.sink_tokens))
 
     def bias_columns(self, query_positions: Any, key_positions: Any) -> Any:
         """Where each query's score of each key finds its term in `offset_biases`."""
@@ -185,6 +187,8 @@ class Ops(ABC):
     step_overhead_tokens: float = 128  # a step's fixed cost, as the number of tokens that take as long to compute
     quantization: str | None = None  # what `quantize` rounds to: int8 or int4
     int4_group_size = 32
+    sees_ahead = True  # its attention honours `Batch.last_seen`
+    tower_rows = 2048  # the patches that a vision tower takes at once
     repacks = False  # it copies every matrix into a layout of its own, and so takes them in parts, by `Weights.view`
     widened_weights = 0  # how many `widen` has been given
     widened_bytes = 0  # and what they took while packed
@@ -368,3 +372,32 @@ class Ops(ABC):
     @abstractmethod
     def to_float(self, tensor: Tensor) -> Any:
         """As a float32 array of the kind that the backend's `Arrays` work on."""
+
+    # What follows is for images, whose shapes and values no batch describes.
+
+    def immediately(self, max_rows: int) -> Callable[[], AbstractContextManager[object]]:
+        """Gives scopes in which operations run as they are called. Tensors last from one such scope to the next."""
+        return nullcontext
+
+    @abstractmethod
+    def upload(self, array: Weight) -> Tensor:
+        """Like `download`, `join_rows` and `full_attention`, it works only `immediately`."""
+
+    @abstractmethod
+    def download(self, tensor: Tensor) -> Weight:
+        """In float32."""
+
+    def wait_for(self, tensor: Tensor) -> None:  # noqa: B027
+        """Returns once the device has computed it."""
+
+    @abstractmethod
+    def join_rows(self, tensor: Tensor, count: int) -> Tensor:
+        """Each `count` rows, side by side as one."""
+
+    @abstractmethod
+    def turn(self, queries: Tensor, keys: Tensor, angles: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
+        """As `rotary`, where `angles` has each token's own row of a table."""
+
+    @abstractmethod
+    def full_attention(self, shape: AttentionShape, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Function:
+        """Attention to all these keys and values, which come in pieces. It takes any of the queries."""

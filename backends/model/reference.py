@@ -72,6 +72,9 @@ class NumpyOps(EagerOps):
     def attention(self, shape: AttentionShape) -> Attention:
         return _Attention(shape, self.block_size)
 
+    def attend_to_all(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        return _softmax(queries @ keys.swapaxes(1, 2) * np.float32(scale)) @ values
+
     def recurrence(self, spec: RecurrenceSpec) -> Recurrence:
         return numpy_recurrence(spec)
 
@@ -164,7 +167,9 @@ class _Attention:
         outputs = []
         for table, start, end in zip(step.block_tables[shape.group], step.starts, step.starts[1:], strict=False):
             positions = step.positions[start:end]
-            visible = shape.sees(positions[:, None], np.arange(positions[-1] + 1))
+            visible = shape.sees(
+                positions[:, None], np.arange(positions[-1] + 1), step.last_seen_in(shape.group)[start:end, None]
+            )
             seen = np.flatnonzero(visible.any(axis=0))
             entries = table[seen // size] * size + seen % size
             grouped = queries[start:end].reshape(end - start, shape.kv_heads, -1, shape.head_size).transpose(1, 2, 0, 3)

@@ -88,7 +88,8 @@ class PaddedAttention(GatheredAttention):
         plan = plan_padded(batch, shape, block_size)
         self._order = upload(plan.order)
         self._groups = [
-            (self.cache_rows(group.entries).transpose([0, 2, 1]).flatten(), self._tiles(group)) for group in plan.groups
+            (self.cache_rows(group.entries).transpose([0, 2, 1]).flatten(), self._tiles(group, batch))
+            for group in plan.groups
         ]
 
     def __call__(
@@ -110,7 +111,7 @@ class PaddedAttention(GatheredAttention):
             outputs.append(joined(mixed, axis=1).flatten(0, 1))
         return paddle.gather(joined(outputs), self._order).astype(queries.dtype).flatten(1)
 
-    def _tiles(self, group: PaddedGroup) -> list[_Tile]:
+    def _tiles(self, group: PaddedGroup, batch: Batch) -> list[_Tile]:
         """The scores are held in full, so a long context takes its queries a few at a time."""
         at_once = max(WORKING_ELEMENTS // (group.entries.size * self._shape.heads), 1)
         key_positions, real_keys = upload(group.key_positions[:, None]), upload(group.real_keys[:, None])
@@ -118,7 +119,10 @@ class PaddedAttention(GatheredAttention):
         for first in range(0, group.query_rows.shape[1], at_once):
             some = slice(first, first + at_once)
             query_positions = group.query_positions[:, some, None]
-            visible = self._shape.sees(upload(query_positions), key_positions) & real_keys
+            last_seen = None
+            if len(batch.last_seen):
+                last_seen = upload(batch.last_seen[self._shape.group][group.query_rows[:, some, None]].astype(np.int64))
+            visible = self._shape.sees(upload(query_positions), key_positions, last_seen) & real_keys
             biases = None
             if self._shape.offset_biases:
                 columns = self._shape.bias_columns(query_positions, group.key_positions[:, None])

@@ -119,6 +119,10 @@ class PaddleOps(EagerOps):
     def attention(self, shape: AttentionShape) -> Attention:
         return PagedAttention(shape, self.block_size, self._device, self.precision)
 
+    def attend_to_all(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        scores = paddle.matmul(queries.astype("float32") * scale, keys.astype("float32"), transpose_y=True)
+        return paddle.matmul(functional.softmax(scores), values.astype("float32")).astype(self.precision)
+
     def recurrence(self, spec: RecurrenceSpec) -> Recurrence:
         return portable_recurrence(spec, PaddleFramework(self._device, self.precision))
 

@@ -10,6 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ...sampling import Arrays, HostSlots
 from ..batch import Batch, SlotResult
 from ..checkpoint import open_weights
@@ -20,6 +23,7 @@ from ..model import Architecture, Loader, Ops, Transformer, Window
 from . import embed, health, overlap, speculation, streaming
 from .allocation import allocate
 from .generate import SCORED_AT_ONCE, Finish, Generator
+from .images import Vision, load_vision, plan_vision, with_images
 from .lora import AdaptedPass
 from .plan import ModelPlan, plan_model
 from .runner import Runner
@@ -45,6 +49,7 @@ class _Loaded(NamedTuple):
     runners: Sequence[Runner]  # the model's, and then any draft model's
     forward: AdaptedPass
     launch: Callable[[Batch, HostSlots], Finish]
+    vision: Vision | None = None
 
 
 class StepBackend(Backend):
@@ -53,7 +58,7 @@ class StepBackend(Backend):
     honours = frozenset(
         "dtype threads max_num_seqs max_num_batched_tokens max_model_len kv_cache_tokens logits_processors task "
         "attention_window sink_tokens gpu_weights_percent speculation adapters dynamic_adapters "
-        "gpu_memory_utilization".split()
+        "gpu_memory_utilization language_model_only".split()
     )
     reads_gguf = True
     default_max_num_seqs: ClassVar[int] = 256
@@ -134,6 +139,14 @@ class StepBackend(Backend):
         except Exception as error:
             await self._worker.run(partial(self.check_device, error))
             raise
+
+    async def encode_image(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Each slice of the work queues for the device thread anew, so slices and steps take turns."""
+        assert self.loaded.vision
+        advance = self.loaded.vision.encoding(pixels)
+        while (embeddings := await self._worker.run(advance)) is None:
+            pass
+        return embeddings
 
     async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
         await self._worker.run(lambda: self.loaded.forward.load(adapters))
@@ -219,7 +232,9 @@ class StepBackend(Backend):
         if plan.whole_prompts and max_tokens < plan.length:
             logger.info("this model takes each prompt in one step, so a step has up to %d tokens", plan.length)
             max_tokens = plan.length
-        sizes = StepSizes(plan.length, max_tokens, min(max(max_sequences, SCORED_AT_ONCE), max_tokens))
+        vision_spec = plan_vision(config, plan)
+        overrun = 0 if isinstance(vision_spec, str) else vision_spec.two_way_tokens
+        sizes = StepSizes(plan.length, max_tokens + overrun, min(max(max_sequences, SCORED_AT_ONCE), max_tokens))
 
         def load_runner(config: LoadConfig, architecture: Architecture) -> Runner:
             return self.load_runner(config, architecture, plan.architecture.windows, sizes)
@@ -230,12 +245,14 @@ class StepBackend(Backend):
         runner = load_runner(config, plan.architecture)
         ops = runner.model.ops
         arrays = self.create_arrays(ops)
+        vision_or_reason = load_vision(vision_spec, config, plan, ops)
+        vision = vision_or_reason if isinstance(vision_or_reason, Vision) else None
         proposer = None if plan.pooling else speculation.create_proposer(config, runner, load_runner)
         runners = [runner, *(proposer.runners if proposer else ())]
         limits = allocate(config, plan, runners, max_sequences, spared)
         self._steps_in_flight = overlap.steps_in_flight(config, plan, arrays, by_default=self.runs_ahead())
         limits = replace(limits, steps_in_flight=self._steps_in_flight, pipelined=config.pipeline_parallel_size > 1)
-        forward = AdaptedPass(runner)
+        forward = AdaptedPass(runner, vision)
         forward.load(dict(enumerate(config.adapters.values(), 1)))
 
         if plan.pooling:
@@ -245,11 +262,14 @@ class StepBackend(Backend):
             return _Loaded(runners, forward, launch), replace(limits, capabilities=capabilities)
         generator = Generator(runner, forward, arrays, config.logits_processors)
         launch = generator.launch
+        limits = with_images(
+            replace(limits, capabilities=GENERATION | {Capability.ADAPTERS}), vision_or_reason, max_tokens
+        )
         if proposer and config.speculation:
-            overhead = ops.step_overhead_tokens
-            launch = _at_once(speculation.Speculator(generator, proposer, overhead, limits.max_num_batched_tokens))
+            overhead, budget = ops.step_overhead_tokens, limits.max_num_batched_tokens - limits.image_overrun
+            launch = _at_once(speculation.Speculator(generator, proposer, overhead, budget))
             limits = replace(limits, lookahead=config.speculation.max_draft)
-        return _Loaded(runners, forward, launch), replace(limits, capabilities=GENERATION | {Capability.ADAPTERS})
+        return _Loaded(runners, forward, launch, vision), limits
 
     def _launch(self, batch: Batch, slots: HostSlots) -> Finish:
         if len(batch.block_copies):

@@ -14,8 +14,9 @@ import numpy as np
 
 from ..batch import Batch
 from ..checkpoint.adapters import LowRank, read_adapter
-from ..model import Linear, Ops, Step, Tensor
-from .runner import Pass, Runner
+from ..model import Linear, Ops, Step, Tensor, Updates
+from .images import Vision
+from .runner import ImagePass, Pass, Runner
 
 Adapter = Mapping[str, LowRank]  # by module
 
@@ -23,19 +24,24 @@ Adapter = Mapping[str, LowRank]  # by module
 class AdaptedPass:
     """A model's pass with its loaded adapters. A batch that uses none runs the plain model, and pays nothing."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, vision: Vision | None = None) -> None:
         self._runner = runner
+        self._vision = vision
         self._adapters: dict[int, Adapter] = {}
-        self._adapted: Pass | None = None
+        self._plain = self._passes(runner.forward, {})
+        self._adapted: tuple[Pass, ImagePass | None] | None = None
 
     def __call__(self, batch: Batch) -> Any:
-        if not (self._adapted and batch.adapters.any()):
-            return self._runner.forward(batch)
-        # Adapters' numbers only ever rise, so the masks are indexed by place among the loaded ones instead. A number
-        # that is no longer loaded belongs to a request that has just ended.
-        places = {number: place for place, number in enumerate(self._adapters, 1)}
-        adapters = np.array([places.get(number, 0) for number in batch.adapters.tolist()], np.int32)
-        return self._adapted(replace(batch, adapters=adapters))
+        text_pass, image_pass = self._plain
+        if self._adapted and batch.adapters.any():
+            text_pass, image_pass = self._adapted
+            # Adapters' numbers only ever rise, so the masks are indexed by place among the loaded ones instead. A
+            # number that is no longer loaded belongs to a request that has just ended.
+            places = {number: place for place, number in enumerate(self._adapters, 1)}
+            adapters = np.array([places.get(number, 0) for number in batch.adapters.tolist()], np.int32)
+            batch = replace(batch, adapters=adapters)
+        batch, rows = self._vision.apply(batch) if self._vision and batch.images else (batch, None)
+        return image_pass(batch, rows) if image_pass and rows else text_pass(batch)
 
     def load(self, adapters: Mapping[int, Path]) -> None:
         """Make these the loaded adapters, by number. If one cannot be read, nothing changes."""
@@ -58,8 +64,11 @@ class AdaptedPass:
             for linear in model.linears
             if any(name in adapter for name in linear.modules for adapter in adapters.values())
         }
-        self._adapted = self._runner.pass_of(updates) if updates else None
+        self._adapted = self._passes(self._runner.pass_of(updates), updates) if updates else None
         self._adapters = adapters
+
+    def _passes(self, text_pass: Pass, updates: Updates) -> tuple[Pass, ImagePass | None]:
+        return text_pass, self._runner.image_pass_of(updates) if self._vision else None
 
 
 class _StackedUpdate:

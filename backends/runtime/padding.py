@@ -43,7 +43,7 @@ def plan_padded(batch: Batch, shape: AttentionShape, block_size: int, share: Con
     queries = np.diff(first_rows, append=len(sequences))
     owners = sequences[first_rows]
     first_positions = batch.positions[first_rows].astype(np.int64)
-    ends = first_positions + queries
+    ends = batch.last_seen_in(shape.group)[first_rows + queries - 1].astype(np.int64) + 1
     if not shape.causal:
         lengths = batch.context_lengths[owners].astype(np.int64)
         ends = np.minimum(ends + shape.window - 1, lengths) if shape.window else lengths

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..batch import Batch, Ints
-from ..model import Function, Transformer, Updates
+from ..model import Decoder, Function, ImageRows, Transformer, Updates
 from .sizing import CacheRoom
 
 Pass = Callable[[Batch], Any]  # gives hidden states, a row per token
+ImagePass = Callable[[Batch, ImageRows], Any]  # the rows are in host arrays
 Head = Callable[[Any, Ints], Any]  # of hidden states and some of their rows; gives a float32 array
 
 
@@ -45,6 +46,12 @@ class Runner:
         """As `forward`, with updates to some of the model's linears."""
         model = self.model
         return lambda batch: model.forward(model.ops.prepare(batch), updates)
+
+    def image_pass_of(self, updates: Updates) -> ImagePass:
+        """As `pass_of`, for a step that images change. It is never replayed as a graph."""
+        model, ops = self.model, self.model.ops
+        assert isinstance(model, Decoder)
+        return lambda batch, rows: model.forward_with_images(ops.prepare(batch), updates, rows.map(ops.upload))
 
     def head_of(self, function: Function) -> Head:
         """As `head`, for another function of the hidden states."""

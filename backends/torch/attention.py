@@ -66,7 +66,13 @@ class PortableAttention:
         if keys is not None:
             values = keys if values is None or self.shape.value_size else values
             self.store_kv(keys.unflatten(1, heads), values.unflatten(1, heads), step)
-        return self.attend(queries.unflatten(1, heads), step).flatten(1)
+        return self.attend_as_asked(queries.unflatten(1, heads), step).flatten(1)
+
+    def attend_as_asked(self, queries: Tensor, step: TorchStep) -> Tensor:
+        """No fused `attend` lets an image's tokens see each other, so such a step takes the portable one."""
+        return (
+            PortableAttention.attend(self, queries, step) if len(step.batch.last_seen) else self.attend(queries, step)
+        )
 
     def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
         """Writes keys and values to the cache. Here and in `attend`, tensors are `[tokens, heads, head_size]`."""
@@ -115,10 +121,13 @@ class PortableAttention:
 
     def _plan(self, step: TorchStep) -> tuple[list[tuple[Tensor, Tensor, Tensor]], Tensor]:
         plan = plan_padded(step.batch, self.shape, self.block_size, self.share)
-        groups = []
+        groups, ahead = [], step.batch.last_seen
         for group in plan.groups:
             rows, query_positions, entries, key_positions, real_keys = map(step.upload, group)
-            visible = self.shape.sees(query_positions[:, :, None], key_positions[:, None]) & real_keys[:, None]
+            last_seen = step.upload(ahead[self.shape.group][group.query_rows, None]) if len(ahead) else None
+            visible = (
+                self.shape.sees(query_positions[:, :, None], key_positions[:, None], last_seen) & real_keys[:, None]
+            )
             mask = visible[:, None]
             if self.shape.offset_biases:
                 mask = self._biased(mask, self.shape.bias_columns(query_positions[:, :, None], key_positions[:, None]))

@@ -167,6 +167,9 @@ class TorchOps(EagerOps):
     def attention(self, shape: AttentionShape) -> Attention:
         return PortableAttention(self.cached(shape), self.block_size, self.device, self.dtype)
 
+    def attend_to_all(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        return functional.scaled_dot_product_attention(queries[None], keys[None], values[None], scale=scale)[0]
+
     def share_context(self, share: ContextShare) -> None:
         """Call it before the model is built. A block then spans the ranks, and each holds as much of it as before."""
         self.context_share = share

@@ -49,6 +49,7 @@ def build_batch(plan: Plan, changed_slots: Collection[int], cache: Cache, limits
         state_sources=_ints([source + 1 for source, _ in states]),  # so that `NO_BLOCK` becomes `EMPTY_STATE`
         state_targets=_ints([target + 1 for _, target in states]),
         second_starts=_ints([sequence.job.second_start for sequence in plan] if limits.whole_prompts else []),
+        images={sequence.slot: sequence.job.images for sequence in plan if sequence.job.images},
         grammars={sequence.slot: sequence.job.grammar for sequence in assigned if sequence.job.grammar},
         cache_salts={sequence.slot: sequence.job.cache_salt for sequence in assigned if sequence.job.cache_salt},
     )

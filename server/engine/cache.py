@@ -206,7 +206,7 @@ class Cache:
     def _digests(self, sequence: Sequence, blocks: range) -> list[bytes]:
         """The digests of these blocks of a sequence, hashing those that are not known yet.
 
-        A block's digest covers the salt, the adapter, and every token up to the block's end. Those of the prompt's
+        A block's digest covers the salt, the adapter, and every token and image up to its end. Those of the prompt's
         blocks are kept with the prompt, for all its choices, and the rest with the sequence.
         """
         if not (blocks and self._shares):
@@ -217,7 +217,7 @@ class Cache:
         split = sequence.prompt_length // size  # the blocks before this one hold only the prompt
         if (known := len(shared) + len(own)) < blocks.stop:
             parent = (own or shared or [sequence.prompt.root])[-1]
-            digests = _chain(parent, sequence.tokens(known * size, blocks.stop * size), size)
+            digests = _chain(parent, sequence, known * size, blocks.stop * size, size)
             in_prompt = max(split - known, 0)
             shared += digests[:in_prompt]
             own += digests[in_prompt:]
@@ -232,15 +232,23 @@ class Cache:
         """The digest of the partly filled block in which the first `tokens` of a sequence end."""
         whole = tokens // self._block_size
         parent = self._digests(sequence, range(whole - 1, whole))[0] if whole else sequence.prompt.root
-        return _chain(parent, sequence.tokens(whole * self._block_size, tokens), self._block_size)[0]
+        return _chain(parent, sequence, whole * self._block_size, tokens, self._block_size)[0]
 
 
-def _chain(digest: bytes, tokens: "array[int]", block_size: int) -> list[bytes]:
-    """The digest of each block of `tokens`, which follow the block that has `digest`."""
+def _chain(digest: bytes, sequence: Sequence, start: int, end: int, block_size: int) -> list[bytes]:
+    """The digest of each block of tokens `start` to `end`, which follow the block that has `digest`."""
+    tokens = sequence.tokens(start, end)
+    images: dict[int, bytes] = {}  # by the block in which they begin
+    for span in sequence.job.images:
+        if start <= span.start < end:
+            block, offset = divmod(span.start - start, block_size)
+            images[block] = images.get(block, b"") + offset.to_bytes(4, "little") + span.digest
     data = tokens.tobytes()
     width = block_size * tokens.itemsize
     digests = []
-    for start in range(0, len(data), width):
-        digest = blake2b(digest + data[start : start + width], digest_size=32).digest()
+    for block, first in enumerate(range(0, len(data), width)):
+        if block in images:  # hashed apart, so that no run of token ids can pass for an image
+            digest = blake2b(digest + images[block], digest_size=32, person=b"images").digest()
+        digest = blake2b(digest + data[first : first + width], digest_size=32).digest()
         digests.append(digest)
     return digests

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backends.batch import FinishReason
+from ...backends.batch import FinishReason, ImageSpan
 from ...sampling import Grammar, SamplingParams, TokenLogprobs
 from .packed import Packed
 
@@ -36,6 +36,7 @@ class Job:
     shared_tokens: int = 0  # other jobs begin with exactly this many of its tokens, so even a partial block is shared
     digests: list[bytes] | None = None  # of its leading blocks, if known; the engine adds to this very list
     resumes: bool = False  # it continues work that has already waited its turn
+    images: Sequence[ImageSpan] = ()  # in the prompt's order
     second_start: int = 0  # see `Batch.second_starts`
 
 

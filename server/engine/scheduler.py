@@ -37,14 +37,14 @@ class Scheduler:
     def schedule(self, *, steps_in_flight: bool = False) -> Plan:
         """Plan the next step, and give its sequences the blocks that it needs. It is empty if there is none yet."""
         plan: Plan = {}
-        budget = self._limits.max_num_batched_tokens
+        budget = self._limits.max_num_batched_tokens - self._limits.image_overrun
         preempted = False
         # A pipeline's stages are all busy only if each step in flight has its share of the decoding sequences.
         share = math.ceil(len(self.running) / (self._limits.steps_in_flight if self._limits.pipelined else 1))
         for sequence, wanted in self._ready():
             if wanted == 1 and len(plan) >= share:
                 continue
-            count = min(wanted, budget)
+            count = self._chunk(sequence, sequence.computed + sequence.in_flight, min(wanted, max(budget, 0)))
             if wanted and not count:
                 break
             # Preempt until it fits. It may be the victim itself, now or on an earlier sequence's turn.
@@ -86,8 +86,15 @@ class Scheduler:
                 ready.append((sequence, 1))
         return ready
 
+    def _chunk(self, sequence: Sequence, start: int, count: int) -> int:
+        """`count`, or more where the tokens from `start` would end inside an image whose tokens see each other."""
+        for span in sequence.job.images if self._limits.image_overrun and count else ():
+            if span.start < start + count < span.end:
+                return span.end - start
+        return count
+
     def _can_admit(self, budget: int) -> bool:
-        if not (budget and self.waiting and self._free_slots):
+        if not (budget > 0 and self.waiting and self._free_slots):
             return False
         return not self.cache.still_lacks_room(self.waiting.peek())
 
@@ -101,7 +108,7 @@ class Scheduler:
             cached = self.cache.cached_prefix(sequence)
             if filling.intersection(self.cache.completed_by(sequence, cached, sequence.skippable)):
                 return  # one step from now, more of its prompt will be cached
-            count = min(sequence.length - cached, budget)
+            count = self._chunk(sequence, cached, min(sequence.length - cached, budget))
             if (self._limits.whole_prompts and count < sequence.length) or not self.cache.attach(sequence, cached):
                 return
             if not self.cache.grow(sequence, count):

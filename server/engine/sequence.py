@@ -25,7 +25,7 @@ class Prompt:
     @staticmethod
     def key(job: Job) -> object:
         """A key that is equal for jobs that can share one `Prompt`."""
-        return id(job.prompt), id(job.digests), job.cache_salt, job.adapter.digest
+        return id(job.prompt), id(job.digests), id(job.images), job.cache_salt, job.adapter.digest
 
     @cached_property
     def tokens(self) -> "array[int]":

@@ -6,6 +6,9 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ...backends import Backend, BackendError, Batch, Limits, LoadConfig, Probe, SlotResult
 from ...sampling import HostSlots
 
@@ -103,6 +106,9 @@ class WatchedBackend(Backend):
         if self._seconds_without_progress >= self._stall_seconds:
             raise self._stalled()
         return results
+
+    async def encode_image(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        return await self.inner.encode_image(pixels)
 
     async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
         await self.inner.set_adapters(adapters)

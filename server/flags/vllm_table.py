@@ -76,13 +76,13 @@ UNNEEDED = {
         enable-lora fully-sharded-loras lora-split-k-reduction= max-cpu-loras= max-expert-lora-rank= max-lora-rank=
         max-loras= specialize-active-lora
     """,
-    "only text is served, and a request with an image, audio or video is refused": """
+    "images are prepared, encoded and cached in one way (docs/images.md), and video is refused": """
         allowed-local-media-path= allowed-media-domains=... disable-chunked-mm-input disable-mm-preprocessor-cache
-        encoder-cache-size= interleave-mm-strings language-model-only limit-mm-per-prompt= media-io-kwargs=
+        encoder-cache-size= interleave-mm-strings media-io-kwargs=
         mm-device-do-normalize mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path=
         mm-encoder-fp8-scale-save-every-wrap mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path=
         mm-encoder-tp-mode= mm-hasher-algorithm= mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type=
-        mm-processor-device= mm-processor-kwargs= mm-shm-cache-buffer-name= mm-shm-cache-max-object-size-mb=
+        mm-processor-device= mm-shm-cache-buffer-name= mm-shm-cache-max-object-size-mb=
         mm-tensor-ipc= skip-mm-profiling trust-request-mm-kwargs video-pruning-method= video-pruning-rate=
     """,
     "the log has one line a request, with no prompt, and none for probes or statistics": """
@@ -98,6 +98,7 @@ UNNEEDED = {
 # Flags that pass only where they ask for what we do, and else are refused with this advice. The values that pass
 # follow `=`, between bars. A switch passes when it is off, and `no-name` is one that passes when it is on.
 REFUSED = {
+    "images are sized as the model's preprocessor_config.json says; change that file": "mm-processor-kwargs=",
     "run a server for each replica behind a router, or split one with --tensor-parallel-size (docs/deployment.md)": """
         data-parallel-address= data-parallel-backend=mp data-parallel-coordinator-startup-timeout-seconds=
         data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb data-parallel-rank=

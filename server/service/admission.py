@@ -9,8 +9,8 @@ from ..engine import Stream
 
 
 class OverloadedError(Exception):
-    def __init__(self, limit: int) -> None:
-        super().__init__(f"the queue is full, at {limit} sequences; try again shortly")
+    def __init__(self, limit: int, unit: str = "sequences") -> None:
+        super().__init__(f"the queue is full, at {limit} {unit}; try again shortly")
 
 
 @dataclass(eq=False)

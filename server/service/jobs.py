@@ -1,7 +1,8 @@
 """From a request to the jobs that the engine runs, and the choices that read their outputs."""
 
 import sys
-from typing import NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...backends.machine.threads import check_interrupt
 from ..engine import Job
@@ -11,6 +12,9 @@ from ..text.model_text import ModelText
 from .choice import Choice, Echo
 from .preparation import Prepared
 from .request import Request
+
+if TYPE_CHECKING:
+    from .image_prompts import PlacedImage
 
 _BYTES_PER_TOOL_PARAMETER = 100  # besides its name
 
@@ -24,6 +28,7 @@ class Work(NamedTuple):
     length_penalty: float | None  # set for a beam search
     grammar: GrammarSource | None
     kept_bytes: int  # of an echo and of tools, which reading the reply needs
+    images: list["PlacedImage"]  # of its one prompt, until they are encoded
 
 
 def plan_work(
@@ -52,8 +57,10 @@ def plan_work(
                     shared_tokens=len(prepared.prompt.tokens) - 1 if request.n > 1 else 0,
                 )
             )
-            choices.append(Choice(request, prepared, text, tools, echo))
+            choices.append(
+                Choice(request, replace(prepared, images=()) if prepared.images else prepared, text, tools, echo)
+            )
     grammar = None
     if request.has_grammar:
         grammar = writer.write(request.output_format, request.tool_use, text.chat.reply_format, prompts[0].reasoning)
-    return Work(jobs, choices, request.n, request.length_penalty, grammar, kept_bytes)
+    return Work(jobs, choices, request.n, request.length_penalty, grammar, kept_bytes, list(prompts[0].images))

@@ -157,6 +157,7 @@ def _unresolved_config(settings: LoadSettings, backend: Backend, processors: Seq
         decode_context_parallel_size=settings.decode_context_parallel_size,
         cp_kv_cache_interleave_size=settings.cp_kv_cache_interleave_size,
         gpu_memory_utilization=settings.gpu_memory_utilization,
+        language_model_only=not settings.max_images and "language_model_only" in backend.honours,
         logits_processors=processors,
     )
 

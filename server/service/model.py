@@ -6,11 +6,11 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...backends import Backend, BackendError, Capability, LoadConfig
 from ...backends.machine import host
-from ...sampling import LogitsProcessor
+from ...sampling import InvalidParameterError, LogitsProcessor
 from ..engine import Engine, Job, StoppedError, Stream
 from ..engine.beams import search_beams
 from ..engine.job import Adapter
@@ -31,6 +31,10 @@ from .pools import ThreadPools
 from .preparation import Preparer
 from .reply import Reply
 from .request import Delta, Generation, Request
+
+if TYPE_CHECKING:
+    from .image_encoding import ImageEncoder
+    from .image_prompts import ImagePrompter
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +86,7 @@ class Model:
         self._settings = settings
         self._processors = logits_processors
         self._backend = WatchedBackend(backend, settings.stall_timeout)
+        self._images: ImageEncoder | None = None
         self._admission = Admission(settings.max_queue)
         self._pools = ThreadPools("text")
         self._tasks: list[asyncio.Task[None]] = []  # the engine's loop and the backend's watch, from `load` to `stop`
@@ -142,7 +147,10 @@ class Model:
         self._policy = RequestPolicy(settings, limits, self.backend_name)
         self.config = config
         self.engine = Engine(self._backend, limits, self.text.end_ids(limits.vocab_size))
-        self._preparer = Preparer(self.text, limits, self.backend_name, settings.default_chat_template_kwargs or {})
+        prompter = self._load_images(config) if Capability.IMAGES in limits.capabilities else None
+        self._preparer = Preparer(
+            self.text, limits, self.backend_name, settings.default_chat_template_kwargs or {}, prompter
+        )
         self._grammars = GrammarCompiler(self.text.tokenizer)
         if Capability.GRAMMAR in limits.capabilities:
             self._grammars.load_vocabulary(limits.vocab_size, self.engine.end_ids)
@@ -179,17 +187,34 @@ class Model:
         if name and name not in self.names and name not in self.adapters.by_name:
             raise UnknownModelError(f"the model {name[:200]!r} does not exist; this server has {self.name!r}")
 
+    @property
+    def max_images(self) -> int:
+        """In a request."""
+        return self._settings.max_images if self._images else 0
+
+    def check_images(self, count: int, field: str) -> None:
+        """Refuse a request with that many images, if this model cannot take them."""
+        if count > self.max_images:
+            problem = f"has {count} images, over the limit of {self.max_images} (--limit-mm-per-prompt)"
+            if not self._images:
+                model = f"this model, on the {self.backend_name} backend,"
+                problem = f"has an image, and {model} takes none: {self.engine.limits.why_no_images}"
+            raise InvalidParameterError(field, f"{field} {problem}")
+
     async def admit(self, request: Request) -> Admitted:
         """Queue, tokenize and check a request, which can then be dropped. Only its grammar is left to be refused."""
         arrived = time.monotonic()
         self._check_running()
         self.check_name(request.model)
+        self.check_images(len(request.images), request.input_field)
         request = self._policy.applied(request)
         with ExitStack() as scope:
             adapter = scope.enter_context(self.adapters.using(request.model))
             sequences = request.n * len(request.inputs)
             ticket = scope.enter_context(self._admission.place(request.priority, request.caller, sequences))
             work = await self._pools.run(request.size, lambda: self._prepare(request, adapter))
+            if self._images and work.images:
+                scope.enter_context(self._images.waiting(work.images))
             return Admitted(arrived, work, ticket, scope.pop_all())
 
     @asynccontextmanager
@@ -197,7 +222,10 @@ class Model:
         """Submit an admitted request to the engine, and give its reply. Leaving the scope aborts what is unfinished."""
         work = admitted.work
 
+        ahead = ExitStack()  # holds a turn for images, until the request has a slot
+
         def on_scheduled() -> None:
+            ahead.close()
             self._admission.scheduled(admitted.ticket)
             self._recorder.scheduled(time.monotonic() - admitted.arrived)
 
@@ -207,6 +235,10 @@ class Model:
             if work.grammar is not None:
                 grammar = await scope.enter_async_context(self._grammars.compiled(work.grammar))
                 jobs = [replace(job, grammar=grammar) for job in jobs]
+            if self._images and work.images:
+                await self._images.take_turn(scope.enter_context(ahead))
+                spans = await self._images.spans(work.images)
+                jobs = [replace(job, images=spans) for job in jobs]
             stream = scope.enter_context(self._submit(work, jobs))
             stream.on_scheduled = on_scheduled
             admitted.ticket.stream = stream
@@ -220,11 +252,20 @@ class Model:
     async def tokenize(self, request: Request) -> list[Sequence[int]]:
         """The prompts that a request would run, even where they do not fit the context."""
         self._check_running()
+        self.check_images(len(request.images), request.input_field)
         return await self._pools.run(request.size, lambda: self._preparer.tokenize(request))
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         self._check_running()
         return await self._pools.run(4 * len(tokens), lambda: self._preparer.detokenize(tokens))
+
+    def _load_images(self, config: LoadConfig) -> "ImagePrompter":
+        from .image_encoding import ImageEncoder  # with Pillow, which no other model needs
+        from .image_prompts import ImagePrompter
+
+        prompter = ImagePrompter(config.model, self.text)
+        self._images = ImageEncoder(prompter.spec, self._backend, self._pools)
+        return prompter
 
     def _check_running(self) -> None:
         if self.failure is not None:

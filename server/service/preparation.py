@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...backends import Capability, Limits, StartupError
 from ...sampling import InvalidParameterError, SamplingParams
@@ -17,6 +17,9 @@ from ..text.windows import UnbrokenTextError
 from .checks import ContextLengthError, check_capabilities, check_logprob_count, checked_params, too_long
 from .request import Input, Request
 
+if TYPE_CHECKING:
+    from .image_prompts import ImagePrompter, PlacedImage
+
 MAX_REQUEST_TOKENS = 2**22  # in all its prompts
 MAX_TOKENIZED = 2**20  # for a request that only tokenizes, unless the context is longer
 MAX_DETOKENIZED_BYTES = 2**24
@@ -28,10 +31,19 @@ class Prepared:
     prompt: Prompt
     params: SamplingParams
     reasoning: Reasoning
+    images: Sequence["PlacedImage"] = ()
 
 
 class Preparer:
-    def __init__(self, text: ModelText, limits: Limits, backend_name: str, variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        text: ModelText,
+        limits: Limits,
+        backend_name: str,
+        variables: Mapping[str, Any],
+        images: "ImagePrompter | None" = None,
+    ) -> None:
+        self._images = images
         self._text = text
         self._limits = limits
         self._backend_name = backend_name
@@ -55,13 +67,15 @@ class Preparer:
         total = 0
         for index, source in enumerate(request.inputs):
             with _naming(request, index):
-                prompt = self._fitted(request, source)
+                prompt, images = (
+                    self._with_images(request, source) if request.images else (self._fitted(request, source), [])
+                )
                 params = checked_params(request, prompt, self._text.defaults, self._limits)
             total += len(prompt.tokens)
             _check_total(request, total, max(MAX_REQUEST_TOKENS, self._limits.max_model_len))
             check_capabilities(request, params, self._limits, self._backend_name)
             reasoning = self._text.chat.reasoning_after(prompt) if isinstance(source, Conversation) else Reasoning.NONE
-            prepared.append(Prepared(prompt._replace(tokens=array("i", prompt.tokens)), params, reasoning))
+            prepared.append(Prepared(prompt._replace(tokens=array("i", prompt.tokens)), params, reasoning, images))
         check_logprob_count(request, [(one.prompt, one.params) for one in prepared])
         return prepared
 
@@ -97,10 +111,23 @@ class Preparer:
             raise too_long(request, len(prompt.tokens), self._limits, is_partial=prompt.is_partial)
         return prompt
 
+    def _with_images(self, request: Request, source: Input) -> tuple[Prompt, list["PlacedImage"]]:
+        """As `_fitted`. Such a prompt is never truncated, which could cut an image."""
+        assert self._images
+        context = self._limits.max_model_len
+        prompt = self._encode(request, source, context)
+        if len(prompt.tokens) > context:
+            raise too_long(request, len(prompt.tokens), self._limits, is_partial=prompt.is_partial)
+        if request.truncate not in (None, -1) and len(prompt.tokens) > (request.truncate or 0):
+            raise InvalidParameterError("truncate_prompt_tokens", "a prompt with images cannot be truncated")
+        return prompt, self._images.place(request, prompt)
+
     def _encode(self, request: Request, source: Input, limit: int) -> Prompt:
         try:
             if isinstance(source, Conversation):
                 source = replace(source, variables={**self._variables, **source.variables})
+                if self._images and request.images:
+                    return self._images.encode(request, source, _MIN_RENDERED + 2 * request.size, limit)
                 return self._text.chat.encode(self._text.chat.render(source, _MIN_RENDERED + 2 * request.size), limit)
             if isinstance(source, str):
                 text = self._text.for_embedding(source) if request.embed else source

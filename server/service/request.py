@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ from ..engine.beams import MAX_WIDTH
 from ..text.chat import Conversation
 from ..text.grammars import OutputFormat, ToolUse
 from ..text.reply_parser import Piece
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 MAX_CHOICES = 128  # prompts times n
 MAX_EMBEDDED = 2048
@@ -27,6 +30,7 @@ class Request:
     inputs: Sequence[Input]
     input_field: str  # what the API calls them, for error messages
     sampling: dict[str, Any]  # the fields of SamplingParams that the caller set
+    images: Sequence["Image"] = ()  # in RGB, for the one conversation among the inputs; see `image_mark`
     default_max_tokens: int | None = None  # None: the model's default, or else all the room that is left
     clamps_max_tokens: bool = False  # a max_tokens that does not fit is cut to the room left, and not refused
     model: str | None = None  # may name an adapter

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...sampling import InvalidParameterError
 from .fitting import TRANSCRIPT, Shape, Variables, lossless_shape, shapes
+from .image_marks import Template, showing_images
 from .json_reader import JsonError, JsonReader
 from .markers import MarkerGuard
 from .reasoning import CHANNELS, REASONING_PARSERS, Reasoning, reasoning_format_of
@@ -76,8 +77,8 @@ class ChatEncoder:
         form = self.reply_format.reasoning
         return self._tokenizer.encode(form.end).ids if form else []
 
-    def render(self, conversation: Conversation, max_length: int = MAX_RENDERED) -> str:
-        """The prompt's text, in which users' markers are still disguised."""
+    def render(self, conversation: Conversation, max_length: int = MAX_RENDERED, image_placeholder: str = "") -> str:
+        """The prompt's text, in which users' markers are still disguised, and any images are still marks."""
         for name in (*_RESERVED, *self._template.special_tokens):
             if name in conversation.variables:
                 raise InvalidParameterError("chat_template_kwargs", f"chat_template_kwargs cannot set {name!r}")
@@ -86,7 +87,9 @@ class ChatEncoder:
         # To continue the last message, mark where its text ends, and cut off what the template puts after that.
         ending = secrets.token_hex(8) if conversation.continue_final_message else ""
         messages[-1]["content"] += ending
-        template = partial(self._template.render, max_length=min(max_length, MAX_RENDERED))
+        template: Template = partial(self._template.render, max_length=min(max_length, MAX_RENDERED))
+        if image_placeholder:
+            template = showing_images(template, image_placeholder)
         rendered = self._render_whole(template, conversation, messages)
         if not rendered:
             raise InvalidParameterError("messages", "the model's chat template makes an empty prompt of these messages")

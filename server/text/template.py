@@ -19,6 +19,7 @@ from ...sampling import InvalidParameterError
 
 MAX_RENDERED = 2**24  # characters; a template may repeat what it is given
 MAX_INDENTED = 2**22
+_TRIAL = "trial3f9a"
 
 
 class ChatTemplate:
@@ -32,6 +33,7 @@ class ChatTemplate:
             self._templates = {name: environment.from_string(source) for name, source in self.sources.items()}
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(f"{file}: the chat template is not valid, at line {error.lineno}: {error}") from None
+        self._takes_only_parts = not self._shows(_TRIAL) and self._shows(_as_parts(_TRIAL))  # as SmolVLM's does
 
     def render(self, variables: Mapping[str, Any], max_length: int = MAX_RENDERED) -> str:
         name = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
@@ -39,12 +41,27 @@ class ChatTemplate:
             raise InvalidParameterError(
                 "messages", "this model has no chat template; use /v1/completions, or start with --chat-template"
             )
+        if self._takes_only_parts:
+            turns = [{**turn, "content": _as_parts(turn["content"])} for turn in variables["messages"]]
+            variables = {**variables, "messages": turns}
         try:
             return _joined(self._templates[name].generate({**self.special_tokens, **variables}), max_length)
         except Exception as error:  # a template is a program, and fails as one on input that it did not expect
             raise InvalidParameterError(
                 "messages", f"the model's chat template refused the messages: {error}"
             ) from None
+
+    def _shows(self, content: object) -> bool:
+        """Whether the trial's text comes out of a user's message with this content."""
+        variables = {**self.special_tokens, "messages": [{"role": "user", "content": content}]}
+        try:
+            return _TRIAL in _joined(self._templates["default"].generate(variables), MAX_RENDERED)
+        except Exception:
+            return False
+
+
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -25,6 +25,7 @@ class Prompt(NamedTuple):
     added: int = 0  # leading tokens that the tokenizer put before the text
     appended: int = 0  # and after it
     is_partial: bool = False  # tokenizing stopped before the end of the text
+    images: Sequence[tuple[int, Sequence[int]]] = ()  # each one's index in the request, and where its views start
 
 
 class Encoded(NamedTuple):

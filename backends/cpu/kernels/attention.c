@@ -49,6 +49,12 @@ INLINE float *head_at(const Attend *op, const Matrix *matrix, int64_t size, int6
     return row_of(matrix, row / heads_per_kv(op)) + head_of(op, kv_head, row) * size;
 }
 
+// Where an image's tokens see each other, the last position that a token sees. Otherwise 0.
+INLINE int64_t seen_ahead(const Attend *op, int64_t token) {
+    const Step *step = op->step;
+    return step->last_seen ? step->last_seen[op->cache.group * step->starts[step->sequences] + token] : 0;
+}
+
 static void start_tile(const Attend *op, Tile *tile, int64_t kv_head, int64_t first_row, int64_t rows) {
     int64_t size = op->cache.head_size, padded = padded_head_size(&op->cache);
     tile->rows = rows, tile->sink_tokens = op->sink_tokens, tile->soft_cap = op->soft_cap;
@@ -57,7 +63,7 @@ static void start_tile(const Attend *op, Tile *tile, int64_t kv_head, int64_t fi
         int64_t token = (first_row + row) / heads_per_kv(op);
         int64_t last = op->causal ? token : op->step->starts[op->step->token_sequences[token] + 1] - 1;
         int64_t position = tile->positions[row] = op->step->positions[token];
-        tile->last_seen[row] = least(op->step->positions[last], position + op->window - 1);
+        tile->last_seen[row] = most(least(op->step->positions[last], position + op->window - 1), seen_ahead(op, token));
         tile->first_seen[row] = most(position - op->window + 1, 0);
         if (op->biases) tile->biases[row] = op->biases + head_of(op, kv_head, first_row + row) * op->bias_count;
         const float *query = head_at(op, &op->queries, size, kv_head, first_row + row);

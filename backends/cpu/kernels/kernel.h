@@ -30,6 +30,7 @@ typedef struct {
     int64_t sequences, table_width;
     const int32_t *tokens, *positions, *adapters, *starts, *token_sequences, *block_tables;
     const int32_t *state_sources, *state_targets, *token_types;
+    const int32_t *last_seen;  // [cache groups, tokens], or none
 } Step;
 
 typedef struct {

@@ -36,6 +36,8 @@ FAMILIES: dict[str, Callable[[Fields], Architecture]] = {
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_vl_text": qwen.qwen3_vl_text,
+    "qwen3_vl_moe_text": qwen.qwen3_vl_moe_text,
     "qwen3_next": qwen_hybrid.qwen3_next,
     "qwen3_5_text": qwen_hybrid.qwen3_5_text,
     "qwen3_5_moe_text": qwen_hybrid.qwen3_5_moe_text,

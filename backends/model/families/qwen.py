@@ -29,6 +29,15 @@ def qwen3_moe(config: Fields) -> DecoderSpec:
     return read_decoder(config, layers)
 
 
+def qwen3_vl_text(config: Fields) -> DecoderSpec:
+    return qwen3(config.with_defaults(rope_theta=5e5))
+
+
+def qwen3_vl_moe_text(config: Fields) -> DecoderSpec:
+    config = config.with_defaults(rope_theta=5e5, num_experts_per_tok=4)
+    return qwen3_moe(replace(config, values={**config.values, "norm_topk_prob": True}))  # whatever it says
+
+
 def sparse_layers(config: Fields) -> list[bool]:
     """Whether each layer has experts."""
     dense, every = config.get("mlp_only_layers", list[int], []), config.count("decoder_sparse_step", 1)

@@ -8,12 +8,12 @@ import numpy as np
 
 from ..linear import Block, ForwardContext, unchanged
 from ..loader import Loader
-from ..ops import AttentionShape, Function, RotaryShape, Step, Tensor, Window
+from ..ops import AttentionShape, Function, RotaryShape, Tensor, Window
 from ..rope import Rope
 from ..site import Axis, Site, Split
 from .norm import RmsNorm
 
-_AttendTo = Callable[[Tensor, Sequence[Tensor], Step], Tensor]  # of queries, and whatever else the layer projects
+_AttendTo = Callable[[Tensor, Sequence[Tensor], ForwardContext], Tensor]  # of queries, and the other projections
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ class SelfAttention:
             queries = query_norm(queries)
             if query_scale:
                 queries = ops.multiply(queries, query_scale(context.step))
-            mixed = attend(queries, others[has_gate:], context.step)
+            mixed = attend(queries, others[has_gate:], context)
             return output(ops.multiply(mixed, ops.activate(others[0], "sigmoid")) if has_gate else mixed, context)
 
         return forward
@@ -96,7 +96,14 @@ class SelfAttention:
         if self.shared_cache:
             loader.shared_caches[self.shared_cache] = attention
         attend = ops.rotary_attention(rotary, attention) if rotary else attention
-        return lambda queries, kv, step: attend(queries, key_norm(kv[0]), value_norm(kv[-1]), step)
+
+        def write(queries: Tensor, kv: Sequence[Tensor], context: ForwardContext) -> Tensor:
+            keys = key_norm(kv[0])
+            if context.images.angles is not None:
+                queries, keys = ops.turn(queries, keys, context.images.angles, shape.head_size)
+            return attend(queries, keys, value_norm(kv[-1]), context.step)
+
+        return write
 
     def _reading(self, loader: Loader, block: str) -> _AttendTo:
         assert self.shared_cache
@@ -106,15 +113,15 @@ class SelfAttention:
             if name.startswith(unused):  # which Gemma 4's releases have all the same
                 loader.declare(name)
         if self.rope is None:
-            return lambda queries, _, step: attention(queries, None, None, step)
+            return lambda queries, _, context: attention(queries, None, None, context.step)
         heads = RotaryShape(shape.heads, shape.kv_heads, self.head_size)
         rotary, (query_width, key_width) = loader.rotary(self.rope, heads), heads.widths
         widths = [width for width in (key_width, query_width - key_width) if width]
 
-        def attend(queries: Tensor, _: Sequence[Tensor], step: Step) -> Tensor:
+        def attend(queries: Tensor, _: Sequence[Tensor], context: ForwardContext) -> Tensor:
             # A rotary also takes keys, and may turn them in place. A copy of a few queries stands in for them.
-            turned, _ = rotary(queries, ops.scale(ops.split(queries, widths)[0], 1), step)
-            return attention(turned, None, None, step)
+            turned, _ = rotary(queries, ops.scale(ops.split(queries, widths)[0], 1), context.step)
+            return attention(turned, None, None, context.step)
 
         return attend
 

@@ -44,6 +44,8 @@ class FusedAttention(PagedAttention):
     def plan(self, step: PaddleStep) -> Plan:
         if isinstance(step, StaticStep):
             return partial(step.rows.attend, self.shape)
+        if len(step.batch.last_seen):  # no kernel lets an image's tokens see each other
+            return PaddedAttention(step.batch, self.shape, self.block_size)
         parts = list(self._parts(step.batch))
         if len(parts) == 1:
             return parts[0][1]

@@ -144,7 +144,7 @@ class TritonOps(TorchOps):
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, step: TorchStep) -> Tensor:
             turned = attention.rotate_and_store(rotary, queries, keys, values, step)
-            return attention.attend(turned.unflatten(1, (-1, rotary.head_size)), step).flatten(1)
+            return attention.attend_as_asked(turned.unflatten(1, (-1, rotary.head_size)), step).flatten(1)
 
         return attend
 

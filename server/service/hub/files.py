@@ -43,7 +43,7 @@ _OPTIONAL_SETTINGS = {
         "sentence_bert_config.json",
         SENTENCE_CONFIG,
     ),
-    Part.MODEL: (MODELOPT_CONFIG, MODELSLIM_CONFIG),
+    Part.MODEL: (MODELOPT_CONFIG, MODELSLIM_CONFIG, "preprocessor_config.json", "processor_config.json"),
     Part.POOLING: (
         "modules.json",
         "sentence_bert_config.json",
