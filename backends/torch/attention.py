@@ -70,9 +70,7 @@ class PortableAttention:
 
     def attend_as_asked(self, queries: Tensor, step: TorchStep) -> Tensor:
         """No fused `attend` lets an image's tokens see each other, so such a step takes the portable one."""
-        return (
-            PortableAttention.attend(self, queries, step) if len(step.batch.last_seen) else self.attend(queries, step)
-        )
+        return PortableAttention.attend(self, queries, step) if step.sees_ahead else self.attend(queries, step)
 
     def store_kv(self, keys: Tensor, values: Tensor, step: TorchStep) -> None:
         """Writes keys and values to the cache. Here and in `attend`, tensors are `[tokens, heads, head_size]`."""

@@ -40,5 +40,10 @@ class TorchStep(StepMemo):
         sources, targets = self.batch.state_sources.astype(np.int64), self.batch.state_targets.astype(np.int64)
         return (self.upload(sources), self.upload(targets)) if only_decodes(self.batch) else None
 
+    @property
+    def sees_ahead(self) -> bool:
+        """Whether an image's tokens see each other in it."""
+        return len(self.batch.last_seen) > 0
+
     def upload(self, array: NDArray[Any]) -> Tensor:
         return upload(array, self.device)

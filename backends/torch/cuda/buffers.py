@@ -63,6 +63,8 @@ class StepBuffers:
 class StaticStep(KernelStep):
     """It has no batch and refuses uploads, so an op that a graph would freeze with stale values fails at capture."""
 
+    sees_ahead = False
+
     def __init__(self, buffers: StepBuffers, bucket: Bucket) -> None:
         StepMemo.__init__(self)
         self.device = buffers.device
