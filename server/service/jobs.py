@@ -55,6 +55,7 @@ def plan_work(
                     cache_salt=request.cache_salt,
                     adapter=adapter,
                     shared_tokens=len(prepared.prompt.tokens) - 1 if request.n > 1 else 0,
+                    second_start=prepared.prompt.second_start,
                 )
             )
             choices.append(

@@ -26,6 +26,7 @@ class Prompt(NamedTuple):
     appended: int = 0  # and after it
     is_partial: bool = False  # tokenizing stopped before the end of the text
     images: Sequence[tuple[int, Sequence[int]]] = ()  # each one's index in the request, and where its views start
+    second_start: int = 0  # in a pair of texts, where the tokens of type 1 begin, if there are any
 
 
 class Encoded(NamedTuple):

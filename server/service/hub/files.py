@@ -80,7 +80,7 @@ class Copy:
             names.append("chat_template.json")
         if Part.MODEL in self.parts and self._is_sharded():
             names.append(self._main_file())
-        return [*names, *self._module_files("config.json", "Pooling", "Dense")]
+        return [*names, *self._module_files("config.json", "Pooling", "Dense", "LogitScore")]
 
     def weights(self) -> list[str]:
         names = [name for part, name in _OWN_WEIGHTS.items() if part in self.parts]
@@ -133,7 +133,9 @@ class Copy:
         return self._offers("chat_template.jinja") or bool(config.values.get("chat_template"))
 
     def _module_files(self, file: str, *kinds: str) -> list[str]:
-        modules = read_modules(self.folder) if Part.POOLING in self.parts else None
+        if Part.POOLING not in self.parts:
+            return []
+        modules = read_modules(self.folder) or read_modules(self.folder, "CrossEncoder")
         return [Path(module.path, file).as_posix() for module in modules or () if module.kind in kinds]
 
 
