@@ -97,7 +97,7 @@ INLINE void accumulate_group(Floats totals[][2], const Group *groups, const char
         UNROLLED for (int panel = 0; panel < panels; panel++) {
             const char *from = weights + panel * panel_stride + word * 4 * PANEL;
             Words bytes[2] = {(Words)load(from), (Words)load(from + 4 * LANES)};
-            fetch(ahead, from);
+            fetch(ahead, from, panels);
             UNROLLED for (int row = 0; row < rows; row++)
                 add_byte_products(sums[panel * rows + row], &groups[row], word, bytes);
         }

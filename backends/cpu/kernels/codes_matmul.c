@@ -7,7 +7,6 @@
 
 #define HALVES (LANES == 16 || HAS_DOT_PRODUCT ? 2 : 1)  // of a panel, that the registers can hold at once
 #define ROWS (LANES == 16 ? 4 : 2)                       // taken together, so that no product waits for the one before
-#define LEAD 6144  // bytes that are on their way from memory, in all planes together
 
 typedef struct {
     const char *blocks;

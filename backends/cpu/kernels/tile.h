@@ -47,7 +47,8 @@ INLINE Floats add_products(Floats sums, const float *input, Floats weights, Form
 }
 
 #define STREAMS 4  // a core reads memory about 1.5 times as fast from this many places at once as from one
-#define NEAR 512   // bytes
+#define LEAD 6144  // bytes of weights that are on their way from memory, in all streams together
+#define NEAR 512   // bytes, for reads that may soon end
 
 // Memory to fetch while computing, `step` bytes for each input.
 typedef struct {
@@ -55,10 +56,10 @@ typedef struct {
     int64_t step;
 } Ahead;
 
-// With no `ahead`, the weights are one of several streams, which the processor follows best with only a short lead.
-INLINE void fetch(Ahead *ahead, const char *weights) {
+// With no `ahead`, the weights are a stream: one of several `panels`, or alone a short page of the cache.
+INLINE void fetch(Ahead *ahead, const char *weights, int panels) {
     if (ahead) __builtin_prefetch(ahead->next, 0, 2), ahead->next += ahead->step;
-    else __builtin_prefetch(weights + NEAR, 0, 3);
+    else __builtin_prefetch(weights + (panels > 1 ? LEAD / panels : NEAR), 0, 3);
 }
 
 // Adds `count` inputs of one chunk to `sums[panel * rows + row]`. `rows`, `panels` and `format` must be constants.
@@ -69,7 +70,7 @@ INLINE void accumulate(Floats sums[][2], const float *chunk, int64_t count, cons
             const char *from = weights + panel * panel_stride + input * PANEL * element_bytes(format);
             Floats wide[2];
             widen(from, format, wide);
-            fetch(ahead, from);
+            fetch(ahead, from, panels);
             UNROLLED for (int row = 0; row < rows; row++) {
                 Floats *sum = sums[panel * rows + row];
                 UNROLLED for (int half = 0; half < 2; half++)
