@@ -21,6 +21,8 @@ def ernie4_5(config: Fields) -> DecoderSpec:
 def ernie4_5_moe(config: Fields) -> DecoderSpec:
     if config.flag("use_bias"):  # its head would have one too
         raise config.error("use_bias", "is not supported")
+    if config.get("moe_norm_min", float, 0) > 1e-6:  # a floor under the sum of the shares, 1e-12 in the releases
+        raise config.error("moe_norm_min", "is not supported above 1e-6")
     config = config.with_defaults(num_key_value_heads=4, moe_k=6, moe_num_shared_experts=2, **_DEFAULTS)
     attention, dense = replace(read_attention(config), interleaved_rope=True), read_mlp(config)
     router = replace(

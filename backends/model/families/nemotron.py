@@ -39,6 +39,7 @@ def nemotron_h(config: Fields) -> DecoderSpec:
         norm=RmsNorm(config.number("layer_norm_epsilon", 1e-5)),
         embedding_name="model.embeddings",
         norm_name="model.norm_f",
+        tied_embeddings=None if config.flag("tie_word_embeddings") else False,  # transformers never ties them
     )
 
 
@@ -56,7 +57,7 @@ def _mamba(config: Fields) -> LayerSpec:
 
 
 def _attention(config: Fields) -> LayerSpec:
-    attention = read_attention(config, bias=config.flag("attention_bias"))
+    attention = read_attention(config)  # transformers gives it no bias, whatever `attention_bias` says
     return LayerSpec(replace(attention, rope=None, names=AttentionNames(block="mixer")), None, _NORMS)
 
 

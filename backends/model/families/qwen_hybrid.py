@@ -35,7 +35,8 @@ def qwen3_5_moe_text(config: Fields) -> DecoderSpec:
 
 def qwen3_next(config: Fields) -> DecoderSpec:
     config = config.with_defaults(**_DEFAULTS, num_experts=512, num_experts_per_tok=10)
-    dense, sparse = read_mlp(config), _mixture(config, normalise=config.flag("norm_topk_prob", True))
+    dense = read_mlp(config)
+    sparse = _mixture(config, normalise=config.flag("norm_topk_prob", True)) if config.values["num_experts"] else dense
     mlps = [sparse if is_sparse else dense for is_sparse in sparse_layers(config)]
     return _hybrid(config, mlps, by_key_head=True)
 

@@ -36,6 +36,7 @@ def test_minimax_m2_as_released(tmp_path, rotated, head_size):
         ("glm4_moe", {"moe_layer_freq": 2}, "moe_layer_freq"),
         ("glm4_moe", {"mlp_layer_types": ["dense"]}, "has 1 entries for 2 layers"),
         ("ernie4_5_moe", {"use_bias": True}, "use_bias is not supported"),
+        ("ernie4_5_moe", {"moe_norm_min": 0.5}, "moe_norm_min is not supported"),
         ("deepseek_v32", {}, "'deepseek_v32', which needs what slotserve lacks: a sparse indexer$"),
         ("minimax_m3_vl_text", {}, "lacks: a sparse indexer$"),
         ("qwen4", {}, "lacks: a sparse indexer, hyper-connections$"),
