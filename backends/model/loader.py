@@ -210,7 +210,7 @@ class Loader:
     def _changes_nothing(self, name: str) -> bool:
         if name.endswith(".bias"):  # GPTQ and ModelSlim give zeros to modules that have none
             return not self.weights.read(name, *self.weights.shape(name)).any()
-        return name.endswith(_NOT_WEIGHTS)
+        return name.endswith(_NOT_WEIGHTS) or 0 in self.weights.shape(name)  # as with `n_shared_experts: 0`
 
     def _product(self, matrix: Matrix, bias: Weight | None) -> Function:
         if isinstance(matrix, np.ndarray):
