@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ..errors import CheckpointError
 from .container import Weights
 from .mapping import MappedFile
+from .names import plain_name
 from .quantized import Weight
 
 FLOATS = ("BF16", "F16", "F32")
@@ -28,28 +29,13 @@ _DTYPES: dict[str, Any] = {
     "I32": np.int32,
     "I64": np.int64,
 }
-# A model's tensors are nested differently when it is saved alone, under a head, or inside a multimodal one.
-_NESTINGS = {
-    "language_model.model.blocks.": "model.layers.",  # Kimi K2.5, when transformers saves it again
-    "language_model.": "",
-    "model.language_model.": "model.",
-    "model.text_model.": "model.",
-    "embed_tokens.": "model.embed_tokens.",
-    "layers.": "model.layers.",
-    "norm.": "model.norm.",
-    "backbone.": "model.",
-    "bert.": "",
-    "distilbert.": "",
-    "roberta.": "",
-    "mpnet.": "",
-}
 
 
 class Safetensors(Weights):
-    def __init__(self, source: Path, files: dict[Path, Any]) -> None:
+    def __init__(self, source: Path, files: dict[Path, Any], family: str = "") -> None:
         self.source = source
         self._places = {
-            plain_name(name): (path, file, name)
+            plain_name(name, family): (path, file, name)
             for path, file in files.items()
             for name in file.keys()  # noqa: SIM118  # not a mapping
         }
@@ -103,13 +89,6 @@ class Safetensors(Weights):
             raise self.error(name, "is missing")
         _, file, stored_name = self._places[name]
         return file.get_slice(stored_name)
-
-
-def plain_name(name: str) -> str:
-    for nested, plain in _NESTINGS.items():
-        if name.startswith(nested):
-            return plain + name.removeprefix(nested)
-    return name
 
 
 def _read_offsets(path: Path) -> dict[str, int]:

@@ -19,7 +19,7 @@ _KINDS = {
     "_scale_inv": "weight_scale_inv",
     "_activation_scale": "activation_scale",
 }
-_STACK = re.compile(rf"(.*\.experts)\.(gate_up_proj|up_proj|down_proj)({'|'.join(_KINDS)})")
+_STACK = re.compile(rf"(.*\.experts)\.(gate_up_proj|up_proj|down_proj|w2)({'|'.join(_KINDS)})")
 _ALTERNATING = {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
 
 
@@ -33,9 +33,9 @@ class _Piece(NamedTuple):
 class Unstacked(Safetensors):
     """`experts.gate_up_proj` becomes `experts.0.gate_up_proj.weight` and so on, each `[outputs, inputs]`."""
 
-    def __init__(self, source: Path, files: dict[Path, Any], *, alternating: bool = False) -> None:
-        """With `alternating`, a stack has the outputs of gate and up by turns, and not one after the other."""
-        super().__init__(source, files)
+    def __init__(self, source: Path, files: dict[Path, Any], family: str) -> None:
+        super().__init__(source, files, family)
+        alternating = family == "gpt_oss"  # the outputs of gate and up come by turns, and not one after the other
         self._pieces: dict[str, _Piece] = {}
         self._names = dict.fromkeys(super().names)
         for stack in filter(None, map(_STACK.fullmatch, super().names)):

@@ -12,7 +12,8 @@ from .container import Weights
 from .fields import Fields
 from .formats import QuantizedWeights, read_format
 from .gguf import GgufWeights, is_gguf
-from .safetensors import Safetensors, plain_name
+from .names import plain_name
+from .safetensors import Safetensors
 from .stacked import Unstacked
 
 SINGLE_FILE = "model.safetensors"
@@ -39,9 +40,9 @@ def open_weights(folder: Path) -> Iterator[Weights]:
         raise CheckpointError(f"{folder}: no {SINGLE_FILE} or {INDEX}")
     paths = [folder / name for name in shard_names(source)] if source.suffix == ".json" else [source]
     config = Fields.read(folder / "config.json", optional=True)
-    stored_as, alternating = read_format(config), config.values.get("model_type") == "gpt_oss"
+    stored_as, family = read_format(config), config.get("model_type", str, "")
     with ExitStack() as stack:
-        files = Unstacked(source, {path: stack.enter_context(_open(path)) for path in paths}, alternating=alternating)
+        files = Unstacked(source, {path: stack.enter_context(_open(path)) for path in paths}, family)
         yield files if stored_as is None else QuantizedWeights(files, stored_as)
 
 

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..fields import Fields
+from ..names import plain_name
 from ..quantized.form import Floats, Int8Activations, Quantized, Runs, Scales, integers
-from ..safetensors import FLOATS, plain_name
+from ..safetensors import FLOATS
 from .format import Block, Format, Module, Readers, choice
 
 
