@@ -70,7 +70,7 @@ async def test_what_cannot_hold_is_refused_at_start_up(tmp_path, config, problem
 
 
 @pytest.mark.parametrize("kind", [torch_on_cpu, PaddleBackend])
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma4_text", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma4_text", "deepseek_v3", "nemotron_h"])
 async def test_streamed_weights_give_the_same_logits(tmp_path, kind, family):
     save_tiny(tmp_path, family, **{**FAMILIES[family], "num_hidden_layers": 5})
     outputs = []
