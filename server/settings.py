@@ -150,6 +150,11 @@ class ModelSettings(LoadSettings):
     override_generation_config: Mapping[str, Any] | None = _setting(
         None, json_object, "sampling defaults as JSON, over those"
     )
+    allowed_media_domains: Sequence[str] = _setting(
+        (),
+        like(r"(\w[\w.-]*|\[[\da-fA-F:.]+\])(:\d{1,5})?", "a host, such as example.com or example.com:8443"),
+        "a host that images may be fetched from (default: only data: URLs are read)",
+    )
     tokenizer: str | None = _setting(
         None, str, "where the tokenizer and template are, if not with MODEL", section="chat"
     )

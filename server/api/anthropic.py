@@ -12,6 +12,7 @@ from ..service import Admitted, Delta, Model, Request, Usage
 from ..service.fields.formats import ResponseFormat
 from ..service.fields.messages import Parts, system_text, text_of
 from ..service.fields.types import MESSAGES, TOOLS, Name, Stops, Text
+from ..service.request import ImagePart
 from ..text.chat import Conversation
 from ..text.grammars import ToolUse
 from ..text.json_reader import JsonError, JsonReader
@@ -91,7 +92,8 @@ class MessagesBody(msgspec.Struct, kw_only=True):
         system = system_text(given)
         is_only_billing = given and not system
         messages = [{"role": "system", "content": system}] if self.system and not is_only_billing else []
-        messages += [message for turn in self.messages for message in turn.for_template()]
+        images: list[ImagePart] = []
+        messages += [message for turn in self.messages for message in turn.for_template(images)]
         prefilled = messages[-1]["role"] == "assistant"
         variables = {
             "enable_thinking": self.thinking and self.thinking.type != "disabled",
@@ -109,6 +111,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
             model=self.model,
             inputs=[source],
             input_field="messages",
+            image_parts=images,
             sampling={name: value for name, value in sampling.items() if value is not None},
             clamps_max_tokens=True,
             stops=self.stop_sequences or (),

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ...sampling import InvalidParameterError
-from ..service.fields.messages import Part, Parts, call_for_template, result_text, text_of
+from ..service.fields.messages import ImageSource, Part, Parts, call_for_template, result_text, text_of
 from ..service.fields.types import ITEMS, Name, Object, Text
+from ..service.request import ImagePart
 from ..text.tools.formats import Tool
 from .bodies import report_left_out
 from .client_tools import Bash, Memory, TextEditor, as_function
@@ -17,9 +18,7 @@ _ARGUMENTS: dict[str, type[msgspec.Struct]] = {"bash": Bash, "text_editor": Text
 _NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 
 
-class Source(msgspec.Struct):
-    type: Name | None = None
-    data: Text | None = None
+class Source(ImageSource):
     content: Text | Parts | None = None
 
 
@@ -38,6 +37,8 @@ class _Content(msgspec.Struct):
         """The block as parts. One that has no text stands for what the model cannot read."""
         if self.type == "tool_reference":
             return [Part("text", f"[The tool {self.tool_name} can now be called.]")]
+        if self.type == "image":
+            return [Part("image", source=self.source)]
         if self.type not in ("document", "search_result"):
             return [Part(self.type, "" if self.type == "text" and self.text is None else self.text, self.refusal)]
         heading = [self.title, self.context, self.source if isinstance(self.source, str) else None]
@@ -78,14 +79,14 @@ class Turn(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
     content: Text | Annotated[list[Block], ITEMS]
 
-    def for_template(self) -> Iterator[dict[str, Any]]:
+    def for_template(self, images: list[ImagePart]) -> Iterator[dict[str, Any]]:
         given = [Block("text", self.content)] if isinstance(self.content, str) else self.content
         for kind in {block.type for block in given if block.is_hosted}:
             report_left_out("block", kind)
         blocks = [block for block in given if not block.is_hosted]
         results = [block for block in blocks if block.type == "tool_result"]
         for block in results:
-            result = ("Error: " if block.is_error else "") + result_text(block.inner)
+            result = ("Error: " if block.is_error else "") + result_text(block.inner, images)
             yield {"role": "tool", "tool_call_id": block.tool_use_id or "", "content": result}
         if results and len(results) == len(blocks):
             return
@@ -99,7 +100,7 @@ class Turn(msgspec.Struct):
         }
         parts = [part for block in blocks if block.type not in _NOT_TEXT for part in block.as_parts(block.inner)]
         # Agents put a file that a tool has read beside its result.
-        text = result_text(parts) if results else text_of(parts, "messages")
+        text = result_text(parts, images) if results else text_of(parts, "messages", images)
         yield {"role": self.role, "content": text, **{key: value for key, value in optional.items() if value}}
 
 

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ...sampling import InvalidParameterError
-from ..service.fields.messages import Part, Parts, call_for_template, result_text, text_of
-from ..service.fields.types import ITEMS, TOOLS, Name, Object, Text
+from ..service.fields.messages import ImageUrl, Part, Parts, call_for_template, result_text, text_of
+from ..service.fields.types import ITEMS, TOOLS, ImageText, Name, Object, Text
+from ..service.request import ImagePart
 from .bodies import report_left_out
 from .response_tools import ToolSpec, function_name, functions_of
 
@@ -22,13 +23,14 @@ class Output(msgspec.Struct):
     type: Name | None = None
     text: Text | None = None
     refusal: Text | None = None
+    image_url: ImageText | ImageUrl | None = None
     stdout: Text | None = None
     stderr: Text | None = None
     outcome: Object | None = None
 
     def to_part(self) -> Part:
         if self.outcome is None:
-            return Part(self.type or "part", self.text, self.refusal)
+            return Part(self.type or "part", self.text, self.refusal, self.image_url)
         ending = f"[exit code {self.outcome['exit_code']}]" if "exit_code" in self.outcome else "[timed out]"
         return Part("text", "\n".join(filter(None, [self.stdout, self.stderr, ending])))
 
@@ -62,11 +64,11 @@ class Item(msgspec.Struct):
     def is_assistants(self) -> bool:
         return self.role == "assistant" if self.kind == "message" else self.kind not in _RESULTS
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, images: list[ImagePart]) -> dict[str, Any]:
         """The template's message for an item that is not the assistant's."""
         if self.kind == "message":
-            return {"role": self.role or "user", "content": text_of(self.content, "input")}
-        return {"role": "tool", "tool_call_id": self.call_id or self.id or "", "content": self._result()}
+            return {"role": self.role or "user", "content": text_of(self.content, "input", images)}
+        return {"role": "tool", "tool_call_id": self.call_id or self.id or "", "content": self._result(images)}
 
     def to_call(self) -> dict[str, Any]:
         """A call of any kind, as one of the function that stands for its tool."""
@@ -81,22 +83,23 @@ class Item(msgspec.Struct):
         name = function_name(self.namespace, self.name or "") if is_named else self.kind.removesuffix("_call")
         return call_for_template(self.call_id or self.id or "", name, arguments)
 
-    def _result(self) -> str:
+    def _result(self, images: list[ImagePart]) -> str:
         if self.adds_tools:
             names = ", ".join(tool.name for tool, _ in functions_of(self.tools or ()))
             return f"These tools can now be called: {names}" if names else "No tool was found."
         if isinstance(self.output, dict):
             return msgspec.json.encode(self.output).decode()
-        text = result_text([part.to_part() for part in self.output] if isinstance(self.output, list) else self.output)
+        content = [part.to_part() for part in self.output] if isinstance(self.output, list) else self.output
+        text = result_text(content, images)
         return f"Error: {text}" if self.status == "failed" else text
 
 
-def messages_of(items: list[Item]) -> list[dict[str, Any]]:
+def messages_of(items: list[Item], images: list[ImagePart]) -> list[dict[str, Any]]:
     """The several items of an assistant's turn become one message."""
     messages: list[dict[str, Any]] = []
     for is_assistants, group in groupby(filter(_is_turn, items), key=lambda item: item.is_assistants):
         run = list(group)
-        messages += [_assistant_turn(run)] if is_assistants else [item.for_template() for item in run]
+        messages += [_assistant_turn(run)] if is_assistants else [item.for_template(images) for item in run]
     return messages
 
 

@@ -11,6 +11,7 @@ from ..service import Admitted, Model, Request
 from ..service.fields.chat import effort_variables, tool_use
 from ..service.fields.formats import ResponseFormat
 from ..service.fields.types import ITEMS, MESSAGES, TOOLS, Name, Object, Text
+from ..service.request import ImagePart
 from ..text.chat import Conversation
 from ..text.grammars import ToolUse
 from . import sse
@@ -104,10 +105,12 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
         sampling = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed")}
         sampling["max_tokens"] = self.max_output_tokens
         sampling["logprobs"] = self.top_logprobs or (0 if _LOGPROBS in (self.include or ()) else None)
+        images: list[ImagePart] = []
         return Request(
             model=self.model,
-            inputs=[Conversation(messages=self._messages(), tools=use.tools, variables=variables)],
+            inputs=[Conversation(messages=self._messages(images), tools=use.tools, variables=variables)],
             input_field="input",
+            image_parts=images,
             sampling={name: value for name, value in sampling.items() if value is not None},
             priority=self.priority or 0,
             caller=self.user or "",
@@ -131,9 +134,9 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
     def _items(self) -> list[Item]:
         return [Item(content=self.input)] if isinstance(self.input, str) else self.input
 
-    def _messages(self) -> list[dict[str, Any]]:
+    def _messages(self, images: list[ImagePart]) -> list[dict[str, Any]]:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        if not (messages := messages + messages_of(self._items)):
+        if not (messages := messages + messages_of(self._items, images)):
             raise InvalidParameterError("input", "input holds no message")
         return messages
 

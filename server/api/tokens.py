@@ -10,7 +10,7 @@ from ..service import Request
 from ..service.fields.chat import conversation
 from ..service.fields.messages import Message, ToolSpec
 from ..service.fields.types import MESSAGES, TOOLS, Name, Object, Text
-from ..service.request import Input
+from ..service.request import ImagePart, Input
 from .bodies import read_body, translate
 from .replies import LazyArray, lazy_ids, long_json_response
 from .state import Answer, keep, model_for, tokens_of
@@ -31,17 +31,19 @@ class TokenizeBody(msgspec.Struct, kw_only=True):
 
     def to_request(self) -> Request:
         source: Input
+        images: list[ImagePart] = []
         if self.messages is not None and self.prompt is None:
             if self.add_special_tokens:
                 raise InvalidParameterError("add_special_tokens", "add_special_tokens is not supported with messages")
-            source = conversation(self, self.messages, [tool.to_tool() for tool in self.tools or ()])
+            turns = [message.for_template(images) for message in self.messages]
+            source = conversation(self, turns, [tool.to_tool() for tool in self.tools or ()])
         elif self.prompt is not None and self.messages is None:
             source = self.prompt
         else:
             raise InvalidParameterError("prompt", "give either prompt or messages")
         field = "prompt" if self.messages is None else "messages"
         special = self.add_special_tokens is not False
-        return Request(inputs=[source], input_field=field, sampling={}, add_special_tokens=special)
+        return Request(inputs=[source], input_field=field, sampling={}, add_special_tokens=special, image_parts=images)
 
 
 class DetokenizeBody(msgspec.Struct, kw_only=True):

@@ -77,7 +77,7 @@ UNNEEDED = {
         max-loras= specialize-active-lora
     """,
     "images are prepared, encoded and cached in one way (docs/images.md), and video is refused": """
-        allowed-local-media-path= allowed-media-domains=... disable-chunked-mm-input disable-mm-preprocessor-cache
+        allowed-local-media-path= disable-chunked-mm-input disable-mm-preprocessor-cache
         encoder-cache-size= interleave-mm-strings media-io-kwargs=
         mm-device-do-normalize mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path=
         mm-encoder-fp8-scale-save-every-wrap mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path=

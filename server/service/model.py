@@ -25,6 +25,7 @@ from . import loading
 from .adapters import Adapters
 from .admission import Admission, Ticket
 from .fields.call import Call, PromptOrMessages
+from .images.notes import with_notes
 from .jobs import Work, plan_work
 from .policy import RequestPolicy
 from .pools import ThreadPools
@@ -206,12 +207,12 @@ class Model:
         arrived = time.monotonic()
         self._check_running()
         self.check_name(request.model)
-        self.check_images(len(request.images), request.input_field)
         request = self._policy.applied(request)
-        with ExitStack() as scope:
+        with ExitStack() as scope, ExitStack() as reading:
             adapter = scope.enter_context(self.adapters.using(request.model))
             sequences = request.n * len(request.inputs)
             ticket = scope.enter_context(self._admission.place(request.priority, request.caller, sequences))
+            request = await self._with_images(request, reading)
             work = await self._pools.run(request.size, lambda: self._prepare(request, adapter))
             if self._images and work.images:
                 scope.enter_context(self._images.waiting(work.images))
@@ -252,8 +253,9 @@ class Model:
     async def tokenize(self, request: Request) -> list[Sequence[int]]:
         """The prompts that a request would run, even where they do not fit the context."""
         self._check_running()
-        self.check_images(len(request.images), request.input_field)
-        return await self._pools.run(request.size, lambda: self._preparer.tokenize(request))
+        with ExitStack() as reading:
+            request = await self._with_images(request, reading)
+            return await self._pools.run(request.size, lambda: self._preparer.tokenize(request))
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         self._check_running()
@@ -262,10 +264,20 @@ class Model:
     def _load_images(self, config: LoadConfig) -> "ImagePrompter":
         from .image_encoding import ImageEncoder  # with Pillow, which no other model needs
         from .image_prompts import ImagePrompter
+        from .images.reader import ImageReader
 
+        self._image_reader = ImageReader(self._settings.allowed_media_domains, self._pools)
         prompter = ImagePrompter(config.model, self.text)
         self._images = ImageEncoder(prompter.spec, self._backend, self._pools)
         return prompter
+
+    async def _with_images(self, request: Request, scope: ExitStack) -> Request:
+        """The request with its image parts read. Their memory counts until `scope` ends."""
+        parts = request.image_parts
+        if parts and not self.max_images and all(part.note for part in parts):
+            return await self._pools.run(request.size, lambda: with_notes(request))
+        self.check_images(len(parts or request.images), request.input_field)
+        return await self._image_reader.read(request, scope) if parts else request
 
     def _check_running(self) -> None:
         if self.failure is not None:

@@ -25,12 +25,18 @@ _FOR_BEAMS = ("max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "logpr
 Input = Conversation | str | Sequence[int]
 
 
+class ImagePart(NamedTuple):
+    url: str
+    note: str = ""  # in a tool's result, what stands for it if the model has no vision
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     inputs: Sequence[Input]
     input_field: str  # what the API calls them, for error messages
     sampling: dict[str, Any]  # the fields of SamplingParams that the caller set
     images: Sequence["Image"] = ()  # in RGB, for the one conversation among the inputs; see `image_mark`
+    image_parts: Sequence[ImagePart] = ()  # as an API gives them; the model reads these into `images`
     default_max_tokens: int | None = None  # None: the model's default, or else all the room that is left
     clamps_max_tokens: bool = False  # a max_tokens that does not fit is cut to the room left, and not refused
     model: str | None = None  # may name an adapter

@@ -9,7 +9,7 @@ from ....sampling import InvalidParameterError
 from ...text.chat import Conversation
 from ...text.grammars import ToolUse
 from ...text.tools.formats import Tool
-from ..request import Request
+from ..request import ImagePart, Request
 from .generation import GenerationBody
 from .messages import FunctionCall, Message, ToolSpec
 from .types import MESSAGES, TOOLS, Name, Object
@@ -63,8 +63,10 @@ class ChatBody(GenerationBody, kw_only=True):
             "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
         }
-        source = conversation(self, self.messages, use.tools, effort_variables(self.reasoning_effort))
-        return self.request([source], "messages", sampling, tool_use=use)
+        images: list[ImagePart] = []
+        turns = [message.for_template(images) for message in self.messages]
+        source = conversation(self, turns, use.tools, effort_variables(self.reasoning_effort))
+        return self.request([source], "messages", sampling, tool_use=use, image_parts=images)
 
 
 class TemplateFields(Protocol):
@@ -74,12 +76,12 @@ class TemplateFields(Protocol):
 
 
 def conversation(
-    body: TemplateFields, messages: list[Message], tools: Sequence[Tool], variables: dict[str, Any] | None = None
+    body: TemplateFields, turns: list[dict[str, Any]], tools: Sequence[Tool], variables: dict[str, Any] | None = None
 ) -> Conversation:
     if body.continue_final_message and body.add_generation_prompt:
         raise InvalidParameterError("continue_final_message", "continue_final_message excludes add_generation_prompt")
     return Conversation(
-        messages=[message.for_template() for message in messages],
+        messages=turns,
         tools=tools,
         add_generation_prompt=body.add_generation_prompt is not False and not body.continue_final_message,
         continue_final_message=bool(body.continue_final_message),

@@ -5,18 +5,46 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ....sampling import InvalidParameterError
+from ...text.image_marks import image_mark
 from ...text.tools.formats import Tool
-from .types import ITEMS, Name, Object, Text
+from ..request import ImagePart
+from .types import ITEMS, ImageText, Name, Object, Text
+
+_IMAGE_TYPES = ("image_url", "input_image", "image")
+
+
+class ImageUrl(msgspec.Struct):
+    url: ImageText
+    detail: Name | None = None  # a hint, which nothing reads
+
+
+class ImageSource(msgspec.Struct):
+    """Where an image is, in Anthropic's API."""
+
+    type: Name | None = None
+    data: ImageText | None = None
+    url: ImageText | None = None
 
 
 class Part(msgspec.Struct):
     type: Name
     text: Text | None = None
     refusal: Text | None = None
+    image_url: ImageText | ImageUrl | None = None
+    source: Text | ImageSource | None = None
 
     @property
     def words(self) -> str | None:
         return self.refusal if self.type == "refusal" else self.text
+
+    @property
+    def url(self) -> str | None:
+        """Of its image, in whichever API's form it came."""
+        if self.type not in _IMAGE_TYPES:
+            return None
+        if isinstance(self.source, ImageSource):
+            return self.source.url if self.source.data is None else f"data:;base64,{self.source.data}"
+        return self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url
 
 
 Parts = Annotated[list[Part], ITEMS]
@@ -41,7 +69,7 @@ class Message(msgspec.Struct):
     reasoning: Text | None = None
     reasoning_content: Text | None = None
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, images: list[ImagePart]) -> dict[str, Any]:
         calls = [
             call_for_template(call.id or "", call.function.name, call.function.arguments)
             for call in self.tool_calls or ()
@@ -53,7 +81,7 @@ class Message(msgspec.Struct):
             "reasoning_content": self.reasoning_content or self.reasoning,
         }
         present = {key: value for key, value in optional.items() if value}
-        text = result_text(self.content) if self.role == "tool" else text_of(self.content, "messages")
+        text = result_text(self.content, images) if self.role == "tool" else text_of(self.content, "messages", images)
         return {"role": self.role, "content": system_text(text) if self.role == "system" else text, **present}
 
 
@@ -75,24 +103,51 @@ class ToolSpec(msgspec.Struct):
         return self.function.to_tool()
 
 
-def text_of(content: str | list[Part] | None, field: str) -> str:
+def text_of(content: str | list[Part] | None, field: str, images: list[ImagePart] | None = None) -> str:
+    """A message's content. Each image is added to `images` and leaves its mark; without that list it is refused."""
     if not isinstance(content, list):
         return content or ""
-    texts = []
+    pieces: list[str | ImagePart] = []
     for part in content:
-        if (text := part.words) is None:
-            message = f"a content part of type {part.type[:64]!r} has no text; only text is supported"
-            raise InvalidParameterError(field, message)
-        texts.append(text)
-    return "\n".join(texts)
+        if images is not None and (url := part.url) is not None:
+            pieces.append(ImagePart(url))
+        elif part.words is not None:
+            pieces.append(part.words)
+        else:
+            problem = "has no text; only text and images are supported"
+            if part.type in _IMAGE_TYPES:
+                problem = (
+                    "cannot stand here" if images is None else "needs a URL or data; stored files are not supported"
+                )
+            raise InvalidParameterError(field, f"a content part of type {part.type[:64]!r} {problem}")
+    return _joined(pieces, [] if images is None else images)
 
 
-def result_text(content: str | list[Part] | None) -> str:
-    """A tool's result, with a note for each part that is not text. An agent cannot take back one that is refused."""
+def result_text(content: str | list[Part] | None, images: list[ImagePart]) -> str:
+    """A tool's result, with a note for each part that cannot be read. An agent cannot take back one that is refused."""
     if not isinstance(content, list):
         return content or ""
-    note = "[Left out: {}. This model reads only text.]"
-    return "\n".join(note.format(part.type[:64]) if part.words is None else part.words for part in content)
+    pieces: list[str | ImagePart] = []
+    for part in content:
+        if (url := part.url) is not None:
+            pieces.append(ImagePart(url, f"[Left out: {part.type}. This model reads only text.]"))
+        elif part.words is not None:
+            pieces.append(part.words)
+        else:
+            pieces.append(f"[Left out: {part.type[:64]}. This model cannot read it.]")
+    return _joined(pieces, images)
+
+
+def _joined(pieces: list[str | ImagePart], images: list[ImagePart]) -> str:
+    """Texts go on lines of their own. What stands around an image is for the template to say."""
+    texts = []
+    for index, piece in enumerate(pieces):
+        if isinstance(piece, ImagePart):
+            texts.append(image_mark(len(images)))
+            images.append(piece)
+        else:
+            texts += ["\n", piece] if index and isinstance(pieces[index - 1], str) else [piece]
+    return "".join(texts)
 
 
 def system_text(text: str) -> str:

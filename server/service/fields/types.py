@@ -20,6 +20,7 @@ TOOLS = Meta(max_length=MAX_TOOLS)
 
 Name = Annotated[str, Meta(max_length=4096)]  # of a model, a caller, a salt and the like
 Text = Annotated[str, Meta(max_length=MAX_RENDERED)]  # what may reach the prompt
+ImageText = Annotated[str, Meta(max_length=2**25)]  # a URL or base64, with room for the largest image
 Object = Annotated[dict[Text, Any], ITEMS]  # what it holds is bounded by `JsonReader`
 
 TokenIds = Annotated[list[int], Meta(max_length=MAX_TOKEN_IDS)]

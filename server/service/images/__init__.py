@@ -1,0 +1,1 @@
+"""From a request's image parts to pixels."""
