@@ -19,6 +19,8 @@ _BASES = {
     "CompletionBody": {"prompt": "Hi", "max_tokens": 1},
     "ResponsesBody": {"input": "Hi", "max_output_tokens": 1},
     "MessagesBody": {"messages": _HI, "max_tokens": 1},
+    "RerankBody": {"query": "hi", "documents": "hi"},
+    "ScoreBody": {"queries": "hi", "documents": "hi"},
     "TokenizeBody": {"messages": _HI},
 }
 _UNITS = [".", "1", " ", "a", "cat ", "<|", "<|im_end|>", "é🙂", "\\", "\n", "[1e308,"]

@@ -61,7 +61,9 @@ class LoadSettings:
         "the precision to run in",
     )
     task: str = _setting(
-        "auto", one_of("auto", "generate", "embed", embedding="embed"), "auto goes by the model's files"
+        "auto",
+        one_of("auto", "generate", "embed", "classify", "pooling", embedding="embed", score="classify"),
+        "auto goes by the model's files",
     )
     quantization: str | None = _setting(None, one_of("int8", "int4"), "int8 or int4: quantize the weights at load")
     enforce_eager: bool = _setting(False, switch, "record no graphs on the device")

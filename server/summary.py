@@ -24,7 +24,7 @@ def summary(model: Model, settings: ServeSettings) -> dict[str, object]:
         "model": settings.model,
         "revision": config.commit or "local",
         "names": ",".join(model.names),
-        "task": "generate" if generates else "embed",
+        "task": "generate" if generates else "classify" if model.classifier else "embed",
         "backend": model.backend_name,
         "weights": _stored_as(config.model),
         "dtype": settings.dtype,

@@ -1,4 +1,4 @@
-"""Embeddings: a step that pools each prompt's hidden states into one vector, and samples nothing."""
+"""Embeddings and classification: a step that pools each prompt's hidden states into one vector, and samples nothing."""
 
 import logging
 from dataclasses import replace
@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from ...sampling import Arrays, HostSlots
-from ..batch import Batch, SlotResult
+from ..batch import Batch, Ints, SlotResult
 from ..checkpoint import read_config
+from ..checkpoint.classifier import read_classifier
 from ..checkpoint.heads import other_head, task_head
 from ..checkpoint.sentence import SentenceSettings, read_sentence_settings
 from ..errors import CheckpointError, StartupError
@@ -19,19 +20,20 @@ logger = logging.getLogger(__name__)
 
 
 def settings_for(config: LoadConfig, architecture: Architecture) -> SentenceSettings | None:
-    """How the model embeds, or None where it is to generate."""
+    """How the model embeds or classifies, or None where it is to generate."""
     is_encoder = not _is_causal(architecture)
-    if config.task == "auto":
+    classifier = read_classifier(config.model, config.task)
+    if config.task == "auto" and not classifier:
         _refuse_unused_head(config, is_encoder)
     if config.task == "generate":
         if is_encoder:
             raise StartupError("this model is an encoder, and cannot generate; leave out --task generate")
         return None
-    settings = read_sentence_settings(config.model, architecture.hidden_size)
-    if settings is None and (is_encoder or config.task == "embed"):
+    settings = classifier or read_sentence_settings(config.model, architecture.hidden_size)
+    if settings is None and (is_encoder or config.task != "auto"):
         settings = SentenceSettings(modes=("mean",) if is_encoder else ("lasttoken",), normalise=True)
     if settings is not None and config.speculation and config.speculation.path:
-        raise StartupError("--speculative does not apply to an embedding model")
+        raise StartupError("--speculative does not apply to an embedding model or a classifier")
     if is_encoder and (config.adapters or config.dynamic_adapters):
         raise StartupError("--lora-modules and --lora-dir apply to decoders only, and this model is an encoder")
     if is_encoder and config.decode_context_parallel_size > 1:
@@ -85,15 +87,23 @@ class Pooler:
         hidden = self._forward(batch)
         if not len(batch.draw_at):
             return []
-        last_only = self._settings.last_token_only
+        rows = self._only_rows(batch)
+        one_each = rows is not None
         at_once = self._runner.max_logit_rows
-        rows = batch.draw_at if last_only else np.arange(len(batch.tokens), dtype=np.int32)
+        if rows is None:
+            rows = np.arange(len(batch.tokens), dtype=np.int32)
         parts = np.split(rows, range(at_once, len(rows), at_once))
         states = np.concatenate([self._arrays.download(self._runner.head(hidden, part)).copy() for part in parts])
-        prompts = states[:, None] if last_only else np.split(states, batch.starts[1:-1])
+        prompts = states[:, None] if one_each else np.split(states, batch.starts[1:-1])
         results = []
         for slot, prompt in zip(batch.token_slots[batch.draw_at].tolist(), prompts, strict=True):
             vector = self._settings.pool(prompt)
             error = None if np.isfinite(vector).all() else "the model's hidden states are not finite numbers"
             results.append(SlotResult(slot, vector=vector, finish_reason="stop", error=error))
         return results
+
+    def _only_rows(self, batch: Batch) -> Ints | None:
+        """Each prompt's row, where no other is pooled."""
+        if self._settings.last_token_only:
+            return batch.draw_at
+        return batch.starts[:-1] if self._settings.modes == ("cls",) else None

@@ -89,11 +89,15 @@ class TrtllmBackend(Backend):
     def _choose_route(self, config: LoadConfig) -> Route:
         if config.task == "auto" and (head := task_head(config.model)):
             raise CheckpointError(
-                f"{config.model}: this checkpoint answers with {head}, which slotserve does not run; "
-                "give --task generate if it has a language-model head too, or --backend torch with --task embed"
+                f"{config.model}: this checkpoint answers with {head}, which the trtllm backend does not run; "
+                "give --task generate if it has a language-model head too, or use --backend torch"
             )
-        if config.task == "embed" or (config.task == "auto" and (config.model / "modules.json").exists()):
-            raise StartupError("the trtllm backend gives no embeddings; use --backend torch, or --task generate")
+        if config.task not in ("auto", "generate") or (
+            config.task == "auto" and (config.model / "modules.json").exists()
+        ):
+            raise StartupError(
+                "the trtllm backend gives no embeddings or scores; use --backend torch, or --task generate"
+            )
         config.refuse_all_but("trtllm", self.honours)
         model = Fields.read(config.model / "config.json")
         route: Route

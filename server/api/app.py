@@ -7,6 +7,7 @@ from aiohttp.typedefs import Handler
 
 from ..service.fields.chat import ChatBody
 from ..service.fields.completion import CompletionBody
+from ..service.fields.scoring import ClassifyBody, RerankBody, ScoreBody
 from . import (
     access,
     adapters,
@@ -18,6 +19,7 @@ from . import (
     playground,
     render,
     responses,
+    scoring,
     status,
     tokens,
 )
@@ -41,6 +43,9 @@ ROUTES = [
     Route("/v1/messages", anthropic.messages, anthropic.MessagesBody, streams=True),
     Route("/v1/messages/count_tokens", anthropic.count_tokens, anthropic.MessagesBody),
     Route("/v1/embeddings", embeddings.embeddings, embeddings.EmbeddingBody),
+    Route("/v1/rerank", scoring.rerank, RerankBody, aliases=("/rerank", "/v2/rerank")),
+    Route("/v1/score", scoring.score, ScoreBody, aliases=("/score",)),
+    Route("/classify", scoring.classify, ClassifyBody),
     Route("/v1/load_lora_adapter", adapters.load_adapter, adapters.LoadAdapterBody),
     Route("/v1/unload_lora_adapter", adapters.unload_adapter, adapters.UnloadAdapterBody),
     Route("/tokenize", tokens.tokenize, tokens.TokenizeBody),
@@ -61,7 +66,9 @@ def create_app(state: State) -> web.Application:
     app[STATE] = state
     app.on_response_prepare.append(middleware.add_headers)
     app.add_routes(
-        (web.post if route.body else web.get)(route.path, _handler(route), expect_handler=_expect) for route in ROUTES
+        (web.post if route.body else web.get)(path, _handler(route), expect_handler=_expect)
+        for route in ROUTES
+        for path in (route.path, *route.aliases)
     )
     app.router.add_route("*", "/{path:(?s:.*)}", _unknown, name="unknown", expect_handler=_expect)
     playground.load()  # now, since there may be no file descriptor to spare when it is asked for

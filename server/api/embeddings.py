@@ -11,38 +11,24 @@ from numpy.typing import NDArray
 from ...sampling import InvalidParameterError
 from ..service import Admitted, Model, Request
 from ..service.fields.completion import prompts_in
-from ..service.fields.types import Name, Prompts
+from ..service.fields.scoring import PoolingBody
+from ..service.fields.types import Prompts
 from .bodies import read_body, translate
 from .replies import LazyArray, long_json_response
 from .state import Answer, admit, generate, model_for
 
 
-class EmbeddingBody(msgspec.Struct, kw_only=True):
-    model: Name | None = None
+class EmbeddingBody(PoolingBody, kw_only=True):
     input: Prompts
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None
     add_special_tokens: bool | None = None
-    user: Name | None = None
-    priority: int | None = None
-    cache_salt: Name | None = None
 
     takes_token_ids: ClassVar[bool] = True
 
     def to_request(self) -> Request:
-        return Request(
-            inputs=prompts_in(self.input, "input"),
-            input_field="input",
-            sampling={"max_tokens": 0},
-            model=self.model,
-            embed=True,
-            truncate=self.truncate_prompt_tokens,
-            add_special_tokens=self.add_special_tokens is not False,
-            priority=self.priority or 0,
-            caller=self.user or "",
-            cache_salt=self.cache_salt or "",
-        )
+        inputs = prompts_in(self.input, "input")
+        return self.request(inputs, "input", add_special_tokens=self.add_special_tokens is not False)
 
 
 async def embeddings(http: web.Request) -> Answer:

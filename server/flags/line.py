@@ -100,7 +100,7 @@ class Line:
                 self.values["config"] = result.text
             elif (setting := self._settings.get(result.name)) is None:
                 raise FlagError("is only for `slotserve serve`")
-            else:
+            elif not (result.is_vague and result.name in self.values):
                 value = setting.metadata["parse"](result.text)
                 is_list = setting.metadata["is_list"]
                 self.values[result.name] = (*self.values.get(result.name, ()), value) if is_list else value

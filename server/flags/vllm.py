@@ -22,6 +22,7 @@ class Set(NamedTuple):
 
     name: str
     text: str
+    is_vague: bool = False  # it gives way to any other flag that sets the same
 
 
 class Rule(NamedTuple):
@@ -87,9 +88,19 @@ def _task_of(**tasks: str | None) -> Callable[[str], Iterator[Set]]:
         if text not in tasks:
             raise FlagError(f"takes only {_either(list(tasks))}; use --task")
         if task := tasks[text]:
-            yield Set("task", task)
+            yield Set("task", task, is_vague=task == "pooling")
 
     return convert
+
+
+def _hf_overrides(text: str) -> Iterator[Set]:
+    """Only those that make Qwen3-Reranker a classifier."""
+    overrides = json_object(text)
+    overrides.pop("is_original_qwen3_reranker", None)
+    classes = overrides.pop("architectures", [])
+    if overrides != {"classifier_from_token": ["no", "yes"]} or "ForSequenceClassification" not in str(classes):
+        raise FlagError("takes only Qwen3-Reranker's; edit config.json in a copy of the model's folder, and serve that")
+    yield Set("task", "classify")
 
 
 def _quantization(text: str) -> Iterator[Set | str]:
@@ -129,8 +140,9 @@ RULES = {
         for advice, flags in REFUSED.items()
         for flag, takes, passing in _listed(flags)
     },
-    "--convert": Rule(Takes.ONE, _task_of(auto=None, none=None, embed="embed")),
-    "--runner": Rule(Takes.ONE, _task_of(auto=None, generate="generate", pooling="embed")),
+    "--convert": Rule(Takes.ONE, _task_of(auto=None, none=None, embed="embed", classify="classify")),
+    "--hf-overrides": Rule(Takes.ONE, _hf_overrides),
+    "--runner": Rule(Takes.ONE, _task_of(auto=None, generate="generate", pooling="pooling")),
     "--speculative-config": Rule(Takes.ONE, _speculative_config),
     "--structured-outputs-config": Rule(Takes.ONE, _structured_outputs_config),
     # These are ours too, and vLLM gives them more forms.

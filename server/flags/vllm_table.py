@@ -142,7 +142,7 @@ REFUSED = {
     """,
     "requests go by `priority`, and callers take turns; leave it out": "scheduling-policy=fcfs|priority",
     "edit config.json in a copy of the model's folder, and serve that": """
-        disable-sliding-window hf-config-path= hf-overrides= model-class-overrides= rope-scaling= rope-theta=
+        disable-sliding-window hf-config-path= model-class-overrides= rope-scaling= rope-theta=
     """,
     "pooling follows the model's modules.json; edit it in a copy of the model's folder": """
         override-pooler-config= pooler-config=

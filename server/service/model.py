@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ...backends import Backend, BackendError, Capability, LoadConfig
+from ...backends.checkpoint.classifier import Classifier, read_classifier
 from ...backends.machine import host
 from ...sampling import InvalidParameterError, LogitsProcessor
 from ..engine import Engine, Job, StoppedError, Stream
@@ -66,6 +67,7 @@ class Model:
     engine: Engine
     adapters: Adapters
     created: int
+    classifier: Classifier | None  # None unless it classifies or reranks
 
     def __init__(
         self,
@@ -147,10 +149,12 @@ class Model:
         )
         self._policy = RequestPolicy(settings, limits, self.backend_name)
         self.config = config
+        pools = Capability.POOLING in limits.capabilities
+        self.classifier = await asyncio.to_thread(read_classifier, config.model, config.task) if pools else None
         self.engine = Engine(self._backend, limits, self.text.end_ids(limits.vocab_size))
         prompter = self._load_images(config) if Capability.IMAGES in limits.capabilities else None
         self._preparer = Preparer(
-            self.text, limits, self.backend_name, settings.default_chat_template_kwargs or {}, prompter
+            self.text, limits, self.backend_name, settings.default_chat_template_kwargs or {}, prompter, self.classifier
         )
         self._grammars = GrammarCompiler(self.text.tokenizer)
         if Capability.GRAMMAR in limits.capabilities:

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ...backends import Capability, Limits, StartupError
+from ...backends.checkpoint.classifier import Classifier
 from ...sampling import InvalidParameterError, SamplingParams
 from ...sampling.params import check_token_ids
 from ..text.chat import Conversation
 from ..text.model_text import ModelText
+from ..text.pairs import Pair, pair_encoder
 from ..text.reasoning import Reasoning
 from ..text.tokenizer import Prompt
 from ..text.windows import UnbrokenTextError
@@ -42,8 +44,11 @@ class Preparer:
         backend_name: str,
         variables: Mapping[str, Any],
         images: "ImagePrompter | None" = None,
+        classifier: Classifier | None = None,
     ) -> None:
         self._images = images
+        self._classifier = classifier
+        self._pairs = pair_encoder(text, classifier) if classifier else None
         self._text = text
         self._limits = limits
         self._backend_name = backend_name
@@ -56,13 +61,7 @@ class Preparer:
 
     def prepare(self, request: Request) -> list[Prepared]:
         """Render, tokenize and check each of a request's prompts."""
-        if request.embed != (Capability.POOLING in self._limits.capabilities):
-            problem = (
-                "generates text, and gives no embeddings"
-                if request.embed
-                else "gives only embeddings, at /v1/embeddings"
-            )
-            raise InvalidParameterError("model", f"this model, on the {self._backend_name} backend, {problem}")
+        self._check_task(request)
         prepared: list[Prepared] = []
         total = 0
         for index, source in enumerate(request.inputs):
@@ -100,16 +99,30 @@ class Preparer:
             raise InvalidParameterError("tokens", f"tokens stand for more than {MAX_DETOKENIZED_BYTES} bytes of text")
         return str(tokenizer.inner.decode_batch([tokens], skip_special_tokens=False)[0])
 
+    def _check_task(self, request: Request) -> None:
+        if self._classifier:
+            problem = None if request.classify else "gives only scores, at /v1/rerank, /v1/score and /classify"
+        elif Capability.POOLING not in self._limits.capabilities:
+            wanted = "scores; if it is a reranker, start it with --task classify" if request.classify else "embeddings"
+            problem = f"generates text, and gives no {wanted}" if request.embed else None
+        elif request.classify:
+            problem = "gives embeddings, and is no classifier"
+        else:
+            problem = None if request.embed else "gives only embeddings, at /v1/embeddings"
+        if problem:
+            raise InvalidParameterError("model", f"this model, on the {self._backend_name} backend, {problem}")
+
     def _fitted(self, request: Request, source: Input) -> Prompt:
         """Tokenize a prompt, and truncate or refuse it if it is too long. Tokenizing stops soon after the limit."""
         context = self._limits.max_model_len
         keep = context if request.truncate == -1 else request.truncate
         if keep is not None and keep <= context:
-            return _truncated(self._encode(request, source, keep), keep)
-        prompt = self._encode(request, source, context)
+            prompt = _truncated(self._encode(request, source, keep, cuts_pair=True), keep)
+        else:
+            prompt = self._encode(request, source, context)
         if len(prompt.tokens) > context:
             raise too_long(request, len(prompt.tokens), self._limits, is_partial=prompt.is_partial)
-        return prompt
+        return _without_padding(prompt, self._classifier.padding) if self._classifier else prompt
 
     def _with_images(self, request: Request, source: Input) -> tuple[Prompt, list["PlacedImage"]]:
         """As `_fitted`. Such a prompt is never truncated, which could cut an image."""
@@ -122,8 +135,11 @@ class Preparer:
             raise InvalidParameterError("truncate_prompt_tokens", "a prompt with images cannot be truncated")
         return prompt, self._images.place(request, prompt)
 
-    def _encode(self, request: Request, source: Input, limit: int) -> Prompt:
+    def _encode(self, request: Request, source: Input, limit: int, *, cuts_pair: bool = False) -> Prompt:
         try:
+            if isinstance(source, Pair):
+                assert self._pairs
+                return self._pairs.encode(source, limit, cuts_pair)
             if isinstance(source, Conversation):
                 source = replace(source, variables={**self._variables, **source.variables})
                 if self._images and request.images:
@@ -154,6 +170,13 @@ def _truncated(prompt: Prompt, length: int) -> Prompt:
         return prompt
     ending = prompt.tokens[len(prompt.tokens) - min(prompt.appended, length) :]
     return Prompt([*prompt.tokens[: length - len(ending)], *ending])
+
+
+def _without_padding(prompt: Prompt, padding: int | None) -> Prompt:
+    end = len(prompt.tokens)
+    while end > 1 and prompt.tokens[end - 1] == padding:
+        end -= 1
+    return prompt._replace(tokens=prompt.tokens[:end])
 
 
 def _check_total(request: Request, tokens: int, limit: int) -> None:

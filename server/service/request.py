@@ -12,6 +12,7 @@ from ...sampling import InvalidParameterError, SamplingParams, TokenLogprobs
 from ..engine.beams import MAX_WIDTH
 from ..text.chat import Conversation
 from ..text.grammars import OutputFormat, ToolUse
+from ..text.pairs import Pair
 from ..text.reply_parser import Piece
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ MAX_EMBEDDED = 2048
 
 _FOR_BEAMS = ("max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "logprobs", "seed")
 
-Input = Conversation | str | Sequence[int]
+Input = Conversation | Pair | str | Sequence[int]
 
 
 class ImagePart(NamedTuple):
@@ -40,7 +41,8 @@ class Request:
     default_max_tokens: int | None = None  # None: the model's default, or else all the room that is left
     clamps_max_tokens: bool = False  # a max_tokens that does not fit is cut to the room left, and not refused
     model: str | None = None  # may name an adapter
-    embed: bool = False
+    embed: bool = False  # each input gives a vector
+    classify: bool = False  # and that vector is the labels' logits
     truncate: int | None = None  # cut each prompt to this many tokens, or with -1 to the context
     length_penalty: float | None = None  # set for a beam search, whose width is n
     n: int = 1

@@ -10,10 +10,8 @@ from safetensors.numpy import load_file, save_file
 from sentence_transformers import CrossEncoder, SparseEncoder
 
 from slotserve.backends import Capability, StartupError
-from slotserve.server.service.hub import resolve_model
 from tests.support.checkpoints import SHAPE, add_text_files, edit_json
 from tests.support.engines import cpu, generate, running_engine
-from tests.support.http import serving
 from tests.support.plain import save_plain
 
 ENCODER = {"vocab_size": 1000, "hidden_size": 36, "num_attention_heads": 3, "num_hidden_layers": 1, "hidden_dim": 50}
@@ -62,7 +60,8 @@ async def embeds(folder, **config):
 @pytest.mark.parametrize(("family", "head"), CASES)
 async def test_a_head_is_named_by_its_class_or_else_by_its_tensors(tmp_path, family, head):
     model = save(tmp_path, family, head)
-    assert f"a {HEADS[head]} head ({type(model).__name__})" in await refusal(tmp_path)
+    if head != "SequenceClassification":  # which is served
+        assert f"a {HEADS[head]} head ({type(model).__name__})" in await refusal(tmp_path)
     edit_json(tmp_path / "config.json", remove=["architectures"])
     assert "head (tensor " in await refusal(tmp_path)
 
@@ -99,7 +98,8 @@ async def test_sentence_transformers_other_kinds(tmp_path, kind):
         tmp_path / "base/tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast", pad_token="<|im_end|>"
     )
     kind(str(tmp_path / "base")).save_pretrained(str(tmp_path / "model"), create_model_card=False)
-    assert f"the head of a {kind.__name__}" in await refusal(tmp_path / "model")
+    if kind is SparseEncoder:
+        assert "the head of a SparseEncoder" in await refusal(tmp_path / "model")
     assert await embeds(tmp_path / "model", task="embed")
 
 
@@ -136,10 +136,3 @@ async def test_a_models_own_code_earns_a_warning_only_where_it_embeds(tmp_path, 
     add_modules(tmp_path)
     assert await embeds(tmp_path)
     assert "auto_map" in caplog.text
-
-
-async def test_a_real_cross_encoder():
-    folder = resolve_model("cross-encoder/ms-marco-MiniLM-L6-v2")
-    with pytest.raises(StartupError, match=r"sequence classification head \(BertForSequenceClassification\)"):
-        async with serving(folder):
-            pass

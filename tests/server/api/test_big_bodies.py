@@ -31,7 +31,12 @@ def tokenized(monkeypatch):
 
 
 def server_for(path, model):
-    return serving(model, task="embed" if path == "/v1/embeddings" else "generate", lora_dir=model, threads=1)
+    return serving(
+        model,
+        task="embed" if path in ("/v1/embeddings", "/v1/rerank", "/v1/score") else "generate",
+        lora_dir=model,
+        threads=1,
+    )
 
 
 async def send(api, meter, case, size):

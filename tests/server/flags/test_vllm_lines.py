@@ -36,6 +36,12 @@ OURS = {f"--{setting.name.replace('_', '-')}" for setting in fields(ServeSetting
         ("--served-model-name a b --served-model-name c", {"served_model_name": ["a", "b", "c"]}),
         ("""--lora-modules a=./x '{"name": "b", "path": "./y"}'""", {"lora_modules": ["a=./x", "b=./y"]}),
         ("--convert embed", {"task": "embed"}),
+        ("--runner pooling", {"task": "pooling"}),
+        (
+            """--hf_overrides '{"architectures": ["Qwen3ForSequenceClassification"], "classifier_from_token": """
+            """["no", "yes"], "is_original_qwen3_reranker": true}' --runner pooling""",
+            {"task": "classify"},
+        ),
         ("--task embedding", {"task": "embed"}),
         ("-q int8", {"quantization": "int8"}),
         ("--uvicorn-log-level warning --disable-uvicorn-access-log", {"log_level": "warning", "access_log": False}),

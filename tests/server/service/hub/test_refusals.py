@@ -34,7 +34,7 @@ async def refusal(hub, backend=None, **settings):
     [
         ({"model_type": "mamba"}, "model_type is 'mamba'"),
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "version is 'gemv'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "sequence classification head"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "token classification head"),
         ({"is_causal": False}, "is_causal is false"),
     ],
 )
