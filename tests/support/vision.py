@@ -79,26 +79,26 @@ def picture(seed, width, height):
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def request_of(parts, *, role="user", sampling=None, **fields):
+def request_of(parts, *, sampling=None, **fields):
     """One message of texts and images."""
     images = [part for part in parts if not isinstance(part, str)]
     marks = map(image_mark, range(len(images)))
     content = "".join(part if isinstance(part, str) else next(marks) for part in parts)
     sampling = {"max_tokens": 6, "temperature": 0, "logprobs": 3, "ignore_eos": True, **(sampling or {})}
-    conversation = Conversation(messages=[{"role": role, "content": content}])
+    conversation = Conversation(messages=[{"role": "user", "content": content}])
     return Request(inputs=[conversation], input_field="messages", images=images, sampling=sampling, **fields)
 
 
-async def answer(model, parts, **fields):
+async def answer(model, parts, *, adapter=None, **fields):
     """The usage, and for each choice its tokens with their logprobs."""
-    async with model.run(await model.admit(request_of(parts, **fields))) as reply:
+    async with model.run(await model.admit(request_of(parts, model=adapter, **fields))) as reply:
         choices = [[(token.id, token.logprobs) for token in choice.scored] for choice in await reply.whole()]
         return reply.usage, choices
 
 
-async def assert_sees_as_transformers(model, oracle, parts, *, tolerance=5e-4):
+async def assert_sees_as_transformers(model, oracle, parts, *, tolerance=5e-4, adapter=None):
     prompt, tokens, rows = oracle.greedy(parts, 6)
-    usage, (choice,) = await answer(model, parts)
+    usage, (choice,) = await answer(model, parts, adapter=adapter)
     assert usage.prompt_tokens == len(prompt)
     for (token, entry), expected, row in zip(choice, tokens, rows, strict=True):
         ids, logprobs = zip(*entry.top, strict=True)

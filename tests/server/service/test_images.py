@@ -1,6 +1,7 @@
 """Images on their way through a `Model`: the caches, the scheduler, and what is refused."""
 
 import asyncio
+import copy
 import json
 import shutil
 from contextlib import asynccontextmanager
@@ -9,14 +10,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from slotserve.backends import LoadConfig
 from slotserve.backends.runtime import images as runtime
+from slotserve.backends.runtime.plan import plan_model
 from slotserve.sampling import InvalidParameterError
 from slotserve.server import Model, ModelSettings
 from slotserve.server.service import image_encoding
 from slotserve.server.service.admission import OverloadedError
 from slotserve.server.text.chat import Conversation
 from slotserve.server.text.image_marks import image_mark
-from tests.support.engines import cpu
+from tests.support.engines import cpu, running_engine
 from tests.support.vision import answer, assert_sees_as_transformers, picture, request_of, save_tiny_vision
 
 pytestmark = pytest.mark.slow
@@ -176,3 +179,32 @@ async def test_a_template_that_takes_only_parts(tiny, tmp_path):
         for parts, start in ((["Hello"], "Hello|"), (["Hello", CAT], "Hello<fake_token_around_image><row_1_col_1>")):
             (tokens,) = await model.tokenize(request_of(parts))
             assert (await model.detokenize(list(tokens))).startswith(start)
+
+
+async def test_an_adapter_applies_beside_images(tiny, tmp_path):
+    import peft
+
+    settings = peft.LoraConfig(r=4, target_modules=r".*text_model.*[qv]_proj", init_lora_weights=False)
+    adapted = peft.get_peft_model(copy.deepcopy(tiny[1].model), settings).eval().requires_grad_(False)
+    adapted.save_pretrained(tmp_path)
+    async with loaded(tiny[0], lora_modules=[f"a={tmp_path}"]) as (model, _):
+        await asyncio.gather(
+            assert_sees_as_transformers(model, tiny[1]._replace(model=adapted), [CAT], adapter="a"),
+            assert_sees_as_transformers(model, tiny[1], [CAT]),
+        )
+
+
+@pytest.mark.parametrize(("quantization", "is_rounded"), [("int8", True), ("int4", False)])
+async def test_only_int8_rounds_the_tower(tiny, quantization, is_rounded):
+    embeddings = []
+    for setting in (None, quantization):
+        async with running_engine(backend := cpu(), tiny[0], quantization=setting, threads=1, kv_cache_tokens=64):
+            embeddings.append(await backend.encode_image(np.asarray(picture(0, 32, 32))))
+    error = np.linalg.norm(embeddings[1] - embeddings[0]) / np.linalg.norm(embeddings[0])
+    assert 0 < error < 0.05 if is_rounded else error == 0
+
+
+@pytest.mark.parametrize("flag", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_a_split_model_takes_no_images(tiny, flag):
+    config = LoadConfig(model=tiny[0], **{flag: 2})
+    assert flag.replace("_", "-") in runtime.plan_vision(config, plan_model(config))
