@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..sampling import Grammar, TokenLogprobs
+from ..sampling.token_rules import TokenRules
 
 Ints = NDArray[np.int32]
 FinishReason = Literal["stop", "length"]
@@ -59,6 +60,7 @@ class Batch:
     # goes. Most often the two are the same. Sequences may share a source, but a target is no other's source or target.
     state_sources: Ints = field(default_factory=_none)
     state_targets: Ints = field(default_factory=_none)
+    token_rules: Mapping[int, TokenRules] = field(default_factory=dict)  # as `grammars`
     # Of the slots whose prompts have images, all their spans in order, whether or not this step touches them.
     images: Mapping[int, Sequence[ImageSpan]] = field(default_factory=dict)
     # Set by `StepBackend`, where an image's tokens see each other: [cache groups, tokens], the last position each sees.

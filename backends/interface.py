@@ -34,6 +34,7 @@ class Capability(enum.Enum):
     ADAPTERS = "model as the name of an adapter"
     BEAM_SEARCH = "use_beam_search"
     POOLING = "input to be embedded"
+    TOKEN_RULES = "allowed_token_ids, bad_words and thinking_token_budget"
     IMAGES = "images in messages"
 
     @staticmethod
@@ -52,7 +53,12 @@ class Capability(enum.Enum):
         return {capability for capability, needed in needs.items() if needed}
 
 
-GENERATION = frozenset(Capability) - {Capability.ADAPTERS, Capability.IMAGES, Capability.POOLING}
+GENERATION = frozenset(Capability) - {
+    Capability.TOKEN_RULES,
+    Capability.ADAPTERS,
+    Capability.IMAGES,
+    Capability.POOLING,
+}
 
 
 @dataclass(frozen=True)

@@ -94,9 +94,8 @@ class Follower:
         """The matcher, moved to after the row's first `length` tokens. The caller holds the grammar's lock."""
         return self._matcher_after(self._output(length))
 
-    def note_drawn(self, position: int, token: int) -> None:
-        """Take a token that an earlier step has drawn, and that the engine may not have committed yet."""
-        self._slots.token_ids[self._slot, position] = token
+    def note_drawn(self, position: int) -> None:
+        """Count a token that an earlier step has drawn, and that the engine may not have committed yet."""
         self._drawn_length = position + 1
 
     def mask_at(self, length: int) -> Mask | None:

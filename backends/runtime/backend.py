@@ -263,7 +263,9 @@ class StepBackend(Backend):
         generator = Generator(runner, forward, arrays, config.logits_processors)
         launch = generator.launch
         limits = with_images(
-            replace(limits, capabilities=GENERATION | {Capability.ADAPTERS}), vision_or_reason, max_tokens
+            replace(limits, capabilities=GENERATION | {Capability.ADAPTERS, Capability.TOKEN_RULES}),
+            vision_or_reason,
+            max_tokens,
         )
         if proposer and config.speculation:
             overhead, budget = ops.step_overhead_tokens, limits.max_num_batched_tokens - limits.image_overrun

@@ -65,7 +65,7 @@ class Generator:
             self._sampler = Sampler(self._arrays, slots, self._processors)
         known = batch.tokens != PENDING
         self._sampler.sync(batch.changed_slots, batch.token_slots[known], batch.positions[known], batch.tokens[known])
-        self._sampler.grammars.assign(batch.changed_slots.tolist(), batch.grammars)
+        self._sampler.grammars.assign(batch.changed_slots.tolist(), batch.grammars, batch.token_rules)
         self._sampler.grammars.start_step(batch.token_slots[batch.draw_at[known[batch.draw_at]]], len(batch.slots))
         return self._sampler
 

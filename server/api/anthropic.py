@@ -45,6 +45,7 @@ class ToolChoice(msgspec.Struct):
 
 class Thinking(msgspec.Struct):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
 class OutputConfig(msgspec.Struct):
@@ -118,8 +119,10 @@ class MessagesBody(msgspec.Struct, kw_only=True):
             priority=self.priority or 0,
             caller=(self.metadata and self.metadata.user_id) or "",
             cache_salt=self.cache_salt or "",
-            output_format=config.format.to_format("output_config") if config.format else None,
+            output_format=config.format.to_format("output_config", is_always_strict=True) if config.format else None,
             tool_use=use,
+            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
+            budget_is_a_target=True,
         )
 
 

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from aiohttp import web
@@ -13,6 +14,7 @@ from . import sse
 from .bodies import translate
 from .replies import LazyArray, long_json_response
 from .state import Answer, admit, generate
+from .token_details import TokenDetails
 
 ChoiceWriter = Callable[[Delta], Sequence[dict[str, Any]]]  # in a stream, one for each chunk; otherwise just one
 
@@ -32,21 +34,36 @@ async def answer(
     http: web.Request, model: Model, body: GenerationBody, head: dict[str, Any], write: ChoiceWriter
 ) -> Answer:
     admitted = await admit(http, model, await translate(http, body.to_request))
+    details = TokenDetails(model.text.tokenizer, body)
     if body.stream:
-        return sse.respond(http, _chunks(model, admitted, body.stream_options or StreamOptions(), head, write))
-    return _whole(http, model, admitted, head, write)
+        options = body.stream_options or StreamOptions()
+        return sse.respond(http, _chunks(model, admitted, options, head, write, details))
+    return _whole(http, model, admitted, head, write, details)
 
 
 async def _whole(
-    http: web.Request, model: Model, admitted: Admitted, head: dict[str, Any], write: ChoiceWriter
+    http: web.Request,
+    model: Model,
+    admitted: Admitted,
+    head: dict[str, Any],
+    write: ChoiceWriter,
+    details: TokenDetails,
 ) -> web.StreamResponse:
     async with generate(model, admitted) as reply:
-        choices = LazyArray(lambda choice: _with_score(write(choice)[0], choice), await reply.whole(), at_once=1)
-    return await long_json_response(http, {**head, "choices": choices, "usage": _usage(reply.usage)})
+        wholes = await reply.whole()
+    first = next(wholes)
+    choices = LazyArray(lambda choice: _written(write, details, choice)[0], chain([first], wholes), at_once=1)
+    whole = {**head, "choices": choices, "usage": _usage(reply.usage), **details.for_reply(first)}
+    return await long_json_response(http, whole)
 
 
 async def _chunks(
-    model: Model, admitted: Admitted, options: StreamOptions, head: dict[str, Any], write: ChoiceWriter
+    model: Model,
+    admitted: Admitted,
+    options: StreamOptions,
+    head: dict[str, Any],
+    write: ChoiceWriter,
+    details: TokenDetails,
 ) -> AsyncGenerator[bytes, None]:
     chunk = {**head, "usage": None} if options.include_usage else {**head}
     async with generate(model, admitted) as reply:
@@ -55,18 +72,23 @@ async def _chunks(
                 chunk["usage"] = _usage(reply.usage)
             events = []
             for delta in deltas:
-                for choice in () if delta.is_empty else write(delta):
-                    chunk["choices"] = [_with_score(choice, delta)]
-                    events.append(sse.event(chunk))
+                once = details.for_reply(delta)
+                for choice in () if delta.is_empty else _written(write, details, delta):
+                    chunk["choices"] = [choice]
+                    events.append(sse.event(chunk | once if once else chunk))
+                    once = {}
             yield b"".join(events)
     totals = sse.event({**head, "choices": [], "usage": _usage(reply.usage)}) if options.include_usage else b""
     yield totals + sse.DONE
 
 
-def _with_score(choice: dict[str, Any], delta: Delta) -> dict[str, Any]:
-    if delta.cumulative_logprob is None or choice["finish_reason"] is None:
-        return choice
-    return {**choice, "cumulative_logprob": delta.cumulative_logprob}
+def _written(write: ChoiceWriter, details: TokenDetails, delta: Delta) -> Sequence[dict[str, Any]]:
+    """What the route writes for a delta, with the additions that both routes share in its last part."""
+    choices = write(delta)
+    choices[-1].update(details.for_choice(delta))
+    if delta.cumulative_logprob is not None and delta.finish_reason is not None:
+        choices[-1]["cumulative_logprob"] = delta.cumulative_logprob
+    return choices
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

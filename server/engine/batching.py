@@ -51,6 +51,7 @@ def build_batch(plan: Plan, changed_slots: Collection[int], cache: Cache, limits
         second_starts=_ints([sequence.job.second_start for sequence in plan] if limits.whole_prompts else []),
         images={sequence.slot: sequence.job.images for sequence in plan if sequence.job.images},
         grammars={sequence.slot: sequence.job.grammar for sequence in assigned if sequence.job.grammar},
+        token_rules={sequence.slot: sequence.job.token_rules for sequence in assigned if sequence.job.token_rules},
         cache_salts={sequence.slot: sequence.job.cache_salt for sequence in assigned if sequence.job.cache_salt},
     )
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ...backends.batch import FinishReason, ImageSpan
 from ...sampling import Grammar, SamplingParams, TokenLogprobs
+from ...sampling.token_rules import TokenRules
 from .packed import Packed
 
 
@@ -32,6 +33,7 @@ class Job:
     caller: str = ""  # within a priority, callers take turns
     cache_salt: str = ""  # only jobs with the same salt share cached blocks
     grammar: Grammar | None = None
+    token_rules: TokenRules | None = None
     adapter: Adapter = BASE_MODEL
     shared_tokens: int = 0  # other jobs begin with exactly this many of its tokens, so even a partial block is shared
     digests: list[bytes] | None = None  # of its leading blocks, if known; the engine adds to this very list

@@ -1,6 +1,7 @@
 """Holds a request against what the loaded model and backend can do."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...backends import Capability, Limits
@@ -44,6 +45,8 @@ def checked_params(request: Request, prompt: Prompt, defaults: GenerationDefault
     values: dict[str, Any] = {**({} if request.embed else defaults.sampling), **request.sampling}
     values["max_tokens"] = _max_tokens(request, length, defaults, limits)
     params = SamplingParams(**values)
+    if request.prompt_logprobs is not None:
+        params = replace(params, logprobs=request.logprobs, prompt_logprobs=True)
     params.check_vocabulary(limits.vocab_size)
     if request.has_grammar and params.stop_token_ids - defaults.end_ids:
         raise InvalidParameterError(
@@ -60,7 +63,7 @@ def check_logprob_count(request: Request, prompts: Sequence[tuple[Prompt, Sampli
     )
     if entries > MAX_LOGPROB_ENTRIES:
         raise InvalidParameterError(
-            "logprobs",
+            "logprobs" if request.prompt_logprobs is None else "prompt_logprobs",
             f"choices x scored tokens x (logprobs + 1) is {entries}, and the limit is {MAX_LOGPROB_ENTRIES}; "
             "ask for fewer choices, tokens or logprobs",
         )
@@ -76,8 +79,13 @@ def check_capabilities(request: Request, params: SamplingParams, limits: Limits,
     needed = Capability.needed_by(params) | {capability for capability, is_needed in needs.items() if is_needed}
     if lacking := needed - limits.capabilities:
         capability = min(lacking, key=lambda one: one.name)
-        field = _field_that_needs(capability, request, params)
-        raise InvalidParameterError(field, f"the {backend} backend does not support {capability.value}")
+        if Capability.PROMPT_LOGPROBS in lacking and request.prompt_logprobs is not None:
+            raise unsupported("prompt_logprobs", "prompt_logprobs", backend)
+        raise unsupported(_field_that_needs(capability, request, params), capability.value, backend)
+
+
+def unsupported(field: str, what: str, backend: str) -> InvalidParameterError:
+    return InvalidParameterError(field, f"the {backend} backend does not support {what}")
 
 
 def too_long(request: Request, length: int, limits: Limits, *, is_partial: bool = False) -> ContextLengthError:
@@ -113,8 +121,9 @@ def _max_tokens(request: Request, length: int, defaults: GenerationDefaults, lim
         raise ContextLengthError(request.input_field, message, needed=length, limit=limits.max_prompt_len)
     if asked is None:
         default = request.default_max_tokens or defaults.max_tokens or room
-        if (logprobs := request.sampling.get("logprobs")) is not None:
-            default = min(default, MAX_LOGPROB_ENTRIES // (request.n * len(request.inputs) * max(logprobs + 1, 1)) or 1)
+        if (logprobs := request.logprobs) is not None:
+            scored = MAX_LOGPROB_ENTRIES // (request.n * len(request.inputs) * max(logprobs + 1, 1))
+            default = min(default, max(scored - length * (request.prompt_logprobs is not None), 1))
         default = max(default, request.sampling.get("min_tokens", 0))
         return int(min(default, room, limits.max_output_len or room))
     if request.clamps_max_tokens:

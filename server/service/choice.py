@@ -14,7 +14,7 @@ from ..text.stops import StopScanner
 from ..text.tokenizer import Prompt
 from ..text.tools.schemas import Signature
 from .preparation import Prepared
-from .request import Delta, Request, ScoredToken
+from .request import Delta, Request, ScoredPrompt, ScoredToken
 
 PORTION = 512  # tokens and logprobs in one delta: a few milliseconds of work
 
@@ -44,6 +44,11 @@ class Choice:
         self._prompt = prepared.prompt._replace(text=None)
         self._params = prepared.params
         self._include_stop = request.include_stop
+        self._alternatives: int | None = request.sampling.get("logprobs")  # the prompt's logprobs may need more
+        self._scores_echo = bool(request.sampling.get("prompt_logprobs"))
+        self._gives_prompt_logprobs = request.prompt_logprobs is not None
+        self._gives_ids = request.return_token_ids
+        self._has_begun = False
         source = request.inputs[0]
         use = request.tool_use
         form = text.chat.reply_format
@@ -76,6 +81,9 @@ class Choice:
         """
         self._scored = []
         delta = Delta(output.index, scored=self._scored, parsed=None if self._parser is None else [])
+        delta.token_ids = [] if self._gives_ids else None
+        if not self._has_begun:
+            self._begin(output, delta)
         if self._echo is not None:
             self._read_echo(self._echo, output, delta)
             return delta, False
@@ -91,7 +99,9 @@ class Choice:
             self._length += len(text)
             if token in self._markers and self._parser is not None:
                 self._parser.note_token(self._length)
-            if output.logprobs:
+            if delta.token_ids is not None:
+                delta.token_ids.append(token)
+            if output.logprobs and self._alternatives is not None:
                 self._score(token, text, output.logprobs[index])
             add(delta, text)
             if delta.finish_reason:
@@ -103,6 +113,13 @@ class Choice:
         if output.finish_reason or delta.finish_reason:
             self._finish(output, delta)
         return delta, True
+
+    def _begin(self, output: Output, delta: Delta) -> None:
+        self._has_begun = True
+        if self._gives_ids:
+            delta.prompt_token_ids = self._prompt.tokens
+        if self._gives_prompt_logprobs:
+            delta.prompt_logprobs = ScoredPrompt(self._prompt.tokens, output.prompt_logprobs)
 
     def _is_read(self, token: int) -> bool:
         """Whether the parser needs a special token: as markup, or as part of an argument's value."""
@@ -151,7 +168,7 @@ class Choice:
         prompt = self._prompt
         start = self._position
         delta.text = "" if start else echo.text
-        scored = len(prompt.tokens) if self._params.prompt_logprobs else 0
+        scored = len(prompt.tokens) if self._scores_echo else 0
         self._position = min(start + self._portion, scored)
         for index in range(start, self._position):
             token = prompt.tokens[index]
@@ -164,5 +181,7 @@ class Choice:
             self._echo = None
 
     def _score(self, token: int, text: str, logprobs: TokenLogprobs | None) -> None:
+        if logprobs is not None and self._alternatives != self._params.logprobs:
+            logprobs = logprobs._replace(top=logprobs.top[: self._alternatives])
         self._scored.append(ScoredToken(token, text, self._offset, logprobs))
         self._offset += len(text)

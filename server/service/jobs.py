@@ -53,6 +53,7 @@ def plan_work(
                     priority=request.priority,
                     caller=request.caller,
                     cache_salt=request.cache_salt,
+                    token_rules=prepared.rules,
                     adapter=adapter,
                     shared_tokens=len(prepared.prompt.tokens) - 1 if request.n > 1 else 0,
                     second_start=prepared.prompt.second_start,

@@ -10,7 +10,9 @@ from ...backends import Capability, Limits, StartupError
 from ...backends.checkpoint.classifier import Classifier
 from ...sampling import InvalidParameterError, SamplingParams
 from ...sampling.params import check_token_ids
+from ...sampling.token_rules import TokenRules
 from ..text.chat import Conversation
+from ..text.infill import Infill
 from ..text.model_text import ModelText
 from ..text.pairs import Pair, pair_encoder
 from ..text.reasoning import Reasoning
@@ -18,6 +20,7 @@ from ..text.tokenizer import Prompt
 from ..text.windows import UnbrokenTextError
 from .checks import ContextLengthError, check_capabilities, check_logprob_count, checked_params, too_long
 from .request import Input, Request
+from .token_rules import RuleWriter
 
 if TYPE_CHECKING:
     from .image_prompts import ImagePrompter, PlacedImage
@@ -33,6 +36,7 @@ class Prepared:
     prompt: Prompt
     params: SamplingParams
     reasoning: Reasoning
+    rules: TokenRules | None = None
     images: Sequence["PlacedImage"] = ()
 
 
@@ -62,6 +66,7 @@ class Preparer:
     def prepare(self, request: Request) -> list[Prepared]:
         """Render, tokenize and check each of a request's prompts."""
         self._check_task(request)
+        writer = RuleWriter(request, self._text, self._limits, self._backend_name)
         prepared: list[Prepared] = []
         total = 0
         for index, source in enumerate(request.inputs):
@@ -70,11 +75,16 @@ class Preparer:
                     self._with_images(request, source) if request.images else (self._fitted(request, source), [])
                 )
                 params = checked_params(request, prompt, self._text.defaults, self._limits)
-            total += len(prompt.tokens)
+            total += len(prompt.tokens) * (request.n if request.return_token_ids else 1)
             _check_total(request, total, max(MAX_REQUEST_TOKENS, self._limits.max_model_len))
             check_capabilities(request, params, self._limits, self._backend_name)
             reasoning = self._text.chat.reasoning_after(prompt) if isinstance(source, Conversation) else Reasoning.NONE
-            prepared.append(Prepared(prompt._replace(tokens=array("i", prompt.tokens)), params, reasoning, images))
+            if isinstance(source, Infill) and not (params.ignore_eos or request.has_grammar):
+                ends = {id_ for id_ in self._text.infill.end_ids if id_ < self._limits.vocab_size}
+                params = replace(params, stop_token_ids=params.stop_token_ids | ends)
+            rules = writer.rules_for(prompt, params, reasoning)
+            prompt = prompt._replace(tokens=array("i", prompt.tokens))
+            prepared.append(Prepared(prompt, params, reasoning, rules, images))
         check_logprob_count(request, [(one.prompt, one.params) for one in prepared])
         return prepared
 
@@ -84,7 +94,9 @@ class Preparer:
         prompts: list[Sequence[int]] = []
         total = 0
         for source in request.inputs:
-            tokens = self._encode(request, source, limit - total).tokens
+            is_whole = request.truncate is None or request.images
+            prompt = self._encode(request, source, limit - total) if is_whole else self._fitted(request, source)
+            tokens = prompt.tokens
             total += len(tokens)
             _check_total(request, total, limit)
             if tokens is source:
@@ -115,11 +127,20 @@ class Preparer:
     def _fitted(self, request: Request, source: Input) -> Prompt:
         """Tokenize a prompt, and truncate or refuse it if it is too long. Tokenizing stops soon after the limit."""
         context = self._limits.max_model_len
-        keep = context if request.truncate == -1 else request.truncate
-        if keep is not None and keep <= context:
-            prompt = _truncated(self._encode(request, source, keep, cuts_pair=True), keep)
-        else:
+        keep = request.truncate
+        if keep == -1:
+            asked = 1 if request.clamps_max_tokens else request.sampling.get("max_tokens", request.default_max_tokens)
+            keep = context if request.embed else max(context - (asked or 1), 1)
+        if keep is None or keep > context:
             prompt = self._encode(request, source, context)
+        elif request.keeps_end:
+            limit = max(MAX_TOKENIZED, context)
+            whole = self._encode(request, source, limit)
+            _check_total(request, limit + 1 if whole.is_partial else len(whole.tokens), limit)
+            # A conversation's text is kept for its ending, which says whether reasoning is open. None is echoed.
+            prompt = _ending_of(whole, keep, whole.text if isinstance(source, Conversation) else None)
+        else:
+            prompt = _truncated(self._encode(request, source, keep, cuts_pair=True), keep)
         if len(prompt.tokens) > context:
             raise too_long(request, len(prompt.tokens), self._limits, is_partial=prompt.is_partial)
         return _without_padding(prompt, self._classifier.padding) if self._classifier else prompt
@@ -145,6 +166,8 @@ class Preparer:
                 if self._images and request.images:
                     return self._images.encode(request, source, _MIN_RENDERED + 2 * request.size, limit)
                 return self._text.chat.encode(self._text.chat.render(source, _MIN_RENDERED + 2 * request.size), limit)
+            if isinstance(source, Infill):
+                return self._text.infill.encode(source, add_special_tokens=request.add_special_tokens, limit=limit)
             if isinstance(source, str):
                 text = self._text.for_embedding(source) if request.embed else source
                 return self._text.tokenizer.prompt(text, add_special_tokens=request.add_special_tokens, limit=limit)
@@ -177,6 +200,14 @@ def _without_padding(prompt: Prompt, padding: int | None) -> Prompt:
     while end > 1 and prompt.tokens[end - 1] == padding:
         end -= 1
     return prompt._replace(tokens=prompt.tokens[:end])
+
+
+def _ending_of(prompt: Prompt, length: int, text: str | None) -> Prompt:
+    """Cut a prompt to `length`, keeping its end and whatever the tokenizer put at its start."""
+    if len(prompt.tokens) <= length:
+        return prompt
+    added = min(prompt.added, length)
+    return Prompt([*prompt.tokens[:added], *prompt.tokens[len(prompt.tokens) - length + added :]], text, added)
 
 
 def _check_total(request: Request, tokens: int, limit: int) -> None:

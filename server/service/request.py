@@ -12,6 +12,7 @@ from ...sampling import InvalidParameterError, SamplingParams, TokenLogprobs
 from ..engine.beams import MAX_WIDTH
 from ..text.chat import Conversation
 from ..text.grammars import OutputFormat, ToolUse
+from ..text.infill import Infill
 from ..text.pairs import Pair
 from ..text.reply_parser import Piece
 
@@ -23,7 +24,7 @@ MAX_EMBEDDED = 2048
 
 _FOR_BEAMS = ("max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "logprobs", "seed")
 
-Input = Conversation | Pair | str | Sequence[int]
+Input = Conversation | Infill | Pair | str | Sequence[int]
 
 
 class ImagePart(NamedTuple):
@@ -44,6 +45,7 @@ class Request:
     embed: bool = False  # each input gives a vector
     classify: bool = False  # and that vector is the labels' logits
     truncate: int | None = None  # cut each prompt to this many tokens, or with -1 to the context
+    keeps_end: bool = False  # truncating cuts off a prompt's start
     length_penalty: float | None = None  # set for a beam search, whose width is n
     n: int = 1
     stops: Sequence[str] = ()
@@ -57,6 +59,12 @@ class Request:
     cache_salt: str = ""
     output_format: OutputFormat | None = None
     tool_use: ToolUse = field(default_factory=ToolUse)
+    allowed_token_ids: Sequence[int] = ()
+    bad_words: Sequence[str] = ()
+    thinking_budget: int | None = None  # in tokens
+    budget_is_a_target: bool = False  # so a backend that cannot enforce it may still answer
+    prompt_logprobs: int | None = None  # alternatives for each prompt token, reported apart from any echo
+    return_token_ids: bool = False
 
     def __post_init__(self) -> None:
         if not self.inputs:
@@ -79,6 +87,12 @@ class Request:
         return self.length_penalty is not None
 
     @property
+    def logprobs(self) -> int | None:
+        """How many alternatives the backend must give. It has one count for the prompt and the output."""
+        counts = (self.sampling.get("logprobs"), self.prompt_logprobs)
+        return max((count for count in counts if count is not None), default=None)
+
+    @property
     def has_grammar(self) -> bool:
         return self.output_format is not None or self.tool_use.is_enforced
 
@@ -98,8 +112,13 @@ class Request:
             "top_k": self.sampling.get("top_k", 0) > 0,
             "max_tokens": self.sampling.get("max_tokens") == 0,
             "stop": bool(self.stops),
+            "allowed_token_ids": bool(self.allowed_token_ids),
+            "bad_words": bool(self.bad_words),
+            "thinking_token_budget": self.thinking_budget is not None,
             self.grammar_field: self.has_grammar,
         }
+        if self.prompt_logprobs is not None:
+            unfit["prompt_logprobs"] = True
         if name := next((name for name, is_unfit in unfit.items() if is_unfit), None):
             raise InvalidParameterError(name, f"this value of {name} cannot go with use_beam_search")
         if self.n > MAX_WIDTH or not -10 <= length_penalty <= 10:
@@ -116,6 +135,11 @@ class ScoredToken(NamedTuple):
     logprobs: TokenLogprobs | None  # None for a prompt's first token
 
 
+class ScoredPrompt(NamedTuple):
+    tokens: Sequence[int]
+    logprobs: Sequence[TokenLogprobs]  # from the second token on
+
+
 @dataclass(slots=True)
 class Delta:
     """More of one choice."""
@@ -128,11 +152,16 @@ class Delta:
     cumulative_logprob: float | None = None
     vector: NDArray[np.float32] | None = None
     parsed: list[Piece] | None = None  # where the reply can hold reasoning or tool calls
+    # Where the request asks for them. The prompt's come in a choice's first delta.
+    token_ids: list[int] | None = None
+    prompt_token_ids: Sequence[int] | None = None
+    prompt_logprobs: ScoredPrompt | None = None
 
     @property
     def is_empty(self) -> bool:
         """Whether there is nothing to tell yet, as when a token is held back because it may begin a stop string."""
-        return not ((self.text if self.parsed is None else self.parsed) or self.scored or self.finish_reason)
+        said = self.text if self.parsed is None else self.parsed
+        return not (said or self.scored or self.finish_reason or self.token_ids or self.prompt_token_ids)
 
     @property
     def pieces(self) -> list[Piece]:
@@ -174,6 +203,9 @@ def joined(deltas: Sequence[Delta]) -> Delta:
         cumulative_logprob=last.cumulative_logprob,
         vector=last.vector,
         parsed=None if last.parsed is None else merged(piece for delta in deltas for piece in delta.pieces),
+        token_ids=None if last.token_ids is None else [token for delta in deltas for token in delta.token_ids or ()],
+        prompt_token_ids=deltas[0].prompt_token_ids,
+        prompt_logprobs=deltas[0].prompt_logprobs,
     )
 
 

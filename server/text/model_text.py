@@ -7,6 +7,7 @@ from ...backends.checkpoint import Fields
 from ...sampling.slots import MAX_END_IDS
 from .chat import ChatEncoder
 from .defaults import read_defaults
+from .infill import InfillEncoder
 from .template import ChatTemplate
 from .tokenizer import Tokenizer
 
@@ -27,6 +28,7 @@ class ModelText:
         self.folder = folder
         self.allows_markers = allow_markers
         self.template = template = ChatTemplate(folder, chat_template)
+        self.infill = InfillEncoder(self.tokenizer)  # before the chat, which must know all the markers
         self.chat = ChatEncoder(
             self.tokenizer,
             template,

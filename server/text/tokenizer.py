@@ -77,9 +77,9 @@ class Tokenizer:
         """Tokenize a text with its markers as control tokens, and say where they are. It stops soon after `limit`."""
         return self._encode(self.inner, text, limit, self.markers)
 
-    def encode_as_text(self, text: str) -> list[int]:
-        """Tokenize a text with its markers as plain text."""
-        encoded = self._encode(self._without_markers, text, sys.maxsize, self.markers)
+    def encode_as_text(self, text: str, limit: int = sys.maxsize) -> list[int]:
+        """Tokenize a text with its markers as plain text. It stops soon after `limit`."""
+        encoded = self._encode(self._without_markers, text, limit, self.markers)
         ids: list[int] = []
         position = 0
         for index, place in encoded.markers:  # a vocabulary can hold a marker as an ordinary word too

@@ -1,15 +1,16 @@
 """The fields that a completion and a chat request share."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
 from ....sampling import InvalidParameterError
+from ....sampling.params import MAX_LOGPROBS
 from ...text.grammars import OutputFormat
 from ..request import Input, Request
 from .formats import ResponseFormat, StructuredOutputs, only_one
-from .types import Choices, GrammarText, LogitBias, Name, Object, Pattern, Stop, StopIds, Stops
+from .types import AllowedIds, BadWords, Choices, GrammarText, LogitBias, Name, Object, Pattern, Stop, StopIds, Stops
 
 _PASSED_TO_SAMPLER = (
     "max_tokens",
@@ -50,6 +51,13 @@ class GenerationBody(msgspec.Struct, kw_only=True):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: LogitBias | None = None
+    allowed_token_ids: AllowedIds | None = None
+    bad_words: BadWords | None = None
+    thinking_token_budget: Annotated[int, msgspec.Meta(ge=-1)] | None = None
+    prompt_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] | None = None
+    return_token_ids: bool | None = None
+    truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
     seed: int | None = None
     stop: Stop | Stops | None = None
     stop_token_ids: StopIds | None = None
@@ -74,16 +82,11 @@ class GenerationBody(msgspec.Struct, kw_only=True):
 
     # Known from other servers and not offered here. Each is refused unless it is null, empty or as listed.
     not_offered: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "allowed_token_ids": (),
-        "bad_words": (),
         "best_of": (1,),
         "guided_whitespace_pattern": (False,),
         "logits_processors": (False,),
-        "prompt_logprobs": (),
-        "return_token_ids": (False,),
         "return_tokens_as_token_ids": (False,),
         "structural_tag": (False,),
-        "truncate_prompt_tokens": (),
     }
 
     def to_request(self) -> Request:
@@ -96,6 +99,12 @@ class GenerationBody(msgspec.Struct, kw_only=True):
         length_penalty = 1.0 if self.length_penalty is None else self.length_penalty
         if length_penalty != 1 and not self.use_beam_search:
             raise InvalidParameterError("length_penalty", "length_penalty needs use_beam_search")
+        if self.prompt_logprobs is not None and self.stream:
+            raise InvalidParameterError("prompt_logprobs", "prompt_logprobs cannot go with stream")
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidParameterError("truncate_prompt_tokens", "truncate_prompt_tokens must be -1, or 1 or more")
+        if not all(word.strip() for word in self.bad_words or ()):
+            raise InvalidParameterError("bad_words", "bad_words must not hold an empty or blank word")
         return Request(
             model=self.model,
             length_penalty=length_penalty if self.use_beam_search else None,
@@ -110,6 +119,13 @@ class GenerationBody(msgspec.Struct, kw_only=True):
             caller=self.user or "",
             cache_salt=self.cache_salt or "",
             output_format=self._output_format(),
+            allowed_token_ids=self.allowed_token_ids or (),
+            bad_words=self.bad_words or (),
+            thinking_budget=None if self.thinking_token_budget == -1 else self.thinking_token_budget,
+            prompt_logprobs=self.prompt_logprobs,
+            return_token_ids=bool(self.return_token_ids),
+            truncate=self.truncate_prompt_tokens,
+            keeps_end=self.truncation_side != "right",
             **options,
         )
 

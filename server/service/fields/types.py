@@ -13,6 +13,9 @@ MAX_TOOLS = 256
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 512
 MAX_TOKEN_IDS = 2**22
+MAX_ALLOWED_IDS = 2**18
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 128
 
 ITEMS = Meta(max_length=MAX_ITEMS)
 MESSAGES = Meta(min_length=1, max_length=MAX_ITEMS)
@@ -29,6 +32,8 @@ StopIds = Annotated[list[int], Meta(max_length=MAX_STOP_IDS)]
 LogitBias = Annotated[dict[Annotated[str, Meta(max_length=32)], float], Meta(max_length=MAX_LOGIT_BIASES)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
+AllowedIds = Annotated[list[int], Meta(max_length=MAX_ALLOWED_IDS)]
+BadWords = Annotated[list[Annotated[str, Meta(max_length=MAX_BAD_WORD_LENGTH)]], Meta(max_length=MAX_BAD_WORDS)]
 
 Pattern = Annotated[str, Meta(max_length=MAX_PATTERN_CHARACTERS)]
 GrammarText = Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)]

@@ -36,7 +36,7 @@ async def test_an_over_long_prompt_is_refused_before_any_event(api, stream):
         ("top_logprobs", 21),
         ("chat_template_kwargs", {"messages": []}),
         ("modalities", ["audio"]),
-        ("bad_words", ["cat"]),
+        ("bad_words", [""]),
     ],
 )
 async def test_a_bad_chat_field_is_named(api, param, value):

@@ -26,7 +26,7 @@ async def test_null_is_the_same_as_omitted_inside_objects(real_model):
 async def test_fields_that_cannot_be_honoured_are_refused(real_model):
     names = ["structural_tag", "guided_whitespace_pattern", "logits_processors"]
     async with serving(real_model, Scripted(real_model, "<|im_end|>")) as api:
-        for name in (*names, "return_tokens_as_token_ids", "return_token_ids"):
+        for name in (*names, "return_tokens_as_token_ids"):
             assert (await api.error(COMPLETIONS, prompt="a", **{name: True}))["param"] == name
             await api.post(CHAT, messages=HI, **{name: False})
         assert (await api.error("/tokenize", messages=HI, add_special_tokens=True))["param"] == "add_special_tokens"
