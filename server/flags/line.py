@@ -15,8 +15,11 @@ from .words import FlagError, Given, split, unlisted, with_member
 class Line:
     """Raises `FlagError`, with every problem that it has."""
 
-    def __init__(self, kind: type[LoadSettings], words: Sequence[str], *, last_wins: bool = True) -> None:
+    def __init__(
+        self, kind: type[LoadSettings], words: Sequence[str], *, last_wins: bool = True, needs_model: bool = True
+    ) -> None:
         """Without `last_wins`, a second value for a flag that takes one is a problem."""
+        self.model_follows = ""  # the flag from whose list MODEL was taken, which only `needs_model` allows
         self._last_wins = last_wins
         self.values: dict[str, Any] = {}
         self.notes: list[str] = []
@@ -28,7 +31,7 @@ class Line:
         self._seen: set[str] = set()
         self._problems: list[str] = []
         given = split(words)
-        loose = self._part_loose_words(given)
+        loose = self._part_loose_words(given, needs_model)
         for one in given:
             if one.flag:
                 self._try(one.flag, self._take, one)
@@ -47,7 +50,7 @@ class Line:
         except ArgumentTypeError as error:
             self._problems.append(f"{flag}: {error}")
 
-    def _part_loose_words(self, given: list[Given]) -> list[str]:
+    def _part_loose_words(self, given: list[Given], needs_model: bool) -> list[str]:
         """Take away the words that belong to no flag. With none, MODEL may have come at the end of a list."""
         loose: list[str] = []
         lists = []
@@ -58,9 +61,10 @@ class Line:
                 loose += one.words[count:]
                 del one.words[count:]
             elif rule and len(one.words) > 1 and one.flag != "--lora-modules":
-                lists.append(one.words)
-        if lists and not loose and all(one.flag != "--model" for one in given):
-            return [lists[-1].pop()]
+                lists.append(one)
+        if needs_model and lists and not loose and all(one.flag != "--model" for one in given):
+            self.model_follows = lists[-1].flag
+            return [lists[-1].words.pop()]
         return loose
 
     def _resolved(self, given: Given) -> tuple[str, str, bool]:
@@ -87,6 +91,8 @@ class Line:
             self._dotted[flag] = None
         elif flag in self._dotted:
             raise FlagError("must come before its dotted members")
+        elif flag == "--served-model-name" and self._last_wins:  # the last flag's first name is the model's own
+            self.values["served_model_name"] = (*given.words, *self.values.get("served_model_name", ()))
         else:
             for text in unlisted(given.words) if flag == "--allowed-origins" else given.words:
                 self._objects[flag] = text

@@ -21,9 +21,15 @@ def read_settings(
 ) -> S:
     """Build settings from a command line and non-empty variables. `warn` hears of all that is passed over."""
     line = Line(kind, words)
-    variables = dict(_variables(kind, environment, skipped=line.values))
-    path = line.values.pop("config", None) or environment.get(f"{_PREFIX}CONFIG", "").strip()
+    path = line.values.get("config") or environment.get(f"{_PREFIX}CONFIG", "").strip()
     file = _file(kind, path) if path else Line(kind, [])
+    if "model" in file.values:  # so the last of a list, which may be a key, is not MODEL
+        line = Line(kind, words, needs_model=False)
+    elif line.model_follows and environment.get(f"{_PREFIX}MODEL", "").strip():
+        flag = line.model_follows
+        warn(f"the last word after {flag} is taken as MODEL, over {_PREFIX}MODEL; if it is not, repeat {flag} for each")
+    line.values.pop("config", None)
+    variables = dict(_variables(kind, environment, skipped=line.values))
     overruled = [name for name, value in variables.items() if file.values.get(name, value) != value]
     for note in (
         *dict.fromkeys(line.notes),

@@ -253,9 +253,9 @@ async def test_a_prompt_past_the_context_gets_the_error_that_agents_compact_on(a
     "line",
     [
         "M --served-model-name a b",
-        "M --served-model-name a --served-model-name=b",
+        "M --served-model-name b --served-model-name=a",
         "--served-model-name a b M",
-        "--served-model-name a M --served-model-name b",
+        "--served-model-name b M --served-model-name a",
         "--served-model-name a M --served-model-alias b",
     ],
 )

@@ -126,3 +126,11 @@ def test_variables_take_the_same_values():
     settings, _ = read("m", SLOTSERVE_ALLOWED_ORIGINS='["a", "b"]', SLOTSERVE_DTYPE="half", SLOTSERVE_MAX_QUEUE="2K")
     assert settings == ServeSettings(model="m", allowed_origins=["a", "b"], dtype="float16", max_queue=2048)
     assert read("m", SLOTSERVE_MAX_MODEL_LEN="auto")[0].max_model_len is None
+
+
+def test_a_list_keeps_its_last_word_where_the_file_names_the_model(tmp_path):
+    (file := tmp_path / "settings.yaml").write_text("model: m")
+    assert read(f"--config {file} --api-key a b") == (ServeSettings(model="m", api_key=["a", "b"]), [])
+    assert read(f"other --config {file}")[0].model == "other"
+    settings, (note,) = read("--served-model-name a b", SLOTSERVE_MODEL="m")
+    assert (settings.model, "repeat --served-model-name" in note) == ("b", True)

@@ -33,7 +33,7 @@ OURS = {f"--{setting.name.replace('_', '-')}" for setting in fields(ServeSetting
         ("--cpu-offload-gb 0.0 --enable-prompt-tokens-details --distributed-executor-backend mp", {}),
         ("""--allowed-origins '["https://a.example", "*"]'""", {"allowed_origins": ["https://a.example", "*"]}),
         ("--api-key a b --api-key=-c", {"api_key": ["a", "b", "-c"]}),
-        ("--served-model-name a b --served-model-name c", {"served_model_name": ["a", "b", "c"]}),
+        ("--served-model-name a b --served-model-name c", {"served_model_name": ["c", "a", "b"]}),
         ("""--lora-modules a=./x '{"name": "b", "path": "./y"}'""", {"lora_modules": ["a=./x", "b=./y"]}),
         ("--convert embed", {"task": "embed"}),
         ("--runner pooling", {"task": "pooling"}),
