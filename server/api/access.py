@@ -8,10 +8,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from .errors import ApiError
+from .playground import ASSET_PATHS
 from .state import EXCHANGE, STATE
 
 PROBE_PATHS = frozenset({"/health", "/livez", "/metrics"})  # these are called by a pod's address
-OPEN_PATHS = PROBE_PATHS | {"/", "/openapi.json", "/version"}  # they need no key, and are not logged
+OPEN_PATHS = PROBE_PATHS | {"/", "/openapi.json", "/version", *ASSET_PATHS}  # they need no key, and are not logged
 
 
 @web.middleware

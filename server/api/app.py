@@ -70,8 +70,8 @@ def create_app(state: State) -> web.Application:
         for route in ROUTES
         for path in (route.path, *route.aliases)
     )
+    app.add_routes(web.get(path, playground.page, expect_handler=_expect) for path in playground.ASSET_PATHS)
     app.router.add_route("*", "/{path:(?s:.*)}", _unknown, name="unknown", expect_handler=_expect)
-    playground.load()  # now, since there may be no file descriptor to spare when it is asked for
     return app
 
 

@@ -14,7 +14,10 @@ import pytest
 
 TESTS = Path(__file__).parents[1]
 HIDING = Path(__file__).parent / "hiding"
-SLOW_FOLDERS = ("backends/ascend", "backends/paddle", "backends/torch", "backends/trtllm", "clients", "deploy")
+SLOW_FOLDERS = (
+    *("backends/ascend", "backends/paddle", "backends/torch", "backends/trtllm"),
+    *("clients", "deploy", "server/api/playground"),
+)
 SLOW_FIXTURES = {"real_model", "wheel"}  # and so any fixture that is built on them
 
 

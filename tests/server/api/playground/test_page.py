@@ -1,101 +1,20 @@
-"""The page at /, in headless Chromium. Every test also fails on a console error or a request to anywhere else."""
-
 import asyncio
 import math
 import re
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 
 import pytest
-import pytest_asyncio
-from playwright.async_api import Page, expect
+from playwright.async_api import expect
 
 from slotserve.backends import CacheGroup, Capability
 from slotserve.backends.interface import GENERATION
 from slotserve.server.api import sse
-from tests.support.browser import chromium
-from tests.support.http import CHAT, HI, Api, serving, until
+from tests.support.http import CHAT, HI, until
 from tests.support.scripted import Scripted
 from tests.support.templates import THINKING, text_files_with
 
+from .visits import END, PHONE, Stepped
+
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-
-END = "<|im_end|>"
-PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
-
-
-class Stepped(Scripted):
-    """Takes a step only when the test allows one."""
-
-    def __init__(self, model, text, **limits):
-        super().__init__(model, text, **limits)
-        self.permits, self.begun, self.fault = asyncio.Semaphore(0), 0, None
-
-    def allow(self, steps):
-        for _ in range(steps):
-            self.permits.release()
-
-    async def step(self, batch, slots):
-        self.begun += 1
-        await self.permits.acquire()
-        if self.fault:
-            raise self.fault
-        return await super().step(batch, slots)
-
-
-@dataclass
-class Visit:
-    page: Page
-    api: Api
-    sent: list = field(default_factory=list)  # the body of each chat request
-
-    def last(self, selector):
-        return self.page.locator(".reply").last.locator(selector)
-
-    def control(self, label):
-        return self.page.get_by_label(re.compile(rf"^\s*{label}(?! slider)"))
-
-    async def press(self, name):
-        await self.page.get_by_role("button", name=name).click()
-
-    async def ask(self, text="Hi", *, wait=True):
-        count = await self.page.locator(".reply").count()
-        await self.control("Message").fill(text)
-        await self.control("Message").press("Enter")
-        await expect(self.page.locator(".reply[aria-busy=false]" if wait else ".reply")).to_have_count(count + 1)
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def browser():
-    async with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser, real_model):
-    @asynccontextmanager
-    async def visit(backend=None, *, model=real_model, refusals=(), prefix="", device=None, **settings):
-        """`refusals` are the failed requests that the test expects, which Chromium logs whatever the page does."""
-        async with serving(model, backend, **settings) as api, await browser.new_context(**device or {}) as context:
-            page, base, logged, requests = await context.new_page(), f"{api.server.url}{prefix}/", [], []
-            here = Visit(page, api)
-            page.on("console", lambda line: line.type in ("error", "warning") and logged.append(line.text))
-            page.on("pageerror", lambda error: logged.append(str(error)))
-            page.on("request", lambda request: requests.append(request.url))
-            page.on("request", lambda request: request.post_data and here.sent.append(request.post_data_json))
-            if prefix:
-                await page.route(f"{base}**", lambda route: route.continue_(url=route.request.url.replace(prefix, "")))
-            await page.goto(base)
-            await expect(page.locator("#model option, #notice:visible")).to_have_count(1)
-            try:
-                yield here
-            finally:
-                if isinstance(backend, Stepped):
-                    backend.allow(1000)
-        assert [line for line in logged if not any(str(refusal) in line for refusal in refusals)] == []
-        assert [url for url in requests if not url.startswith(base)] == []
-
-    return visit
 
 
 async def test_a_reply_streams_and_can_be_stopped_continued_and_cleared(visit, real_model):
@@ -115,8 +34,7 @@ async def test_a_reply_streams_and_can_be_stopped_continued_and_cleared(visit, r
         await here.press("Clear")
         await expect(here.page.get_by_role("log")).to_be_empty()
         await here.ask("Afresh")
-    said = [[message["content"] for message in body["messages"]] for body in here.sent]
-    assert said == [["Count"], ["Count", "One two", "Again"], ["Afresh"]]
+    assert here.said == [["Count"], ["Count", "One two", "Again"], ["Afresh"]]
 
 
 async def test_only_touched_controls_reach_the_request(visit, real_model):
@@ -221,31 +139,35 @@ async def test_the_policy_blocks_what_the_page_does_not_hold(visit, real_model):
             await here.page.add_style_tag(content="body { display: none }")
         async with here.api.session.get("/") as response:
             policy = response.headers["Content-Security-Policy"]
-    assert re.match(r"default-src 'none'; script-src 'sha256-[^' ]+'; style-src 'sha256-[^' ]+';", policy)
+    assert policy.startswith("default-src 'none'; script-src 'self'; style-src 'self';")
 
 
 async def test_an_api_key_is_asked_for_and_never_stored(visit, real_model):
-    async with visit(Scripted(real_model, f"Welcome{END}"), api_key=("sesame",), refusals=(401,)) as here:
-        await expect(here.page.locator("#notice")).to_contain_text("the API key is missing or wrong")
-        await here.ask()
-        await expect(here.last(".error")).to_contain_text("Error 401")
-        await here.control("API key").fill("sesame")
-        await here.control("API key").press("Enter")
+    async with visit(Scripted(real_model, f"Welcome{END}"), api_key=("sesame",), refusals=(401,), device=PHONE) as here:
+        await expect(here.page.locator("#notice")).to_contain_text("This server needs an API key")
+        await here.ask_in_vain("Hi", "Error 401")
+        for key, verdict in (("barley", "does not accept this key"), ("sésame", "not accept"), ("sesame", "works")):
+            await here.control("API key").fill(key)
+            await here.control("API key").press("Enter")
+            await here.control("API key").evaluate("field => field.scrollIntoView({block: 'center'})")
+            await expect(here.page.locator("#key-state")).to_contain_text(verdict)
+            await expect(here.page.locator("#key-state")).to_be_in_viewport(ratio=1)
         await expect(here.page.locator("#notice")).to_be_hidden()
         await expect(here.page.locator("#model")).to_be_visible()
         await here.ask()
         await expect(here.last(".answer")).to_have_text("Welcome")
         assert await here.page.context.storage_state() == {"cookies": [], "origins": []}
-        assert await here.page.evaluate("[sessionStorage.length, location.search, location.hash]") == [0, "", ""]
         await here.page.reload()
+        kept = await here.page.evaluate("JSON.stringify([sessionStorage, location.href])")
+        assert "Welcome" in kept
+        assert "sesame" not in kept
         await expect(here.control("API key")).to_have_value("")
 
 
 async def test_a_refusal_is_shown_and_the_message_can_be_sent_again(visit, real_model):
     capabilities = GENERATION - {Capability.LOGPROBS, Capability.TOP_LOGPROBS}
     async with visit(Scripted(real_model, f"Plain{END}", capabilities=capabilities), refusals=(400,)) as here:
-        await here.ask()
-        await expect(here.last(".error")).to_contain_text("does not support logprobs. Turn off token probabilities")
+        await here.ask_in_vain("Hi", "does not support logprobs. Turn off token probabilities")
         await here.control("Token probabilities").uncheck()
         await here.press("Send")
         await expect(here.last(".answer")).to_have_text("Plain")
@@ -258,7 +180,7 @@ async def test_a_refusal_is_shown_and_the_message_can_be_sent_again(visit, real_
 )
 async def test_a_failure_mid_stream_is_shown_under_the_text_so_far(visit, real_model, monkeypatch, fault, message):
     backend, transports, respond = Stepped(real_model, "One two three"), [], sse.respond
-    monkeypatch.setattr(sse, "respond", lambda http, events: transports.append(http.transport) or respond(http, events))
+    monkeypatch.setattr(sse, "respond", lambda http, *rest: transports.append(http.transport) or respond(http, *rest))
     async with visit(backend, refusals=("net::ERR_",)) as here:
         await here.ask(wait=False)
         backend.allow(1)
@@ -270,12 +192,12 @@ async def test_a_failure_mid_stream_is_shown_under_the_text_so_far(visit, real_m
             transports[0].abort()
         await expect(here.last(".error")).to_contain_text(message)
         await expect(here.last(".answer")).to_have_text("One")
-        await expect(here.page.get_by_role("button", name="Send")).to_be_visible()
+        await expect(here.page.get_by_role("button", name="Send")).to_be_enabled()
 
 
 async def test_the_plots_follow_other_clients_load(visit, real_model):
-    backend = Stepped(real_model, "word", max_num_seqs=2, max_model_len=256, cache_groups=(CacheGroup(40),))
-    async with visit(backend, refusals=("ERR_INTERNET_DISCONNECTED",)) as here:
+    backend = Stepped(real_model, "word", max_num_seqs=2, max_model_len=256, cache_groups=(CacheGroup(40_000),))
+    async with visit(backend, refusals=("ERR_INTERNET_DISCONNECTED", 503)) as here:
         page = here.page
         await expect(page.locator("figure b")).to_have_text(["0", "0", "0", "0%"])
         load = asyncio.gather(*(here.api.post(CHAT, messages=HI, max_tokens=20) for _ in range(5)))
@@ -284,13 +206,21 @@ async def test_the_plots_follow_other_clients_load(visit, real_model):
         await until(lambda: backend.begun == 5)
         usage = here.api.scheduler.cache.usage
         assert usage > 0
-        await expect(page.locator("#queue b, #cache b")).to_have_text(["2", "3", f"{round(100 * usage, 1):g}%"])
+        await expect(page.locator("#queue b, #cache b")).to_have_text(["2", "3", f"{100 * usage:.2g}%"])
+        top = float((await page.locator("#cache .top").text_content()).rstrip("%")) / 100
+        assert 0.4 <= usage / top <= 1  # however large the cache is
         heights = await page.locator(".line[d]").evaluate_all("lines => lines.map(line => line.getBBox().height)")
         assert heights[0] > 0  # the throughput has risen from zero
-        assert heights[1:] == pytest.approx([2 / 5, 3 / 5, usage], abs=0.001)  # the queue's axis ends at 5
+        assert heights[1:] == pytest.approx([2 / 5, 3 / 5, usage / top], abs=0.001)  # the queue's axis ends at 5
         backend.allow(100)
         await load
         await expect(page.locator("#queue b")).to_have_text(["0", "0"])
+        here.api.server.state.draining = True
+        await expect(page.get_by_role("status")).to_have_text("Shutting down")
+        await page.reload()
+        await expect(page.get_by_role("status")).to_have_text("Shutting down")
+        here.api.server.state.model.failure = "the device fell off"
+        await expect(page.get_by_role("status")).to_have_text("Failed")
         await page.context.set_offline(True)
         await expect(page.get_by_role("status")).to_have_text("Unreachable")
         await expect(page.locator("figure b")).to_have_text(["\N{EN DASH}"] * 4)
