@@ -85,7 +85,7 @@ class Forward(msgspec.Struct, tag=True):
 
     def unpack(self) -> Batch:
         arrays = {name: array.unpack() for name, array in self.arrays.items()}
-        return Batch(**arrays, grammars={}, token_rules={}, cache_salts={})
+        return Batch(**arrays, grammars={}, token_rules={}, cache_salts={}, images={})
 
 
 class Collect(msgspec.Struct, tag=True):
