@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from .settings import ModelSettings, ServeSettings
 
 if TYPE_CHECKING:
+    from .llm import LLM
     from .serve import Server
     from .service import Model
 
-__all__ = ["Model", "ModelSettings", "ServeSettings", "Server"]
+__all__ = ["LLM", "Model", "ModelSettings", "ServeSettings", "Server"]
 
-# Imported on first use, so that `slotserve --help` loads neither, and a program that wants a Model loads no HTTP.
-_LAZY = {"Model": ".service", "Server": ".serve"}
+# Imported on first use, so that `slotserve --help` loads none, and a program that wants a Model loads no HTTP.
+_LAZY = {"LLM": ".llm", "Model": ".service", "Server": ".serve"}
 
 
 def __getattr__(name: str) -> Any:
