@@ -143,14 +143,9 @@ def _answers(folder: Path, config: Fields, modules: list[Module]) -> tuple[int, 
         return (yes,) if no is None else (yes, no)
     if _has_classifier_class(config) and "classifier_from_token" not in config:
         return ()
-    import tokenizers
-
-    file = folder / "tokenizer.json"
-    try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(file))
-    except Exception as error:  # the library raises nothing narrower
-        raise CheckpointError(f"{file}: is needed to find the tokens that a reranker answers with: {error}") from None
+    tokenizer = Fields.read(folder / "tokenizer.json").section("model")
+    vocabulary = tokenizer.get("vocab", dict[str, int])
     words = config.get("classifier_from_token", tuple[str, str], ("no", "yes"))[::-1]
-    if missing := [word for word in words if tokenizer.token_to_id(word) is None]:
-        raise CheckpointError(f"{file}: has no token {missing[0]!r}, which a reranker answers with")
-    return tuple(map(tokenizer.token_to_id, words))
+    if missing := [word for word in words if word not in vocabulary]:
+        raise tokenizer.error("vocab", f"has no token {missing[0]!r}, which a reranker answers with")
+    return tuple(vocabulary[word] for word in words)

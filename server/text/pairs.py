@@ -22,7 +22,7 @@ _QWEN_START = (
 )
 _QWEN_END = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 _QWEN_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
-_QWEN_QUERY = re.compile(re.escape(_QWEN_START) + "(.*?)\n<Query>: (.*)", re.DOTALL)
+_QWEN_QUERY = re.compile(re.escape(_QWEN_START) + "(.{0,4096}?)\n<Query>: (.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ class _Joined:
 
     def encode(self, pair: Pair, limit: int, truncate: bool) -> Prompt:
         if pair.instruction is not None:
-            raise InvalidParameterError("instruction", "this model's prompt has no place for an instruction")
+            raise _no_instruction()
         texts = self._text.for_embedding(pair.query), self._text.in_its_case(pair.document)
         first, second = (self._text.tokenizer.prompt(each, add_special_tokens=False, limit=limit) for each in texts)
         before, between, after = self._added
         lengths = len(first.tokens[: pair.query_tokens]), len(second.tokens[: pair.document_tokens])
         if truncate:
-            lengths = _longest_first(*lengths, max(limit - sum(map(len, self._added)), 0))
+            lengths = _longest_first(*lengths, _room(limit, sum(map(len, self._added))))
         start = [*before, *first.tokens[: lengths[0]]]
         return Prompt(
             [*start, *between, *second.tokens[: lengths[1]], *after],
@@ -84,12 +84,15 @@ class _Templated:
         self._guard = MarkerGuard(text.tokenizer, "".join(text.template.sources.values()) + " 'query' 'document'")
         sample = template(_variables(_PROBE))
         self._takes_instruction = str(_PROBE.instruction) in sample
+        self._own_tokens = len(text.tokenizer.encode(template(_variables(Pair("", "", "a")))).ids)
         self._is_qwens = sample.startswith(_QWEN_START)
         self._ending = text.tokenizer.encode(re.split(f"{_PROBE.query}|{_PROBE.document}", sample)[-1]).ids
 
     def encode(self, pair: Pair, limit: int, truncate: bool) -> Prompt:
         if pair.instruction is not None and not self._takes_instruction:
-            raise InvalidParameterError("instruction", "this model's prompt has no place for an instruction")
+            raise _no_instruction()
+        if truncate:
+            _room(limit, self._own_tokens)
         pair = _unwrapped(pair) if self._is_qwens else pair
         query = _cut(self._text.tokenizer, pair.query, min(pair.query_tokens or limit, limit))
         document = _cut(self._text.tokenizer, pair.document, min(pair.document_tokens or limit, limit))
@@ -99,7 +102,7 @@ class _Templated:
         else:
             prompt = self._guard.encode(self._guard.render(self._template, variables), limit)
         if truncate and len(prompt.tokens) > limit:  # the model answers after the ending, so that stays
-            return Prompt([*prompt.tokens[: max(limit - len(self._ending), 0)], *self._ending])
+            return Prompt([*prompt.tokens[: limit - len(self._ending)], *self._ending])
         return Prompt(prompt.tokens, is_partial=prompt.is_partial or (query, document) != (pair.query, pair.document))
 
 
@@ -139,6 +142,18 @@ def _unwrapped(pair: Pair) -> Pair:
         return pair
     document = pair.document.removeprefix("<Document>: ").removesuffix(_QWEN_END)
     return replace(pair, query=match[2].removesuffix("\n"), document=document, instruction=match[1])
+
+
+def _no_instruction() -> InvalidParameterError:
+    return InvalidParameterError("instruction", "this model's prompt has no place for an instruction")
+
+
+def _room(limit: int, own_tokens: int) -> int:
+    """The tokens left for the two texts. With none, every pair would get the same score."""
+    if limit < own_tokens + 2:
+        message = f"a limit of {limit} tokens leaves no room for the texts beside the prompt's own {own_tokens}"
+        raise InvalidParameterError("truncate_prompt_tokens", message)
+    return limit - own_tokens
 
 
 def _cut(tokenizer: Tokenizer, source: str, tokens: int) -> str:

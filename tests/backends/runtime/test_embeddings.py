@@ -9,6 +9,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from slotserve.server.service.hub import resolve_model
 from tests.support.checkpoints import add_text_files, save_tiny
+from tests.support.encoders import save_encoder
 from tests.support.http import COMPLETIONS, serving
 from tests.support.strict import validated
 
@@ -74,6 +75,15 @@ async def test_encoder_families_with_dense_layers(tmp_path, family):
     )
     async with serving(tmp_path / "model") as api:
         np.testing.assert_allclose(await vectors(api), oracle.encode(TEXTS, batch_size=1), atol=1e-4)
+
+
+async def test_embedding_gemma_with_its_dense_layers(tmp_path):
+    save_encoder(tmp_path / "base", "gemma3_text", vocab_size=30522)
+    transformers.AutoTokenizer.from_pretrained(resolve_model(MINILM)).save_pretrained(tmp_path / "base")
+    dense = (modules.Dense(*sizes, False, torch.nn.Identity()) for sizes in ((48, 96), (96, 48)))
+    oracle = save_sentence_model(tmp_path, tmp_path / "base", modules.Pooling(48), *dense, modules.Normalize())
+    async with serving(tmp_path) as api:
+        np.testing.assert_allclose(await vectors(api), oracle.encode(TEXTS, batch_size=1), atol=1e-5)
 
 
 @pytest.mark.parametrize("mode", ["lasttoken", "mean", "weightedmean"])

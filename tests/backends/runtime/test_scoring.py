@@ -75,6 +75,7 @@ async def test_the_request_surface():
         assert shortened == await scores(api, "a", "d e")
 
         bad = {"documents": [[], ["a"] * 2049, [1]], "top_n": [-1], "instruction": ["a"], "truncation_side": ["left"]}
+        bad["truncate_prompt_tokens"] = [-2, 0, 4]
         for param, values in bad.items():
             for value in values:
                 error = await api.error(RERANK, **{"query": "a", "documents": "b", param: value})
@@ -172,6 +173,7 @@ async def test_a_decoder_that_answers_yes_or_no(qwen, backend):
         np.testing.assert_allclose(await scores(api, documents=texts), expected, atol=1e-5)
         cut = await scores(api, documents=DOCUMENTS[3] * 20, instruction="Find it", truncate_prompt_tokens=120)
         np.testing.assert_allclose(cut, [card_score(*oracle, DOCUMENTS[3] * 20, "Find it", 120)], atol=1e-5)
+        assert "no room" in (await api.error(SCORE, text_1="a", text_2="b", truncate_prompt_tokens=0))["message"]
         wrapped = f"{START}<Instruct>: {INSTRUCTION}\n<Query>: {QUERY}\n", f"<Document>: {DOCUMENTS[1]}{END}"
         np.testing.assert_allclose(await scores(api, *wrapped), expected[1:2], atol=1e-5)
         np.testing.assert_allclose(
