@@ -13,7 +13,7 @@ from ...budget import Budget
 from ..pools import ThreadPools
 from ..request import Request
 from . import decoding, limits
-from .fetching import Fetcher, allowed_url, inline_file
+from .urls import allowed_url, inline_file
 
 _MAX_FETCHING = 8  # requests that hold downloads
 
@@ -53,6 +53,8 @@ class ImageReader:
         return sources
 
     async def _fetch(self, urls: dict[int, URL], field: str) -> dict[int, bytes]:
+        from .fetching import Fetcher  # with aiohttp, which a `Model` needs for nothing else
+
         fetcher = Fetcher(self._hosts)
 
         async def fetch(index: int) -> bytes:

@@ -16,6 +16,7 @@ from PIL import ExifTags, Image
 
 from slotserve.server import ServeSettings
 from slotserve.server.service.images import decoding, fetching, limits
+from slotserve.server.service.images.urls import allowed_url
 from tests.support.http import CHAT, HI, serving, until
 from tests.support.image_files import asking, blank_png, data_url, saved
 from tests.support.vision import picture, save_tiny_vision
@@ -265,10 +266,10 @@ async def test_a_listed_name_matches_whole_and_on_any_port_unless_it_has_one():
     hosts = ServeSettings(allowed_media_domains=["Images.test", "b.test:8443", "bücher.test", "[::1]"])
     hosts = hosts.allowed_media_domains
     for url in ("https://IMAGES.test:9/a", "https://b.test:8443/a", "http://xn--bcher-kva.test/", "http://[::1]:9/"):
-        assert fetching.allowed_url(url, hosts).is_absolute()
+        assert allowed_url(url, hosts).is_absolute()
     for url in ("https://b.test/", "https://a.images.test/", "https://images.test.c.test/", "ftp://images.test/"):
         with pytest.raises(limits.ImageError):
-            fetching.allowed_url(url, hosts)
+            allowed_url(url, hosts)
     for mistake in ("https://images.test", "*.test"):
         with pytest.raises(ValueError, match="must be a host"):
             ServeSettings(allowed_media_domains=[mistake])
