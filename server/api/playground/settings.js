@@ -30,7 +30,8 @@ const isWrong = (input) => !input.disabled && (!input.validity.valid || isRounde
 
 function advice(input) {
   const { min, max, step, required } = input;
-  const range = max ? ` from ${min} to ${max}` : isRounded(input) ? " of up to 15 digits" : min && ` of at least ${min}`;
+  const open = isRounded(input) ? " of up to 15 digits" : min && ` of at least ${min}`;
+  const range = max ? ` from ${min} to ${max}` : open;
   return `Enter a ${step === "any" ? "" : "whole "}number${range}${required ? "" : ", or leave it empty"}.`;
 }
 

@@ -48,7 +48,7 @@ export function inspect(target) {
   tip.hidden = !inspected;
   if (!inspected) return;
   inspected.setAttribute("aria-describedby", "tip");
-  const caption = element("small", "", "The model's probabilities, before temperature and the other settings");
+  const caption = element("small", "", "Probabilities before temperature, top p and the other settings");
   tip.replaceChildren(caption, ...tokensOf.get(inspected).map(alternativesTo));
   tip.classList.toggle("wide", tip.querySelectorAll("li").length > ROWS_IN_ONE_COLUMN);
   placeTip();
