@@ -22,8 +22,8 @@ def loaded(monkeypatch):
     def watch(name):
         method = getattr(Loader, name)
 
-        def watched(*arguments):
-            references.append(weakref.ref(result := method(*arguments)))
+        def watched(*arguments, **options):
+            references.append(weakref.ref(result := method(*arguments, **options)))
             return result
 
         monkeypatch.setattr(Loader, name, watched)
