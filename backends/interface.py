@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ..sampling import HostSlots, LogitsProcessor, SamplingParams
 from .batch import Batch, SlotResult
 from .errors import StartupError
+from .machine.budget import CacheBudget
 from .machine.ranks import RankInfo
 
 
@@ -112,6 +113,7 @@ class LoadConfig:
     cp_kv_cache_interleave_size: int = 1
     language_model_only: bool = False  # load no vision tower; set only for a backend that honours it
     gpu_memory_utilization: float | None = None  # the share of the memory that is free before loading, to use in all
+    cache_budget: CacheBudget | None = None  # beside other models; set only for a backend that honours it
 
     def refuse(self, backend: str, *names: str) -> None:
         """Raise `StartupError` if any of the named settings, which `backend` cannot honour, is set."""

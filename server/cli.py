@@ -12,7 +12,7 @@ from typing import Any
 
 from .bench import command as bench
 from .logs import set_up_log, start_logging
-from .settings import LoadSettings, ServeSettings, VerifySettings
+from .settings import BatchSettings, LoadSettings, ServeSettings, VerifySettings
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     add("serve", _serve, "serve a model").settings = ServeSettings
+    add("run-batch", _run_batch, "answer a file of requests in OpenAI's batch format").settings = BatchSettings
     add("backends", _backends, "show each backend, and why it can or cannot run here")
     add("verify", _verify, "run the backend contract on this machine").settings = VerifySettings
     bench.add_flags(add("bench", bench.run, "measure an OpenAI-compatible server"))
@@ -80,10 +81,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _serve(flags: argparse.Namespace) -> None:
-    from .flags import read_settings
+    from .flags import read_models
 
     notes: list[str] = []
-    settings = read_settings(ServeSettings, flags.words, os.environ, notes.append)
+    settings, *more_models = read_models(ServeSettings, flags.words, os.environ, notes.append)
     set_up_log(settings.log_level, settings.log_format)
     for note in notes:
         logger.warning("%s", note)
@@ -98,7 +99,24 @@ def _serve(flags: argparse.Namespace) -> None:
     host.tune_allocator()
     gc.freeze()
     gc.enable()
-    uvloop.run(serve_until_signalled(Server(settings)))
+    uvloop.run(serve_until_signalled(Server(settings, more_models=more_models)))
+
+
+def _run_batch(flags: argparse.Namespace) -> None:
+    from .flags import FlagError, read_models
+
+    models = read_models(BatchSettings, flags.words, os.environ, logger.warning)
+    if models[0].input_file is None or models[0].output_file is None:
+        raise FlagError("give the requests' file with -i, and the replies' with -o")
+    _follow_under_torchrun(models[0])
+
+    from ..backends.machine import host
+    from .batch.command import run
+    from .serve import tune_process
+
+    host.tune_allocator()
+    tune_process()
+    asyncio.run(run(models))
 
 
 def _verify(flags: argparse.Namespace) -> None:

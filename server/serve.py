@@ -15,7 +15,8 @@ from .api.listener import listen
 from .api.state import State
 from .logs import as_pairs
 from .service import Model
-from .settings import ServeSettings
+from .service.group import ModelGroup
+from .settings import ModelSettings, ServeSettings
 from .summary import summary
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ _FAILURE_NOTICE_SECONDS = 2  # lets open streams get their error, and probes the
 class Server:
     """`async with Server(settings) as server` listens, then loads the model; the scope's end stops it.
 
-    A `backend` given here is used instead of the one that the settings name.
+    A `backend` given here is used instead of the one that the settings name. `more_models` are served beside the
+    settings' own model, which alone has `backend` and `logits_processors`.
     """
 
     def __init__(
@@ -35,7 +37,9 @@ class Server:
         *,
         backend: Backend | None = None,
         logits_processors: Sequence[LogitsProcessor] = (),
+        more_models: Sequence[ModelSettings] = (),
     ) -> None:
+        self._more_models = more_models
         self._settings = settings
         self._backend = backend
         self._processors = logits_processors
@@ -43,25 +47,26 @@ class Server:
         self.url = ""
 
     async def __aenter__(self) -> "Server":
-        model = Model(
-            self._settings, backend=self._backend, logits_processors=self._processors, metrics=self.state.metrics
-        )
+        metrics = self.state.metrics
+        first = Model(self._settings, backend=self._backend, logits_processors=self._processors, metrics=metrics)
+        group = ModelGroup([first, *(Model(settings, metrics=metrics) for settings in self._more_models)])
         # On the way out the engine stops first, while open streams can still be told. The device, which may take
         # long to free, goes last.
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(model.close)
+            stack.push_async_callback(group.close)
             stack.callback(self.state.pools.stop)
             if self._settings.otlp_traces_endpoint:
                 self._start_tracing(self._settings.otlp_traces_endpoint, stack)
             self.url = await listen(self.state, stack)
-            logger.info("listening on %s, and loading %s", self.url, self._settings.model)
-            stack.push_async_callback(model.stop)
-            await model.load()
-            self.state.model = model
+            logger.info("listening on %s, and loading %s", self.url, ", ".join(m.settings.model for m in group.models))
+            stack.push_async_callback(group.stop)
+            await group.load()
+            self.state.group = group
             self._cleanup = stack.pop_all()
-        facts = summary(model, self._settings)
-        logger.info("running:%s", as_pairs(facts), extra={"fields": facts})
-        logger.info("ready: %s at %s/v1", model.name, self.url)
+        for model in group.models:
+            facts = summary(model, self._settings.api_key)
+            logger.info("running:%s", as_pairs(facts), extra={"fields": facts})
+        logger.info("ready: %s at %s/v1", ", ".join(model.name for model in group.models), self.url)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -77,10 +82,9 @@ class Server:
         stack.push_async_callback(asyncio.to_thread, self.state.tracer.close)
 
     async def wait(self) -> None:
-        """Serve until the backend fails, and then raise `BackendError`."""
-        assert self.state.model is not None
-        with suppress(BackendError):
-            await self.state.model.wait()
+        """Serve until a backend fails, and then raise `BackendError`."""
+        assert self.state.group is not None
+        await self.state.group.wait()
         await asyncio.sleep(_FAILURE_NOTICE_SECONDS)
         raise BackendError(self.state.failure)
 
@@ -96,7 +100,7 @@ class Server:
 
 async def serve_until_signalled(server: Server) -> None:
     """Run a server until it fails or is signalled. The first SIGTERM or SIGINT drains it, and a second stops it."""
-    _tune_process()
+    tune_process()
     task = asyncio.current_task()
     assert task is not None
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -113,7 +117,7 @@ async def serve_until_signalled(server: Server) -> None:
         raise BackendError(server.state.failure)
 
 
-def _tune_process() -> None:
+def tune_process() -> None:
     sys.setswitchinterval(0.001)  # a thread that renders a long prompt must not keep the GIL from the loop
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # each stream is a file, and the usual soft limit is 1,024

@@ -16,6 +16,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BY_TEMPLATE = "; leave it out, and the template tells the format"
 
 MAX_IMAGES = 100
+MAX_BODY_BYTES = 8 * 2**20
 
 
 def _setting(
@@ -199,7 +200,7 @@ class ServeSettings(ModelSettings):
     api_key: Sequence[str] = _setting((), word, "require one of these keys; each counts as its own caller")
     allowed_origins: Sequence[str] = _setting((), word, "origins that browsers may call from, or * for any")
     allowed_hosts: Sequence[str] = _setting((), word, "answer only requests whose Host has one of these names")
-    max_body_bytes: int = _setting(8 * 2**20, count, "the largest request body")
+    max_body_bytes: int = _setting(MAX_BODY_BYTES, count, "the largest request body")
     client_timeout: float = _setting(60.0, timeout, "seconds for a client to send its body, or to take more of a reply")
     shutdown_delay: float = _setting(0.0, seconds, "seconds to keep taking requests after SIGTERM fails readiness")
     drain_timeout: float = _setting(30.0, seconds, "seconds for open requests to finish after that")
@@ -220,6 +221,13 @@ class ServeSettings(ModelSettings):
     log_format: str = _setting("text", one_of("text", "json"), "text, or json for an object on each line")
     access_log: bool = _setting(True, switch, "log a line for each request that succeeds, as for those that fail")
     otlp_traces_endpoint: str | None = _setting(None, word, "send OpenTelemetry traces here; needs slotserve[otel]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings(ModelSettings):
+    input_file: Path | None = _setting(None, Path, "or -i: the requests, one on each line", section="batch")
+    output_file: Path | None = _setting(None, Path, "or -o: the replies; an unfinished file is continued")
+    max_body_bytes: int = _setting(MAX_BODY_BYTES, count, "the largest request body")
 
 
 @dataclass(frozen=True, kw_only=True)

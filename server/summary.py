@@ -1,5 +1,6 @@
 """What exactly is running, for the log at start-up."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,13 +10,13 @@ from ..backends.checkpoint.formats import find_quantization
 from ..backends.checkpoint.gguf import is_gguf
 from ..backends.machine import host
 from .service import Model
-from .settings import ServeSettings
 from .text.reasoning import REASONING_PARSERS
 from .text.tools.formats import TOOL_CALL_PARSERS
 
 
-def summary(model: Model, settings: ServeSettings) -> dict[str, object]:
+def summary(model: Model, api_keys: Sequence[str]) -> dict[str, object]:
     """What was chosen, where the settings left it open. No key is among it."""
+    settings = model.settings
     config = model.config
     limits = model.engine.limits
     generates = Capability.POOLING not in limits.capabilities
@@ -38,7 +39,7 @@ def summary(model: Model, settings: ServeSettings) -> dict[str, object]:
         "kv_cache_tokens": max((group.blocks * limits.block_size for group in limits.cache_groups), default=None),
         "prefix_caching": "on" if settings.enable_prefix_caching and not limits.whole_prompts else "off",
         "adapters": len(model.adapters.by_name),
-        "api_keys": len(settings.api_key),
+        "api_keys": len(api_keys),
     }
     if generates:
         form = model.text.chat.reply_format

@@ -1,5 +1,4 @@
 import logging
-from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -13,7 +12,7 @@ from ..model.reference import NumpyOps
 from ..runtime.backend import StepBackend
 from ..runtime.runner import Runner
 from .arrays import KernelArrays
-from .library import Library, built_levels, processor_has
+from .library import built_levels, processor_has, shared_library
 from .ops import KernelOps
 from .panels import Format, Packer
 from .runner import ReplayRunner
@@ -38,10 +37,6 @@ class CpuBackend(StepBackend):
     default_speculation = Speculation("ngram", optional=True)
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 96  # enough to fill the multipliers; more only lengthens the gaps in a stream
-
-    def __init__(self, options: BackendOptions | None = None) -> None:
-        super().__init__(options)
-        self._library = cache(Library)  # a draft model shares it: two pools' threads would spin on the same cores
 
     @classmethod
     def probe(cls) -> Probe:
@@ -80,7 +75,7 @@ class CpuBackend(StepBackend):
             precision = config.quantization
         # Plain weights are widened as they are read, so holding them as float32 would cost memory and change nothing.
         dtype = None if config.dtype in ("auto", "float32") else np.dtype(config.dtype)
-        library = self._library(level, config.threads or host.usable_cores())
+        library = shared_library(level, config.threads or host.usable_cores())
         cache_format = Format[self.options.kv_dtype.upper()]
         return KernelOps(
             library,
@@ -98,7 +93,3 @@ class CpuBackend(StepBackend):
         if isinstance(model.ops, KernelOps):
             return ReplayRunner(model, model.ops, max_tokens, max_logit_rows)
         return super().create_runner(model, max_tokens, max_logit_rows)
-
-    async def close(self) -> None:
-        await super().close()
-        self._library.cache_clear()

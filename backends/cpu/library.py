@@ -1,10 +1,12 @@
 """The compiled kernels of one instruction level, and the threads that run them."""
 
 import struct
+import threading
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -25,6 +27,7 @@ class Library:
     def __init__(self, level: str, threads: int) -> None:
         self._module = module = import_module(f"._{level}", __package__)
         self._pool = module.create_pool(threads)
+        self._turn = threading.Lock()  # a pool runs one program at a time
         self.kernels: dict[str, tuple[int, int]] = module.kernels()
         self.block_size: int = module.BLOCK
         self.chunk: int = module.CHUNK
@@ -32,7 +35,8 @@ class Library:
         self.panel: int = module.PANEL
 
     def run(self, code: bytes) -> None:
-        self._module.run(self._pool, code)
+        with self._turn:
+            self._module.run(self._pool, code)
 
     def call(self, kernel: str, *arguments: Any) -> None:
         """Run one kernel now."""
@@ -47,6 +51,17 @@ class Library:
     def address_of(self, kernel: str) -> bytes:
         """What each call to it begins with."""
         return struct.pack("Q", self.kernels[kernel][0])
+
+
+_shared: WeakValueDictionary[tuple[str, int], Library] = WeakValueDictionary()
+_sharing = threading.Lock()
+
+
+def shared_library(level: str, threads: int) -> Library:
+    """One for all the models of a process, draft models too: two pools' threads would spin on the same cores."""
+    with _sharing:
+        library = _shared[level, threads] = _shared.get((level, threads)) or Library(level, threads)
+    return library
 
 
 def _words(values: tuple[Any, ...]) -> Iterator[bytes]:

@@ -17,7 +17,8 @@ def allocate(
 ) -> Limits:
     """Sizes and makes the KV caches of the model and of any draft model, which shares its device and its tables.
 
-    They leave `spared` bytes of each device free, or else take the device's usual share of what is free.
+    They leave `spared` bytes of each device free, or else take the device's usual share of what is free. Beside other
+    models, they take their part of that.
     """
     runner, *drafts = runners
     model = runner.model
@@ -33,6 +34,12 @@ def allocate(
         share = 1
         if any(room.free <= 0 for room in rooms):
             raise StartupError("the weights and a step leave no room for a KV cache; raise --gpu-memory-utilization")
+    if budget := config.cache_budget:
+        most, part = budget.offer(rooms[0].free, share)
+        if not most or not (part or config.kv_cache_tokens):
+            raise StartupError("the other models leave no room for a KV cache; lower their --kv-cache-tokens")
+        rooms = [rooms[0]._replace(free=most)]
+        share = share if config.kv_cache_tokens else part / most
     states = 0
     state_table = []  # the size of the last group, in a model that has one for states
     if model.architecture.is_recurrent:
@@ -52,6 +59,8 @@ def allocate(
     )
     for each in runners:
         each.allocate([*cache.blocks, *state_table])
+    if budget:
+        budget.take(own.cost([*cache.blocks, *state_table]))
     groups = tuple(CacheGroup(blocks, *window) for blocks, window in zip(cache.blocks, model.windows, strict=True))
     logger.info("KV cache: %s, %.0f MiB", _describe(groups, ops.block_size), rooms[0].cost(cache.blocks) / 2**20)
     return Limits(

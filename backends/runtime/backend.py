@@ -58,7 +58,7 @@ class StepBackend(Backend):
     honours = frozenset(
         "dtype threads max_num_seqs max_num_batched_tokens max_model_len kv_cache_tokens logits_processors task "
         "attention_window sink_tokens gpu_weights_percent speculation adapters dynamic_adapters "
-        "gpu_memory_utilization language_model_only".split()
+        "gpu_memory_utilization cache_budget language_model_only".split()
     )
     reads_gguf = True
     default_max_num_seqs: ClassVar[int] = 256

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from ..metrics import Metrics
 from ..service import Admitted, Model, Reply, Request
+from ..service.group import ModelGroup
 from ..service.pools import ThreadPools
 from ..settings import ServeSettings
 from .errors import ApiError
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 class State:
     settings: ServeSettings
     metrics: Metrics = field(default_factory=Metrics)
-    model: Model | None = None  # None until the model has loaded
+    group: ModelGroup | None = None  # None until every model has loaded
     draining: bool = False  # not ready
     refusing: bool = False  # and no longer taking work
     open_requests: int = 0
@@ -35,8 +36,13 @@ class State:
         self.pools = ThreadPools("body")
 
     @property
+    def model(self) -> Model | None:
+        """The one for requests that name none."""
+        return self.group.models[0] if self.group else None
+
+    @property
     def failure(self) -> str | None:
-        return self.model.failure if self.model else None
+        return self.group.failure if self.group else None
 
     async def until_idle(self) -> None:
         while self.open_requests:  # noqa: ASYNC110  # once in a server's life
@@ -65,16 +71,20 @@ EXCHANGE: ContextVar[Exchange] = ContextVar("exchange")
 
 
 def model_for(http: web.Request, name: str | None = None) -> Model:
-    """The model that answers to `name`, its own or an adapter's. Raises if the server cannot take requests now."""
+    """The model that answers to `name`, its own or an adapter's."""
+    return group_for(http).named(name)
+
+
+def group_for(http: web.Request) -> ModelGroup:
+    """The server's models. Raises if it cannot take requests now."""
     state = http.app[STATE]
     if state.failure is not None:
         raise ApiError(503, state.failure, code="backend_failed")
     if state.refusing:
         raise ApiError(503, "the server is shutting down", code="draining")
-    if state.model is None:
+    if state.group is None:
         raise ApiError(503, "the model is still loading", code="loading")
-    state.model.check_name(name)
-    return state.model
+    return state.group
 
 
 def keep(http: web.Request, size: int) -> None:

@@ -10,21 +10,21 @@ from ...backends import Capability
 from ..service import Model
 from .errors import ApiError
 from .replies import json_response
-from .state import STATE, model_for
+from .state import STATE, group_for, model_for
 
 _VERSION = metadata.version("slotserve")
 
 
 async def health(http: web.Request) -> web.Response:
-    """Readiness: 200 only when loaded, making progress and not draining."""
-    model_for(http)
+    """Readiness: 200 only when every model is loaded and making progress, and the server is not draining."""
+    group_for(http)
     if http.app[STATE].draining:
         raise ApiError(503, "the server is shutting down", code="draining")
     return json_response({"status": "ok"})
 
 
 async def livez(http: web.Request) -> web.Response:
-    """Liveness: 200 unless the backend is dead or stuck."""
+    """Liveness: 200 unless a backend is dead or stuck."""
     if (failure := http.app[STATE].failure) is not None:
         raise ApiError(503, failure, code="backend_failed")
     return json_response({"status": "ok"})
@@ -43,9 +43,8 @@ async def version(http: web.Request) -> web.Response:
 
 async def models(http: web.Request) -> web.Response:
     """List the models."""
-    model = model_for(http)
-    names = [*model.names, *model.adapters.by_name]
-    return json_response({"object": "list", "data": [_card(model, name) for name in names]})
+    cards = [_card(one, name) for one in group_for(http).models for name in (*one.names, *one.adapters.by_name)]
+    return json_response({"object": "list", "data": cards})
 
 
 async def model(http: web.Request) -> web.Response:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
@@ -13,18 +14,25 @@ from .vllm_table import SPELLINGS
 from .words import FlagError
 
 MAX_BYTES = 2**20
+MAX_MODELS = 64
 _PAIRS = ("backend-option", "lora-modules")  # these take NAME=VALUE, and so a mapping too
 _PLAIN = {one.name.replace("_", "-") for one in fields(ServeSettings) if one.metadata["parse"] is not json_object}
 
 
-def read_words(path: str) -> list[str]:
-    """The file as a command line."""
+class Words(NamedTuple):
+    """The file as command lines."""
+
+    shared: list[str]
+    models: list[list[str]]  # one for each entry of `models`
+
+
+def read_words(path: str) -> Words:
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise FlagError(f"exceeds the limit of {MAX_BYTES} bytes")
-        return list(_words(yaml.SafeLoader(data)))
+        return _parted(yaml.SafeLoader(data))
     except OSError as error:
         raise FlagError(f"cannot be read: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key
@@ -36,14 +44,35 @@ def read_words(path: str) -> list[str]:
         raise FlagError(f"holds a value that cannot be read: {error}") from None
 
 
-def _words(loader: yaml.SafeLoader) -> Iterator[str]:
+def _parted(loader: yaml.SafeLoader) -> Words:
     root = loader.get_single_node()
     if root is None:
-        return
+        return Words([], [])
     if not isinstance(root, yaml.MappingNode):
         raise FlagError("must hold lines such as `max-model-len: 4096`")
+    lists = [pair for pair in root.value if pair[0].value == "models"]
+    shared = list(_words(loader, [pair for pair in root.value if pair not in lists]))
+    if not lists:
+        return Words(shared, [])
+    key, entries = lists[-1]
+    if len(lists) > 1:
+        raise FlagError(f"line {key.start_mark.line + 1} sets models again")
+    if not isinstance(entries, yaml.SequenceNode) or not 0 < len(entries.value) <= MAX_MODELS:
+        raise FlagError(f"line {key.start_mark.line + 1}: models takes 1 to {MAX_MODELS} entries like `- model: NAME`")
+    return Words(shared, [_entry(loader, node) for node in entries.value])
+
+
+def _entry(loader: yaml.SafeLoader, node: yaml.Node) -> list[str]:
+    if isinstance(node, yaml.MappingNode):
+        return list(_words(loader, node.value))
+    if isinstance(node, yaml.ScalarNode):
+        return [f"--model={node.value}"]
+    raise FlagError(f"line {node.start_mark.line + 1}: an entry of models is a name, or lines such as `model: NAME`")
+
+
+def _words(loader: yaml.SafeLoader, pairs: list[tuple[yaml.Node, yaml.Node]]) -> Iterator[str]:
     seen = set()
-    for key, value in root.value:
+    for key, value in pairs:
         name = str(key.value).lstrip("-").replace("_", "-")
         line = f"line {key.start_mark.line + 1}"
         if not name.replace("-", "_").replace(".", "_").isidentifier() or not name.isascii():

@@ -2,11 +2,12 @@
 
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, TypeVar
 
 from ...backends import registry
-from ..settings import LoadSettings, ServeSettings, VerifySettings
+from ..settings import BatchSettings, LoadSettings, ModelSettings, ServeSettings, VerifySettings
 from ..values import closest
 from .line import Line
 from .words import FlagError, unlisted
@@ -14,15 +15,30 @@ from .words import FlagError, unlisted
 S = TypeVar("S", bound=LoadSettings)
 
 _PREFIX = "SLOTSERVE_"
+_KINDS = (ServeSettings, BatchSettings, VerifySettings)
+_NEVER_SHARED = ("model", "revision", "served_model_name", "served_model_alias", "lora_modules")
 
 
 def read_settings(
     kind: type[S], words: Sequence[str], environment: Mapping[str, str], warn: Callable[[str], object] = lambda _: None
 ) -> S:
-    """Build settings from a command line and non-empty variables. `warn` hears of all that is passed over."""
+    """`read_models`, for a command that takes one model."""
+    settings, *more = read_models(kind, words, environment, warn)
+    if more:
+        raise FlagError("this command takes one model, and the file of --config lists several")
+    return settings
+
+
+def read_models(
+    kind: type[S], words: Sequence[str], environment: Mapping[str, str], warn: Callable[[str], object] = lambda _: None
+) -> list[S]:
+    """Build each model's settings from a command line and non-empty variables. `warn` hears of all that is passed over.
+
+    An entry of the file's `models` wins over whatever is set for all.
+    """
     line = Line(kind, words)
     path = line.values.get("config") or environment.get(f"{_PREFIX}CONFIG", "").strip()
-    file = _file(kind, path) if path else Line(kind, [])
+    file, *entries = _file(kind, path) if path else [Line(kind, [])]
     if "model" in file.values:  # so the last of a list, which may be a key, is not MODEL
         line = Line(kind, words, needs_model=False)
     elif line.model_follows and environment.get(f"{_PREFIX}MODEL", "").strip():
@@ -33,30 +49,60 @@ def read_settings(
     overruled = [name for name, value in variables.items() if file.values.get(name, value) != value]
     for note in (
         *dict.fromkeys(line.notes),
-        *(f"{path}: {note}" for note in dict.fromkeys(file.notes)),
+        *(f"{path}: {note}" for note in dict.fromkeys(note for one in (file, *entries) for note in one.notes)),
         *(f"{_PREFIX}{name.upper()} overrules {path}" for name in overruled),
         *_stray_variables(environment),
     ):
         warn(note)
+    shared = {**file.values, **variables, **line.values}
+    if not entries:
+        return [_built(kind, shared, f"give a MODEL, or set {_PREFIX}MODEL")]
+    for name in _NEVER_SHARED:
+        if name in shared:
+            what = _PREFIX + name.upper() if name in variables else name.replace("_", "-")
+            raise FlagError(f"{path} lists models, so {what} cannot be set for all; set it in an entry")
+    models = []
+    for number, entry in enumerate(entries, 1):
+        with _located(f"{path}: entry {number} of models"):
+            models.append(_built(kind, shared | entry.values, "needs `model: NAME`"))
+    return models
+
+
+def _built(kind: type[S], values: Mapping[str, Any], without_model: str) -> S:
     try:
-        settings = kind(**{**file.values, **variables, **line.values})
+        settings = kind(**values)
     except ValueError as error:
         raise FlagError(str(error)) from None
     if not settings.model:
-        raise FlagError(f"give a MODEL, or set {_PREFIX}MODEL")
+        raise FlagError(without_model)
     return settings
 
 
-def _file(kind: type[LoadSettings], path: str) -> Line:
+def _file(kind: type[LoadSettings], path: str) -> list[Line]:
+    """What the file sets for all, and then each entry of its `models`."""
     from .config_file import read_words
 
-    try:
-        file = Line(kind, read_words(path), last_wins=False)
-        if "config" in file.values:
+    per_model = {setting.name for setting in fields(ModelSettings)}
+    with _located(path):
+        words = read_words(path)
+        lines = [Line(kind, words.shared, last_wins=False)]
+        if "config" in lines[0].values:
             raise FlagError("cannot name another file")
+        for number, entry in enumerate(words.models, 1):
+            with _located(f"entry {number} of models"):
+                lines.append(Line(kind, entry, last_wins=False))
+                for name in lines[-1].values:
+                    if name not in per_model:
+                        raise FlagError(f"{name.replace('_', '-')} is not a model's setting; set it outside models")
+    return lines
+
+
+@contextmanager
+def _located(place: str) -> Iterator[None]:
+    try:
+        yield
     except FlagError as error:
-        raise FlagError("\n".join(f"{path}: {problem}" for problem in str(error).split("\n"))) from None
-    return file
+        raise FlagError("\n".join(f"{place}: {problem}" for problem in str(error).split("\n"))) from None
 
 
 def _variables(
@@ -79,7 +125,7 @@ def _variables(
 
 def _stray_variables(environment: Mapping[str, str]) -> Iterator[str]:
     """A line for each variable that looks like a setting and is none. It may be another program's, so no error."""
-    names = {"config", *(setting.name for kind in (ServeSettings, VerifySettings) for setting in fields(kind))}
+    names = {"config", *(setting.name for kind in _KINDS for setting in fields(kind))}
     known = [_PREFIX + name.upper() for name in names]
     for variable, text in environment.items():
         if variable == "VLLM_API_KEY" and text:

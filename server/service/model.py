@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...backends import Backend, BackendError, Capability, LoadConfig
@@ -86,7 +87,8 @@ class Model:
         self.name = self.names[0]
         self.metrics = metrics or Metrics()
         self.failure: str | None = None  # why it can serve nothing more
-        self._settings = settings
+        self.settings = settings
+        self.shares_memory = "cache_budget" in backend.honours
         self._processors = logits_processors
         self._backend = WatchedBackend(backend, settings.stall_timeout)
         self._images: ImageEncoder | None = None
@@ -125,10 +127,14 @@ class Model:
         if self.failure is not None:
             raise BackendError(self.failure)
 
-    async def load(self) -> None:
-        """Fetch and load the model, and start its engine. Call `close` afterwards, even if this fails."""
-        settings = self._settings
-        config, text_folder = await loading.locate(settings, self.backend_name, self._backend.inner, self._processors)
+    async def locate(self) -> tuple[LoadConfig, Path]:
+        """Fetch the model. Gives what its backend is to load, and the folder of its tokenizer."""
+        return await loading.locate(self.settings, self.backend_name, self._backend.inner, self._processors)
+
+    async def load(self, located: tuple[LoadConfig, Path] | None = None) -> None:
+        """Load the model, and start its engine. Call `close` afterwards, even if this fails."""
+        settings = self.settings
+        config, text_folder = located or await self.locate()
         reading_text = asyncio.to_thread(
             ModelText,
             text_folder,
@@ -195,7 +201,7 @@ class Model:
     @property
     def max_images(self) -> int:
         """In a request."""
-        return self._settings.max_images if self._images else 0
+        return self.settings.max_images if self._images else 0
 
     def check_images(self, count: int, field: str) -> None:
         """Refuse a request with that many images, if this model cannot take them."""
@@ -270,7 +276,7 @@ class Model:
         from .image_prompts import ImagePrompter
         from .images.reader import ImageReader
 
-        self._image_reader = ImageReader(self._settings.allowed_media_domains, self._pools)
+        self._image_reader = ImageReader(self.settings.allowed_media_domains, self._pools)
         prompter = ImagePrompter(config.model, self.text)
         self._images = ImageEncoder(prompter.spec, self._backend, self._pools)
         return prompter

@@ -157,7 +157,12 @@ def test_the_table_lists_no_flag_twice_and_advises_only_what_exists():
     listed = [f"--{entry.partition('=')[0].removeprefix('no-')}" for entry in entries]
     assert len(listed) == len(set(listed))
     assert not set(listed) & (OURS | SPELLINGS.keys())
-    assert {flag.partition(".")[0].replace("--no-", "--") for flag in SPELLINGS.values()} <= OURS | RULES.keys()
+    assert {flag.partition(".")[0].replace("--no-", "--") for flag in SPELLINGS.values()} <= {
+        *OURS,
+        *RULES,
+        "--input-file",
+        "--output-file",
+    }
     advice = " ".join([*UNNEEDED, *REFUSED])
     assert set(re.findall(r"--[\w-]+", advice)) <= OURS
     assert all((ROOT / page).exists() for page in re.findall(r"docs/[\w-]+\.md", advice))
