@@ -1,5 +1,7 @@
 """What people do to a chat page: click twice, reload, paste, scroll, mistype."""
 
+import json
+import random
 import re
 
 import pytest
@@ -234,3 +236,19 @@ async def test_an_embedding_model_says_what_it_is_for(visit, real_model):
         await expect(here.page.locator("#purpose")).to_contain_text("vectors turns texts into vectors")
         await expect(here.page.locator("#purpose pre")).to_contain_text(f"curl {here.api.server.url}/v1/embeddings")
         await expect(here.control("Message")).to_be_hidden()
+
+
+async def test_markdown_loses_no_word_and_moves_none(visit, real_model):
+    marks = ["\n", "\n", "\n\n", "\r\n", " ", "   ", "- ", "* ", "> ", "# ", "|", "|-|", "*", "**", "`", "\n```\n", "é"]
+    rng = random.Random(0)
+    texts = ["".join(rng.choices([*marks, *"xwz"], k=40)) for _ in range(1000)] + ["> - " * 3000 + "x", "*x `" * 3000]
+    leaves = """async (texts) => {
+      const { parse } = await import("./playground/markdown.js");
+      const leaves = (tree) => tree.flatMap((node) => (node.tag ? leaves(node.children) : node));
+      return JSON.stringify(texts.map((text) => leaves(parse(text))));
+    }"""
+    async with visit(Scripted(real_model, END)) as here:
+        drawn = json.loads(await here.page.evaluate(leaves, texts))
+    for text, found in zip(texts, drawn, strict=True):
+        assert all(text.startswith(leaf["text"], leaf["at"]) for leaf in found if "at" in leaf), text
+        assert re.findall("[xwzé]", "".join(leaf["text"] for leaf in found)) == re.findall("[xwzé]", text), text
