@@ -72,6 +72,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
+    output_format: ResponseFormat | None = None  # the beta's place for output_config.format
     metadata: Metadata | None = None
     priority: int | None = None
     cache_salt: Name | None = None
@@ -82,6 +83,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
     def to_request(self) -> Request:
         choice = self.tool_choice or ToolChoice()
         config = self.output_config or OutputConfig()
+        field, form = ("output_config", config.format) if config.format else ("output_format", self.output_format)
         tools = [tool for spec in self.tools or () if (tool := spec.to_tool())]
         use = ToolUse(
             tools=[] if choice.type == "none" else tools,
@@ -119,7 +121,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
             priority=self.priority or 0,
             caller=(self.metadata and self.metadata.user_id) or "",
             cache_salt=self.cache_salt or "",
-            output_format=config.format.to_format("output_config", is_always_strict=True) if config.format else None,
+            output_format=form.to_format(field, is_always_strict=True) if form else None,
             tool_use=use,
             thinking_budget=self.thinking.budget_tokens if self.thinking else None,
             budget_is_a_target=True,
@@ -138,11 +140,16 @@ async def messages(http: web.Request) -> Answer:
         "role": "assistant",
         "model": body.model or model.name,
     }
-    admitted = await admit(http, model, await translate(http, body.to_request))
+    admitting = admit(http, model, await translate(http, body.to_request))
     if body.stream:
-        events = _events(model, admitted, head)
-        return sse.respond(http, events, lambda error: [sse.named_event(error_body(error))], lambda: _PING)
-    return _whole(http, model, admitted, head)
+        return await sse.respond(
+            http,
+            admitting,
+            lambda admitted: _events(model, admitted, head),
+            lambda error: [sse.named_event(error_body(error))],
+            lambda: _PING,
+        )
+    return _whole(http, model, await admitting, head)
 
 
 async def _whole(http: web.Request, model: Model, admitted: Admitted, head: dict[str, Any]) -> web.StreamResponse:

@@ -39,7 +39,7 @@ class _Content(msgspec.Struct):
             return [Part("text", f"[The tool {self.tool_name} can now be called.]")]
         if self.type == "image":
             return [Part("image", source=self.source)]
-        if self.type not in ("document", "search_result"):
+        if self.type not in ("document", "search_result", "compaction"):
             return [Part(self.type, "" if self.type == "text" and self.text is None else self.text, self.refusal)]
         heading = [self.title, self.context, self.source if isinstance(self.source, str) else None]
         if isinstance(self.source, Source):

@@ -6,7 +6,8 @@ from typing import Any
 from aiohttp import web
 
 from ..service import Delta, ScoredToken
-from ..service.fields.chat import ChatBody, NamedChoice
+from ..service.fields.chat import ChatBody
+from ..service.fields.custom_tools import input_of
 from ..text.reply_parser import Piece
 from ..text.tokenizer import Tokenizer
 from .bodies import read_body
@@ -41,7 +42,11 @@ class _Writer:
     def __init__(self, tokenizer: Tokenizer, body: ChatBody) -> None:
         self._tokenizer = tokenizer
         self._with_logprobs = body.logprobs
-        self._named = isinstance(body.tool_choice, NamedChoice)
+        self._named = body.named_tool is not None
+        self._custom = {tool.custom.name for tool in body.tools or () if tool.custom}
+        self._held: dict[
+            int, list[Piece]
+        ] = {}  # for a choice, a custom tool's call, which has no form until it is whole
         self._calls: dict[int, int] = {}  # for each choice that has begun, how many calls it has made
 
     def whole(self, choice: Delta) -> list[dict[str, Any]]:
@@ -68,9 +73,14 @@ class _Writer:
         if delta.parsed is None:
             return {"content": delta.text} if delta.text else {}
         message: dict[str, Any] = {}
+        calls: list[dict[str, Any]] = []
         for piece in delta.parsed:
             if piece.kind in ("call", "arguments"):
-                self._add_to_calls(message.setdefault("tool_calls", []), delta.index, piece)
+                self._add_to_calls(calls, delta.index, piece)
+        if delta.finish_reason:
+            self._release(calls, delta.index)
+        if calls:
+            message["tool_calls"] = calls
         if text := "".join(piece.text for piece in delta.parsed if piece.kind == "text"):
             message["content"] = text
         if reasoning := "".join(piece.text for piece in delta.parsed if piece.kind == "reasoning"):
@@ -79,13 +89,27 @@ class _Writer:
 
     def _add_to_calls(self, calls: list[dict[str, Any]], choice: int, piece: Piece) -> None:
         if piece.kind == "call":
-            function = {"name": piece.text, "arguments": ""}
-            calls.append({"index": self._calls[choice], "id": piece.call_id, "type": "function", "function": function})
-            self._calls[choice] += 1
+            self._release(calls, choice)
+        if choice in self._held or (piece.kind == "call" and piece.text in self._custom):
+            self._held.setdefault(choice, []).append(piece)
+        elif piece.kind == "call":
+            calls.append(self._call(choice, piece, "function", arguments=""))
         elif calls:
             calls[-1]["function"]["arguments"] += piece.text
         else:
             calls.append({"index": self._calls[choice] - 1, "function": {"arguments": piece.text}})
+
+    def _release(self, calls: list[dict[str, Any]], choice: int) -> None:
+        """Add any call that is held. One that broke off keeps its raw text."""
+        if held := self._held.pop(choice, None):
+            arguments = "".join(piece.text for piece in held[1:])
+            text = input_of(arguments)
+            calls.append(self._call(choice, held[0], "custom", input=arguments if text is None else text))
+
+    def _call(self, choice: int, piece: Piece, kind: str, **fields: str) -> dict[str, Any]:
+        index = self._calls[choice]
+        self._calls[choice] += 1
+        return {"index": index, "id": piece.call_id, "type": kind, kind: {"name": piece.text, **fields}}
 
     def _choice(self, delta: Delta, key: str, message: dict[str, Any]) -> dict[str, Any]:
         logprobs = None

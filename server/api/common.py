@@ -33,12 +33,14 @@ def envelope(model: Model, requested_name: str | None, id_prefix: str, kind: str
 async def answer(
     http: web.Request, model: Model, body: GenerationBody, head: dict[str, Any], write: ChoiceWriter
 ) -> Answer:
-    admitted = await admit(http, model, await translate(http, body.to_request))
     details = TokenDetails(model.text.tokenizer, body)
+    admitting = admit(http, model, await translate(http, body.to_request))
     if body.stream:
         options = body.stream_options or StreamOptions()
-        return sse.respond(http, _chunks(model, admitted, options, head, write, details))
-    return _whole(http, model, admitted, head, write, details)
+        return await sse.respond(
+            http, admitting, lambda admitted: _chunks(model, admitted, options, head, write, details)
+        )
+    return _whole(http, model, await admitting, head, write, details)
 
 
 async def _whole(

@@ -12,8 +12,10 @@ from ..text.reply_parser import Piece
 from ..text.tokenizer import Tokenizer
 from . import sse
 from .chat import logprob_entries
-from .errors import ApiError
+from .errors import ApiError, PromptTooLongError
 from .response_tools import Callee, whole_object
+
+_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 class ResponseBuilder:
@@ -71,7 +73,9 @@ class ResponseBuilder:
     def failed(self, error: ApiError) -> Iterator[bytes]:
         if self._output and not self._held:
             self._store_text()
-        self.response.update(status="failed", error={"code": "server_error", "message": str(error)})
+        # By the code, Codex chooses whether to compact its history, give up or try again.
+        code = error.code if isinstance(error, PromptTooLongError) else _CODES.get(error.status, "server_error")
+        self.response.update(status="failed", error={"code": code, "message": str(error)})
         self._emit("response.failed", response=self.response)
         self._emit("error", code=error.code, message=str(error), param=error.param, **error.body())
         return self._take_events()

@@ -8,20 +8,18 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from ...sampling import InvalidParameterError
+from ..service.fields.custom_tools import InputGrammar, custom_tool, input_of
 from ..service.fields.types import MAX_TOOLS, TOOLS, Name, Object, Text
 from ..text.tools.formats import Tool
 from .bodies import report_left_out
 from .client_tools import ApplyPatch, LocalShell, Shell, as_function
 
 _ARGUMENTS: dict[str, type[msgspec.Struct]] = {"local_shell": LocalShell, "shell": Shell, "apply_patch": ApplyPatch}
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _MAX_NAME = 128
 
 
-class InputFormat(msgspec.Struct, omit_defaults=True):
+class InputFormat(InputGrammar, kw_only=True):
     type: Name
-    syntax: Name | None = None
-    definition: Text | None = None
 
 
 class Member(msgspec.Struct):
@@ -34,7 +32,7 @@ class Member(msgspec.Struct):
     strict: bool | None = None
     format: InputFormat | None = None
     execution: Name | None = None
-    environment: Object | None = None
+    environment: Name | Object | None = None  # computer use names its system
 
     def __post_init__(self) -> None:
         self.type = self.type or "function"
@@ -44,7 +42,8 @@ class Member(msgspec.Struct):
         if self.type == "tool_search":
             return self.execution == "client"
         if self.type == "shell":
-            return (self.environment or {}).get("type") in (None, "local")
+            place = self.environment.get("type") if isinstance(self.environment, dict) else self.environment
+            return place in (None, "local")
         return self.type in ("function", "custom", "namespace", *_ARGUMENTS)
 
     def echoed(self) -> dict[str, Any]:
@@ -60,12 +59,9 @@ class Member(msgspec.Struct):
             raise InvalidParameterError("tools", f"a tool of type {self.type} needs a name")
         name = function_name(namespace, own_name)
         description = "\n\n".join(filter(None, [preface, self.description]))
-        if self.type != "custom":
-            return Tool(name, description, self.parameters, bool(self.strict))
-        description += "\n\nPass the whole input as the string `input`."
-        if self.format and self.format.definition:
-            description += f" It must match this {self.format.syntax} grammar:\n{self.format.definition}"
-        return Tool(name, description.lstrip(), _FREE_TEXT)
+        if self.type == "custom":
+            return custom_tool(name, description, self.format)
+        return Tool(name, description, self.parameters, bool(self.strict))
 
 
 class ToolSpec(Member):
@@ -87,11 +83,11 @@ class Callee(NamedTuple):
 
     def whole_call(self, text: str) -> dict[str, Any]:
         """The item for a call of a kind other than function. One that has no form of that kind is left incomplete."""
-        arguments = whole_object(text)
         if self.kind == "custom":
-            if isinstance(given := (arguments or {}).get("input"), str):
+            if (given := input_of(text)) is not None:
                 return self.item("custom_tool_call", input=given)
             return self.item("custom_tool_call", input=text, status="incomplete")
+        arguments = whole_object(text)
         if arguments is not None and self.kind == "tool_search":
             return {"type": "tool_search_call", "execution": "client", "arguments": arguments}
         if arguments is None or (fields := _held_to(_ARGUMENTS[self.kind], arguments)) is None:
@@ -146,7 +142,7 @@ def whole_object(text: str) -> dict[str, Any] | None:
     """A call's arguments, unless the call broke off."""
     try:
         value = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
 

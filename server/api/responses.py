@@ -146,13 +146,16 @@ async def responses(http: web.Request) -> Answer:
     body = await read_body(http, ResponsesBody)
     model = model_for(http, body.model)
     toolbox = await translate(http, body.to_toolbox)
-    admitted = await admit(http, model, await translate(http, lambda: body.to_request(toolbox)))
+    request = await translate(http, lambda: body.to_request(toolbox))
     echoed = await translate(http, body.echoed)
     keep(http, sum(map(len, echoed.values())))
     builder = ResponseBuilder(model.text.tokenizer, {"model": body.model or model.name, **echoed}, toolbox.callees)
+    admitting = admit(http, model, request)
     if body.stream:
-        return sse.respond(http, _events(model, admitted, builder), builder.failed, builder.keep_alive)
-    return _whole(http, model, admitted, builder)
+        return await sse.respond(
+            http, admitting, lambda admitted: _events(model, admitted, builder), builder.failed, builder.keep_alive
+        )
+    return _whole(http, model, await admitting, builder)
 
 
 async def _whole(http: web.Request, model: Model, admitted: Admitted, builder: ResponseBuilder) -> web.StreamResponse:

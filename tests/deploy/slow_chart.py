@@ -48,6 +48,7 @@ def test_helm_lint_passes(flags):
         (one_pool(resourceName="gpu"), "resourceName"),
         (one_pool(backend="ascend"), "resourceName"),
         (one_pool(env={"SLOTSERVE_PORT": 9000}), "SLOTSERVE_PORT"),
+        (one_pool(env={"SLOTSERVE_SSL_CERTFILE": "/tls/tls.crt"}), "ingress.tlsSecretName"),
         (one_pool(podLabels={"slotserve/pool": "b"}), "slotserve/pool"),
         (one_pool(podAnnotations={"count": 1}), "podAnnotations"),
         (one_pool(maxSurge=0), "maxUnavailable"),

@@ -42,6 +42,9 @@ capabilities: {drop: [ALL]}
   {{- if and (not $pool.maxSurge) (not $pool.maxUnavailable) }}
     {{- fail (printf "pool %s could never update; set maxSurge or maxUnavailable above 0" .name) }}
   {{- end }}
+  {{- if get ($pool.env | default dict) "SLOTSERVE_SSL_CERTFILE" }}
+    {{- fail (printf "pool %s cannot serve TLS, as the router speaks plain HTTP; use ingress.tlsSecretName" .name) }}
+  {{- end }}
   {{- if $pool.autoscaling.enabled }}
     {{- if not $.Values.monitoring.prometheusAddress }}
       {{- fail (printf "pool %s scales on a metric; set monitoring.prometheusAddress" .name) }}

@@ -11,13 +11,23 @@ from ...text.grammars import ToolUse
 from ...text.tools.formats import Tool
 from ..request import ImagePart, Request
 from .generation import GenerationBody
-from .messages import FunctionCall, Message, ToolSpec
+from .messages import FunctionCall, Message, ToolCall, ToolSpec, keep_member_of_type
 from .types import MESSAGES, TOOLS, Name, Object
 
 
+class AllowedTools(msgspec.Struct):
+    tools: Annotated[list[ToolCall], TOOLS]
+    mode: Literal["auto", "required"] | None = None
+
+
 class NamedChoice(msgspec.Struct):
-    function: FunctionCall
-    type: Literal["function"] | None = None
+    function: FunctionCall | None = None
+    custom: FunctionCall | None = None
+    allowed_tools: AllowedTools | None = None
+    type: Literal["function", "custom", "allowed_tools"] | None = None
+
+    def __post_init__(self) -> None:
+        keep_member_of_type(self, "function", "custom", "allowed_tools")
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -54,11 +64,25 @@ class ChatBody(GenerationBody, kw_only=True):
     def field_names(self) -> dict[str, str]:
         return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
 
+    @property
+    def named_tool(self) -> str | None:
+        choice = self.tool_choice
+        named = (choice.function or choice.custom) if isinstance(choice, NamedChoice) else None
+        return named.name if named else None
+
+    def _tool_use(self) -> ToolUse:
+        tools = [tool.to_tool() for tool in self.tools or ()]
+        if isinstance(self.tool_choice, NamedChoice) and (allowed := self.tool_choice.allowed_tools):
+            names = {tool.called.name for tool in allowed.tools}
+            return tool_use(
+                [tool for tool in tools if tool.name in names], allowed.mode, None, self.parallel_tool_calls
+            )
+        return tool_use(tools, self.tool_choice, self.named_tool, self.parallel_tool_calls)
+
     def to_request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidParameterError("top_logprobs", "top_logprobs needs logprobs to be true")
-        named = self.tool_choice.function.name if isinstance(self.tool_choice, NamedChoice) else None
-        use = tool_use([tool.to_tool() for tool in self.tools or ()], self.tool_choice, named, self.parallel_tool_calls)
+        use = self._tool_use()
         sampling = {
             "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,

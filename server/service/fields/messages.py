@@ -8,6 +8,7 @@ from ....sampling import InvalidParameterError
 from ...text.image_marks import image_mark
 from ...text.tools.formats import Tool
 from ..request import ImagePart
+from .custom_tools import CustomCall, CustomSpec
 from .types import ITEMS, ImageText, Name, Object, Text
 
 _IMAGE_TYPES = ("image_url", "input_image", "image")
@@ -56,8 +57,22 @@ class FunctionCall(msgspec.Struct):
 
 
 class ToolCall(msgspec.Struct):
-    function: FunctionCall
+    """A call, or with no arguments the choice of a tool."""
+
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
     id: Text | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.function or self.custom):
+            raise ValueError("Object missing required field `function`")
+
+    @property
+    def called(self) -> FunctionCall:
+        if self.function:
+            return self.function
+        assert self.custom
+        return FunctionCall(self.custom.name, {"input": self.custom.input or ""})
 
 
 class Message(msgspec.Struct):
@@ -71,8 +86,7 @@ class Message(msgspec.Struct):
 
     def for_template(self, images: list[ImagePart]) -> dict[str, Any]:
         calls = [
-            call_for_template(call.id or "", call.function.name, call.function.arguments)
-            for call in self.tool_calls or ()
+            call_for_template(call.id or "", call.called.name, call.called.arguments) for call in self.tool_calls or ()
         ]
         optional = {
             "name": self.name,
@@ -96,11 +110,26 @@ class FunctionSpec(msgspec.Struct):
 
 
 class ToolSpec(msgspec.Struct):
-    function: FunctionSpec
-    type: Literal["function"] | None = None
+    function: FunctionSpec | None = None
+    custom: CustomSpec | None = None
+    type: Literal["function", "custom"] | None = None
+
+    def __post_init__(self) -> None:
+        keep_member_of_type(self, "function", "custom")
 
     def to_tool(self) -> Tool:
-        return self.function.to_tool()
+        spec = self.function or self.custom
+        assert spec
+        return spec.to_tool()
+
+
+def keep_member_of_type(value: Any, *members: str) -> None:
+    """OpenAI wraps a value in the member that its `type` names. Require that one, and drop the others."""
+    kind = value.type or members[0]
+    if getattr(value, kind) is None:
+        raise ValueError(f"Object missing required field `{kind}`")
+    for other in set(members) - {kind}:
+        setattr(value, other, None)
 
 
 def text_of(content: str | list[Part] | None, field: str, images: list[ImagePart] | None = None) -> str:

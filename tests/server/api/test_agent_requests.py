@@ -8,6 +8,7 @@ from itertools import pairwise
 import anthropic
 import openai
 import pytest
+from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 
 from slotserve.server import ServeSettings
@@ -21,7 +22,11 @@ from tests.support.templates import THINKING, text_files_with
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 READ = {"type": "function", "name": "read", "parameters": SCHEMA, "strict": False}
-PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "[+-].*"}}
+PATCH = {
+    "type": "custom",
+    "name": "patch",
+    "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
+}
 FILES = {"type": "namespace", "name": "files", "description": "On disk.", "tools": [READ, PATCH]}
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
@@ -123,13 +128,45 @@ async def test_tools_that_the_client_runs_are_translated_both_ways(agent):
 
 async def test_tools_come_from_the_input_too_and_can_be_chosen(agent):
     await agent.post(RESPONSES, input=[{"type": "additional_tools", "role": "developer", "tools": [FILES]}, *HI])
-    assert "must match this regex grammar:\\n[+-].*" in agent.prompt()
+    assert "must match this lark grammar:\\nstart: /.+/" in agent.prompt()
     allowed = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "read"}]}
     await outputs(agent, input="Hi", tools=[READ, PATCH], tool_choice=allowed)
     assert ('"read"' in agent.prompt(), '"patch"' in agent.prompt()) == (True, False)
     agent.says('<tool_call>\n{"name": "patch", "arguments": {"input": "+"}}\n</tool_call>')
     (item,) = await outputs(agent, input="Hi", tools=[READ, PATCH], tool_choice={"type": "custom", "name": "patch"})
     assert item["input"] == "+"
+
+
+async def test_chat_takes_custom_tools_both_ways(agent):
+    tools = [{"type": "custom", "custom": {"name": "patch"}}, {"type": "function", "function": READ}]
+    agent.says(call_text("patch", input='+"é"\n') + call_text("read", path="a") + call_text("patch", input=""))
+    reply = await agent.post(CHAT, messages=HI, tools=tools)
+    calls = validated(ChatCompletion, reply).choices[0].message.tool_calls
+    assert (calls[0].custom.input, calls[1].function.name, calls[2].custom.input) == ('+"é"\n', "read", "")
+    chunks = await agent.stream(CHAT, messages=HI, tools=tools)
+    begun = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ()) if "id" in call]
+    assert [(call["index"], call.get("custom")) for call in begun] == [
+        (0, {"name": "patch", "input": '+"é"\n'}),
+        (1, None),
+        (2, {"name": "patch", "input": ""}),
+    ]
+    await agent.post(CHAT, messages=[*HI, reply["choices"][0]["message"], *HI], tools=tools)
+    assert '{"name": "patch", "arguments": {"input": "+\\"é\\"\\n"}}' in agent.prompt()
+
+    agent.says('<tool_call>{"name": "patch", "arguments": {"input": "+')
+    message = (await agent.post(CHAT, messages=HI, tools=tools))["choices"][0]["message"]
+    assert message["tool_calls"][0]["custom"]["input"] == '{"input": "+'
+    await agent.post(CHAT, messages=[*HI, message, *HI], tools=tools)
+
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "read"}}]}
+    await agent.post(CHAT, messages=HI, tools=tools, tool_choice={"type": "allowed_tools", "allowed_tools": allowed})
+    assert ('"read"' in agent.prompt(), '"patch"' in agent.prompt()) == (True, False)
+    for param, body in [
+        ("tools", {"tools": [{"type": "custom", "function": READ}]}),
+        ("tool_choice", {"tools": tools, "tool_choice": {"type": "allowed_tools"}}),
+        ("messages", {"messages": [*HI, {"role": "assistant", "tool_calls": [{"id": "a"}]}]}),
+    ]:
+        assert (await agent.error(CHAT, **{"messages": HI, **body}))["param"] == param
 
 
 async def test_a_broken_call_is_incomplete_and_can_be_sent_back(agent):
@@ -162,6 +199,7 @@ async def test_a_reply_that_is_cut_off_anywhere_can_be_sent_back(agent):
 async def test_hosted_tools_are_left_out_and_logged_once(agent, caplog, monkeypatch):
     monkeypatch.setattr(bodies, "_warnings", set())
     hosted = [{"type": "web_search"}, {"type": "shell", "environment": {"type": "container_auto"}}]
+    hosted.append({"type": "computer_use_preview", "environment": "linux", "display_width": 800})
     searched = {"type": "web_search_call", "id": "ws", "status": "completed", "action": {"type": "search"}}
     blocks = [
         {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}},
@@ -209,9 +247,10 @@ async def test_text_is_kept_and_the_rest_of_a_result_becomes_a_note(agent):
     pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
     content = [{"type": "text", "text": "R1"}, IMAGE, {"type": "tool_reference", "tool_name": "grep"}, found]
     result = {"type": "tool_result", "tool_use_id": "a", "content": content}
-    turns = [{"role": "user", "content": [document, nested]}, {"role": "user", "content": [result, pdf]}]
+    summary = {"type": "compaction", "content": "C1"}
+    turns = [{"role": "user", "content": [document, nested, summary]}, {"role": "user", "content": [result, pdf]}]
     await agent.post(MESSAGES, messages=turns, max_tokens=1)
-    for text in ("T1\nD1\nD2", "R1\n[Left out: image.", "tool grep can now", "T2\nS1\nD3", "[Left out: document."):
+    for text in ("T1\nD1\nD2\nC1", "R1\n[Left out: image.", "tool grep can now", "T2\nS1\nD3", "[Left out: document."):
         assert text in agent.prompt()
     assert "AAAA" not in agent.prompt()
     await agent.post(CHAT, messages=[*HI, {"role": "tool", "content": [{"type": "image_url"}]}])

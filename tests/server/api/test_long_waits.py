@@ -10,6 +10,7 @@ from openai.types.responses import ResponseStreamEvent
 
 from slotserve.backends import SlotResult
 from slotserve.server.api import sse
+from slotserve.server.service import Model
 from tests.support.http import CHAT, COMPLETIONS, HI, serving
 from tests.support.scripted import Scripted, call_text
 from tests.support.strict import validated
@@ -63,6 +64,28 @@ async def test_a_slow_first_token_brings_headers_and_pings(real_model, impatient
         for path, body in BODIES.items():
             backend.gate.clear()
             assert '"Yes"' in await with_pings(api, backend, path, **body)
+
+
+async def test_so_does_a_wait_to_be_tokenized_and_a_late_refusal_is_an_event(real_model, impatient, monkeypatch):
+    admit = Model.admit
+
+    async def admit_late(model, request):
+        await backend.gate.wait()
+        return await admit(model, request)
+
+    monkeypatch.setattr(Model, "admit", admit_late)
+    long = [{"role": "user", "content": "a " * 99}]
+    async with serving(real_model, backend := Gated(real_model, "Yes<|im_end|>", max_model_len=64)) as api:
+        for path, body in BODIES.items():
+            backend.gate.clear()
+            assert '"Yes"' in await with_pings(api, backend, path, **body)
+        for path, body, words in [
+            (CHAT, {"messages": long}, '"code":"context_length_exceeded"'),
+            (RESPONSES, {"input": long}, '"status":"failed","error":{"code":"context_length_exceeded"'),
+            (MESSAGES, {"messages": long, "max_tokens": 9}, "prompt is too long"),
+        ]:
+            backend.gate.clear()
+            assert words in await with_pings(api, backend, path, **body)
 
 
 async def test_so_does_a_call_that_is_held_back(real_model, impatient):

@@ -48,6 +48,22 @@ async def test_json_object(api):
     assert isinstance(json.loads(content), dict)
 
 
+async def test_a_custom_tools_regex_is_enforced_on_both_apis(api):
+    grammar = {"syntax": "regex", "definition": r'x\d{2}"|y-[ab]'}
+    tool = {"type": "custom", "custom": {"name": "code", "format": {"type": "grammar", "grammar": grammar}}}
+    reply = await api.post(CHAT, messages=HI, tools=[tool], tool_choice={"type": "custom", "custom": {"name": "code"}})
+    assert re.fullmatch(grammar["definition"], reply["choices"][0]["message"]["tool_calls"][0]["custom"]["input"])
+    tool = {"type": "custom", "name": "code", "format": {"type": "grammar", **grammar}}
+    reply = await api.post("/v1/responses", input="Hi", tools=[tool], tool_choice={"type": "custom", "name": "code"})
+    assert re.fullmatch(grammar["definition"], reply["output"][0]["input"])
+
+
+async def test_anthropics_beta_field_for_a_format_is_enforced(api):
+    form = {"type": "json_schema", "schema": {"const": {"a": 1}}}
+    reply = await api.post("/v1/messages", messages=HI, max_tokens=20, output_format=form)
+    assert json.loads(reply["content"][0]["text"]) == {"a": 1}
+
+
 async def test_a_random_model_conforms_through_preemption_beside_free_text(tiny_model):
     body = {"messages": HI, "n": 6, "seed": 0, "temperature": 2, "logprobs": True, "top_logprobs": 3}
     async with serving(tiny_model, kv_cache_tokens=192) as api:
