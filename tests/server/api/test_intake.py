@@ -109,7 +109,7 @@ async def test_a_burst_of_honest_bodies_waits_its_turn(plain_model, clients, siz
 @pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
 async def test_a_running_request_holds_neither_its_body_nor_room_for_it(plain_model, tmp_path, path, stream):
     (template := tmp_path / "own.jinja").write_text(
-        "{# ipython #}{{ messages[-1].content }}{{ (tools | tojson)[:99] }}"
+        "{# ipython #}{% for m in messages %}{{ m.content[:20] }}{% endfor %}{{ (tools | tojson)[:99] }}"
     )
     turns = [{"role": "user", "content": text} for text in ("x" * 2 * MIB, "Hi")]
     tool = {"name": "f", "input_schema": {"title": "x" * 2 * MIB}}
