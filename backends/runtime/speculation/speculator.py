@@ -63,7 +63,8 @@ class Speculator:
         rows = len(batch.tokens)
         price = len(drawing) / (rows + self._step_overhead_tokens) + self._proposer.cost
         counts = {}
-        spare = min(self._max_tokens - rows, self._generator.runner.max_logit_rows - len(drawing))
+        # A step may pass `_max_tokens` to finish an image.
+        spare = min(max(self._max_tokens - rows, 0), self._generator.runner.max_logit_rows - len(drawing))
         for sequence in drawing:
             slot = batch.slots.item(sequence)
             room = batch.lookahead.item(sequence)
