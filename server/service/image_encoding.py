@@ -36,12 +36,15 @@ class ImageEncoder:
         self._ahead = asyncio.Semaphore(MAX_AHEAD)
         self._tower = asyncio.Lock()  # requests take turns, a view at a time
 
+    def check_room(self, pixels: int) -> None:
+        held = sum(map(_pixels, self._waiting.values()))
+        if held and held + pixels > MAX_WAITING_PIXELS:
+            raise OverloadedError(MAX_WAITING_PIXELS, "pixels of images")
+
     @contextmanager
     def waiting(self, images: list[PlacedImage]) -> Iterator[None]:
         """Counts a request's images as held until `spans` takes them, or refuses them if too many are."""
-        held = sum(_pixels(others) for others in self._waiting.values())
-        if held and held + _pixels(images) > MAX_WAITING_PIXELS:
-            raise OverloadedError(MAX_WAITING_PIXELS, "pixels of images")
+        self.check_room(_pixels(images))
         self._waiting[id(images)] = images
         try:
             yield
@@ -69,7 +72,7 @@ class ImageEncoder:
         return tuple(spans)
 
     async def _resized(self, image: Image) -> list[NDArray[np.uint8]]:
-        size = image.width * image.height
+        size = sum(width * height for width, height in (image.size, *self._spec.layout(image.size).views))
         return await self._pools.run(size, lambda: [np.asarray(view) for view in self._spec.views(image)])
 
     async def _encode(self, digest: bytes, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:

@@ -276,9 +276,9 @@ class Model:
         from .image_prompts import ImagePrompter
         from .images.reader import ImageReader
 
-        self._image_reader = ImageReader(self.settings.allowed_media_domains, self._pools)
         prompter = ImagePrompter(config.model, self.text)
         self._images = ImageEncoder(prompter.spec, self._backend, self._pools)
+        self._image_reader = ImageReader(self.settings.allowed_media_domains, self._pools, self._images.check_room)
         return prompter
 
     async def _with_images(self, request: Request, scope: ExitStack) -> Request:

@@ -55,7 +55,9 @@ class Request:
     skip_special_tokens: bool = True
     priority: int = 0
     caller: str = ""
-    size: int = 0  # in bytes, as it arrived; long requests are prepared apart from short ones
+    size: int = (
+        0  # its bytes, or its images' pixels if those are more; long requests are prepared apart from short ones
+    )
     cache_salt: str = ""
     output_format: OutputFormat | None = None
     tool_use: ToolUse = field(default_factory=ToolUse)

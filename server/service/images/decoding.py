@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, GifImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from ....backends.machine.threads import check_interrupt
-from .limits import MAX_PIXELS, ImageError
+from .limits import MAX_PIXELS, MAX_SIDE, ImageError
 
 # By a file's first bytes, since clients often declare the wrong type. None of Pillow's other readers sees a request.
 _READERS: dict[bytes, type[ImageFile.ImageFile]] = {
@@ -65,6 +65,8 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         with reader(_Interruptible(data)) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ImageError(f"has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS}")
+            if max(image.size) > MAX_SIDE:
+                raise ImageError(f"has {image.width} x {image.height} pixels, and the limit for a side is {MAX_SIDE}")
             yield image
     except (ImageError, MemoryError):
         raise

@@ -10,6 +10,11 @@ from .urls import allowed_url
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _CONNECTIONS = 4
+_HEADERS = {
+    "Accept": "image/png,image/jpeg,image/webp,image/gif",
+    "Accept-Encoding": "identity",
+    "User-Agent": "slotserve",  # some hosts refuse a library's own
+}
 
 
 class Fetcher:
@@ -21,7 +26,7 @@ class Fetcher:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=_CONNECTIONS),
             cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"Accept": "image/png,image/jpeg,image/webp,image/gif", "Accept-Encoding": "identity"},
+            headers=_HEADERS,
             auto_decompress=False,
         )
 

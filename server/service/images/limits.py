@@ -2,6 +2,7 @@
 
 MAX_FILE_BYTES = 20 * 2**20
 MAX_PIXELS = 2**26  # of one image; a phone's photo has up to 50 million
+MAX_SIDE = 2**16 - 1  # as in a JPEG or a GIF; resizing takes memory by a side's length, however thin the image is
 MAX_REQUEST_PIXELS = 2**28  # Pillow takes 4 bytes for each
 
 MAX_FETCHED_BYTES = 64 * 2**20

@@ -1,7 +1,7 @@
 """Reads a request's images off the loop. However many requests come at once, the memory that takes is bounded."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,9 @@ _MAX_FETCHING = 8  # requests that hold downloads
 
 
 class ImageReader:
-    def __init__(self, hosts: Sequence[str], pools: ThreadPools) -> None:
+    def __init__(self, hosts: Sequence[str], pools: ThreadPools, check_room: Callable[[int], None]) -> None:
+        """`check_room` raises if so many more pixels could not wait to be encoded."""
+        self._check_room = check_room
         self._hosts = hosts
         self._pools = pools
         self._pixels = Budget(limits.MAX_REQUEST_PIXELS)
@@ -38,11 +40,12 @@ class ImageReader:
             files = [source if isinstance(source, bytes) else fetched[index] for index, source in enumerate(sources)]
             sizes = await self._pools.run(sum(map(len, files)), lambda: _measure(files, field))
             await scope.enter_context(self._pixels.claim(sum(sizes))).granted.wait()
+            self._check_room(sum(sizes))
             images = []
             for index, (file, pixels) in enumerate(zip(files, sizes, strict=True)):
                 with _blaming(index, field):
                     images.append(await self._pools.run(max(pixels, len(file)), partial(decoding.decode, file)))
-        return replace(request, images=images, image_parts=())
+        return replace(request, images=images, image_parts=(), size=max(request.size, sum(sizes)))
 
     def _sources(self, request: Request) -> list[bytes | URL]:
         sources: list[bytes | URL] = []

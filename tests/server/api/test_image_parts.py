@@ -40,6 +40,8 @@ def seeing(tmp_path_factory):
 async def image_host():
     async def answer(http):
         host.asked.append(http.path)
+        if "aiohttp" in http.headers["User-Agent"]:  # as public hosts refuse a library's own
+            raise web.HTTPForbidden
         if "to" in http.query:
             raise web.HTTPFound(http.query["to"])
         if http.path == "/circle":

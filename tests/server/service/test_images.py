@@ -4,22 +4,27 @@ import asyncio
 import copy
 import json
 import shutil
+import threading
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from slotserve.backends import LoadConfig
+from slotserve.backends.model.vision.idefics import Idefics
 from slotserve.backends.runtime import images as runtime
 from slotserve.backends.runtime.plan import plan_model
 from slotserve.sampling import InvalidParameterError
 from slotserve.server import Model, ModelSettings
-from slotserve.server.service import image_encoding
+from slotserve.server.service import image_encoding, image_prompts, pools
 from slotserve.server.service.admission import OverloadedError
+from slotserve.server.service.images import decoding
 from slotserve.server.text.chat import Conversation
 from slotserve.server.text.image_marks import image_mark
 from tests.support.engines import cpu, running_engine
+from tests.support.image_files import asking, data_url, saved
 from tests.support.vision import answer, assert_sees_as_transformers, picture, request_of, save_tiny_vision
 
 pytestmark = pytest.mark.slow
@@ -91,6 +96,36 @@ async def test_bits_do_not_depend_on_batches_chunks_hits_or_preemption(tmp_path,
         assert model.engine.scheduler.preemptions
 
 
+async def test_nothing_is_drafted_in_a_step_that_an_image_takes_past_its_budget(tmp_path):
+    save_tiny_vision(tmp_path, "gemma3")
+    replies = []
+    for speculative in ("off", f"draft:{tmp_path}"):
+        async with (
+            loaded(tmp_path, max_num_batched_tokens=11, speculative=speculative) as (model, _),
+            model.stream("Go on", max_tokens=400, ignore_eos=True, temperature=0) as deltas,
+        ):
+            texts = [(await anext(deltas)).text]
+            _, about_cat = await answer(model, [CAT])
+            replies.append((about_cat, "".join(texts + [delta.text async for delta in deltas])))
+    assert replies[0] == replies[1]
+
+
+async def test_a_small_file_of_many_pixels_is_not_prepared_among_short_requests(tiny, monkeypatch):
+    threads = []
+
+    def noting(work):
+        return lambda *given: threads.append(threading.current_thread().name) or work(*given)
+
+    monkeypatch.setattr(pools, "SHORT_BYTES", 5000)
+    monkeypatch.setattr(Idefics, "views", noting(Idefics.views))
+    async with loaded(tiny[0]) as (model, _):
+        await model.generate(asking(data_url(saved(picture(0, 1, 1)))), max_tokens=1)  # which grows to ten tiles
+        monkeypatch.setattr(image_prompts, "_digest", noting(image_prompts._digest))
+        await model.generate(asking(data_url(saved(Image.new("1", (1000, 1000))))), max_tokens=1)
+    assert len(threads) == 3
+    assert not [name for name in threads if "short" in name]
+
+
 async def test_steps_run_between_the_slices_of_a_tower(tiny, monkeypatch):
     monkeypatch.setattr(runtime, "SLICE_SECONDS", 0)
     async with loaded(tiny[0], speculative="off") as (model, _):
@@ -135,6 +170,9 @@ async def test_what_is_refused(tiny, monkeypatch):
         waiting = await model.admit(request_of([CAT]))
         with pytest.raises(OverloadedError, match="pixels"):
             await answer(model, [DOG])
+        monkeypatch.delattr(decoding, "decode")  # a client that tries again and again is to cost little
+        with pytest.raises(OverloadedError, match="pixels"):
+            await model.generate(asking(data_url(saved(DOG))), max_tokens=1)
         async with model.run(waiting):
             await answer(model, [DOG])
 

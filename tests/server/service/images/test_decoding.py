@@ -10,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from slotserve.server.service.images.decoding import count_pixels, decode
-from slotserve.server.service.images.limits import MAX_PIXELS, ImageError
+from slotserve.server.service.images.limits import MAX_PIXELS, MAX_SIDE, ImageError
 from tests.support.image_files import blank_png, png_of, saved
 from tests.support.vision import picture
 
@@ -105,6 +105,13 @@ def test_too_many_pixels_are_refused_from_the_header(monkeypatch):
     for data in (blank_png(2**13, 2**13 + 1), blank_png(2**31 - 1, 2**31 - 1), bytes(gif), bytes(jpeg)):
         with pytest.raises(ImageError, match=f"limit .. {MAX_PIXELS}"):
             count_pixels(data)
+
+
+def test_a_side_that_is_too_long_is_refused_from_the_header():
+    assert count_pixels(blank_png(1, MAX_SIDE)) == count_pixels(blank_png(MAX_SIDE, 1)) == MAX_SIDE
+    for size in ((1, MAX_SIDE + 1), (MAX_PIXELS, 1)):
+        with pytest.raises(ImageError, match=f"limit for a side is {MAX_SIDE}"):
+            count_pixels(blank_png(*size))
 
 
 @pytest.mark.filterwarnings("ignore")
