@@ -3,7 +3,9 @@
 import hashlib
 import io
 import json
+import re
 import sqlite3
+import stat
 from collections.abc import Collection, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -17,6 +19,8 @@ from ...backends import StartupError
 S = TypeVar("S", bound=msgspec.Struct)
 
 ENVELOPE_BYTES = 4096  # that a line may have beyond --max-body-bytes
+
+_LEADING_ID = re.compile(rb'\{\s*"custom_id"\s*:\s*(?:"(?:[^"\\]|\\.)*"|-?\d+)(?=\s*[,}])')
 
 
 class _Named(msgspec.Struct):
@@ -64,13 +68,18 @@ def read_lines(path: Path, batch: str, urls: Collection[str], max_body_bytes: in
                 _check_unique(ids, line)
             except _BadLineError as error:
                 code, message = error.args
+                if line.custom_id is None:
+                    line.custom_id = _leading_id(data)
                 line.error = {"code": code, "message": f"line {number}: {message}", "line": number}
             yield line
 
 
 def count_lines(path: Path, max_body_bytes: int) -> int | None:
     """None for a pipe, which can be read only once."""
-    return sum(1 for _ in _texts(path, max_body_bytes + ENVELOPE_BYTES)) if path.is_file() else None
+    with suppress(OSError):  # reading it says what is wrong
+        if stat.S_IFMT(path.stat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+            return None
+    return sum(1 for _ in _texts(path, max_body_bytes + ENVELOPE_BYTES))
 
 
 def _texts(path: Path, limit: int) -> Iterator[tuple[int, bytes]]:
@@ -100,6 +109,14 @@ def _decoded(data: bytes, kind: type[S]) -> S:
         raise _BadLineError("invalid_request", str(error)) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise _BadLineError("invalid_json_line", f"it is not one JSON object in UTF-8: {error}") from None
+
+
+def _leading_id(data: bytes) -> str | int | None:
+    """The custom_id of a line that cannot be read whole, if it starts with one, as most do."""
+    with suppress(_BadLineError):
+        if match := _LEADING_ID.match(data[:ENVELOPE_BYTES]):
+            return _decoded(match[0] + b"}", _Named).custom_id
+    return None
 
 
 def _request(data: bytes, urls: Collection[str], max_body_bytes: int) -> tuple[str, bytes]:

@@ -3,12 +3,14 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
+import msgspec
 from aiohttp import web
 
 from ...backends import BackendError
 from ..api.app import ROUTES, create_app
+from ..api.errors import ApiError
 from ..api.state import State
 from ..service import Model
 from ..service.group import ModelGroup
@@ -18,6 +20,7 @@ from ..settings import BatchSettings, ServeSettings
 URLS = [path for route in ROUTES if route.body and "lora" not in route.path for path in (route.path, *route.aliases)]
 
 _RETRY_SECONDS = 0.1
+_MORE_TRIES = 2  # after a 500
 _CLIENT_TIMEOUT = 3600  # the client is this process, which may be paused but never leaves
 
 
@@ -25,10 +28,21 @@ class Routes:
     def __init__(self, server: web.Server, group: ModelGroup) -> None:
         self._server = server
         self._group = group
+        self._retrying = asyncio.Lock()
         self.slots = sum(model.engine.limits.max_num_seqs for model in group.models)
 
     async def post(self, url: str, body: bytes) -> tuple[int, bytes]:
         """A reply's status and body. What is no fault of the request's is waited out, or raises `BackendError`."""
+        status, reply = await self._post_once(url, body)
+        for _ in range(_MORE_TRIES):
+            if status == 500:
+                # A failed step fails all of its requests. They go again in turns, so that one cannot fail the others
+                # twice, and so that a backend whose steps all fail is found out before a row blames a request.
+                async with self._retrying:
+                    status, reply = await self._post_once(url, body)
+        return status, reply
+
+    async def _post_once(self, url: str, body: bytes) -> tuple[int, bytes]:
         status, reply = await self._exchange(url, body)
         while status == 429:
             await asyncio.sleep(_RETRY_SECONDS)
@@ -45,7 +59,10 @@ class Routes:
             # In HTTP/1.0 a reply is never chunked, and ends with its connection.
             writer.write(b"POST %b HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (url.encode(), len(body), body))
             head, _, reply = (await reader.read()).partition(b"\r\n\r\n")
-        return int(head.split(maxsplit=2)[1]), reply
+        with suppress(msgspec.DecodeError):
+            msgspec.json.decode(reply, type=msgspec.Raw)  # only its syntax shows that a long reply is whole
+            return int(head.split(maxsplit=2)[1]), reply
+        return 500, msgspec.json.encode(ApiError(500, "the reply broke off; the log has the details").body())
 
 
 @asynccontextmanager

@@ -11,6 +11,7 @@ import pytest
 
 from slotserve.backends import BackendError, StartupError
 from slotserve.backends.cpu.backend import CpuBackend
+from slotserve.server.api import replies
 from slotserve.server.batch import command
 from slotserve.server.batch.lines import read_lines
 from slotserve.server.batch.routes import URLS, Routes
@@ -85,6 +86,9 @@ async def test_each_row_is_what_the_route_answers(run, plain_model):
 async def test_a_bad_line_gets_a_row_of_its_own(run):
     bad = [
         ("{", None, "invalid_json_line"),
+        (line('cut "off"')[:-9], 'cut "off"', "invalid_json_line"),
+        (line(-1, temperature=float("nan")), -1, "invalid_json_line"),
+        ('{"custom_id": 12', None, "invalid_json_line"),
         ("[1]", None, "invalid_request"),
         ('{"custom_id": "\udcff"}', None, "invalid_json_line"),
         ('{"url": "/tokenize", "body": {}}', None, "invalid_request"),
@@ -92,7 +96,7 @@ async def test_a_bad_line_gets_a_row_of_its_own(run):
         (line("b").replace("POST", "GET"), "b", "invalid_request"),
         (line("c", "/v1/load_lora_adapter"), "c", "invalid_url"),
         (line("d", prompt="Hi", stream=True), "d", "invalid_request"),
-        (line("e", prompt="x" * 90_000), None, "line_too_long"),
+        (line("e", prompt="x" * 90_000), "e", "line_too_long"),
         (line("f", prompt="x" * 10_000), "f", "line_too_long"),
         (line("g", prompt="Hi", model="other"), "g", "model_not_found"),
         (line("h", prompt="Hi", temperature=-1), "h", "invalid_request_error"),
@@ -132,6 +136,40 @@ async def test_a_failed_backend_leaves_its_lines_for_the_next_run(run, files, mo
         with pytest.raises(BackendError, match=r"the device is gone.*again"):
             await run(lines)
     assert [(row["custom_id"], row["error"]) for row in await run(lines)] == [(name, None) for name in "abc"]
+
+
+async def test_a_failed_step_costs_no_row(run, monkeypatch):
+    failures = [MemoryError()] * 2
+
+    async def step(*arguments, usual=CpuBackend.step):
+        if failures:
+            raise failures.pop()
+        return await usual(*arguments)
+
+    monkeypatch.setattr(CpuBackend, "step", step)
+    lines = [line(index) for index in range(24)]
+    assert [row["error"] for row in await run(lines[:4])] == [None] * 4
+    failures += [MemoryError()] * 100
+    with pytest.raises(BackendError, match="steps in a row"):
+        await run(lines)
+    failures.clear()
+    assert [row["error"] for row in await run(lines)] == [None] * 24
+
+
+async def test_a_reply_that_breaks_off_gets_an_error_row(run, monkeypatch):
+    def pieces(_):
+        yield b'{"data": [' + b"0," * replies.CHUNK_BYTES
+        raise ValueError
+
+    monkeypatch.setattr(replies, "pieces_of", pieces)
+    (row,) = await run([line("a", "/v1/embeddings", input="Hi")], task="embed")
+    assert (row["response"]["status_code"], row["error"]["code"]) == (500, "server_error")
+
+
+async def test_a_missing_input_leaves_no_output(run, files):
+    with pytest.raises(StartupError, match="cannot read"):
+        await run([], input_file=files[0].with_name("absent"))
+    assert not files[1].exists()
 
 
 def test_killed_halfway_and_run_again_it_has_each_row_once(plain_model, files):
