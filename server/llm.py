@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar, overload
 
@@ -91,24 +91,37 @@ def _is_list_of(kind: type, value: Any) -> bool:
 async def _generate_each(
     model: Model, prompts: Sequence[Any], fields: dict[str, Any], on_reply: Callable[[], object]
 ) -> list[Generation]:
-    """Each prompt is a request of its own. Enough are open to keep the slots full, and one error ends them all."""
-    replies: dict[int, Generation] = {}
+    """Each prompt is a request of its own. Enough are open to keep the slots full."""
+
+    async def generate(prompt: Any) -> Generation:
+        reply = await model.generate(prompt, **fields)
+        on_reply()
+        return reply
+
+    at_once = 2 * model.engine.limits.max_num_seqs
+    if len(prompts) > at_once:  # or a mistake in the last prompt would be found only after all the others' work
+        await _map(lambda prompt: model.check(prompt, **fields), prompts, at_once)
+    return await _map(generate, prompts, at_once)
+
+
+async def _map(call: Callable[[Any], Awaitable[R]], prompts: Sequence[Any], at_once: int) -> list[R]:
+    """The result for each prompt. A full queue is waited out, and any other error ends them all."""
+    replies: dict[int, R] = {}
     unstarted = enumerate(prompts)
 
     async def work() -> None:
         for index, prompt in unstarted:
             while index not in replies:
                 try:
-                    replies[index] = await model.generate(prompt, **fields)
+                    replies[index] = await call(prompt)
                 except OverloadedError:
                     await asyncio.sleep(_RETRY_SECONDS)
                 except InvalidParameterError as error:
                     if len(prompts) > 1:
                         error.args = (f"at index {index}: {error}",)
                     raise
-            on_reply()
 
-    workers = [asyncio.create_task(work()) for _ in range(min(len(prompts), 2 * model.engine.limits.max_num_seqs))]
+    workers = [asyncio.create_task(work()) for _ in range(min(len(prompts), at_once))]
     try:
         await asyncio.gather(*workers)
     finally:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from ..backends import Capability, CheckpointError
+from ..backends import CheckpointError
 from ..backends.checkpoint import read_config
 from ..backends.checkpoint.formats import find_quantization
 from ..backends.checkpoint.gguf import is_gguf
@@ -19,13 +19,12 @@ def summary(model: Model, api_keys: Sequence[str]) -> dict[str, object]:
     settings = model.settings
     config = model.config
     limits = model.engine.limits
-    generates = Capability.POOLING not in limits.capabilities
     facts = {
         "version": version("slotserve"),
         "model": settings.model,
         "revision": config.commit or "local",
         "names": ",".join(model.names),
-        "task": "generate" if generates else "classify" if model.classifier else "embed",
+        "task": model.task,
         "backend": model.backend_name,
         "weights": _stored_as(config.model),
         "dtype": settings.dtype,
@@ -41,7 +40,7 @@ def summary(model: Model, api_keys: Sequence[str]) -> dict[str, object]:
         "adapters": len(model.adapters.by_name),
         "api_keys": len(api_keys),
     }
-    if generates:
+    if model.task == "generate":
         form = model.text.chat.reply_format
         tools = (name for name, formats in TOOL_CALL_PARSERS.items() if form.calls in formats)
         reasoning = (name for name, one in REASONING_PARSERS.items() if one == form.reasoning)

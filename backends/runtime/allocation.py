@@ -1,6 +1,7 @@
 """Makes the caches of a loaded model, and says what the engine may then ask of it."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 from ..errors import StartupError
@@ -47,11 +48,14 @@ def allocate(
         state_table = [1 + states]  # with the empty one
         logger.info("recurrent states: %d, %.0f MiB", states, states * own.block_bytes[-1] / 2**20)
         rooms = [beside_states(room, 1 + states, share) for room in rooms]
+    sequences = max_sequences
+    if budget and plan.whole_prompts:  # it keeps no prompt past its step, so two steps' worth is all that it can use
+        sequences = min(sequences, math.ceil(2 * (runner.max_tokens + sequences * ops.block_size) / plan.length))
     cache = plan_cache(
         config,
         windows=plan.held_windows,
         length=plan.length,
-        sequences=max_sequences,
+        sequences=sequences,
         max_tokens=runner.max_tokens,
         block_size=ops.block_size,
         rooms=rooms,

@@ -34,7 +34,7 @@ class EmbeddingBody(PoolingBody, kw_only=True):
 async def embeddings(http: web.Request) -> Answer:
     """Embed a text, or several."""
     body = await read_body(http, EmbeddingBody)
-    model = model_for(http, body.model)
+    model = model_for(http, body.model, ["embed"])
     admitted = await admit(http, model, await translate(http, body.to_request))
     return _whole(http, model, admitted, msgspec.structs.replace(body, input=""))
 

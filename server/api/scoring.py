@@ -15,11 +15,13 @@ from .bodies import read_body, translate
 from .replies import LazyArray, long_json_response
 from .state import Answer, admit, generate, keep, model_for
 
+_SCORING_TASKS = ("score", "embed")  # the better first
+
 
 async def rerank(http: web.Request) -> Answer:
     """Order documents by their relevance to a query."""
     body = await read_body(http, RerankBody)
-    model = model_for(http, body.model)
+    model = model_for(http, body.model, _SCORING_TASKS)
     request, scores_of = await translate(http, lambda: body.to_scoring(model.classifier))
     admitted = await admit(http, model, request)
     texts, top_n = [] if body.return_documents is False else body.texts, body.top_n or None
@@ -41,7 +43,7 @@ async def rerank(http: web.Request) -> Answer:
 async def score(http: web.Request) -> Answer:
     """Score pairs of texts."""
     body = await read_body(http, ScoreBody)
-    model = model_for(http, body.model)
+    model = model_for(http, body.model, _SCORING_TASKS)
     request, scores_of = await translate(http, lambda: body.to_scoring(model.classifier))
 
     def data(vectors: Vectors) -> dict[str, Any]:
@@ -53,7 +55,7 @@ async def score(http: web.Request) -> Answer:
 async def classify(http: web.Request) -> Answer:
     """Give each label's probability for a text, or for several."""
     body = await read_body(http, ClassifyBody)
-    model = model_for(http, body.model)
+    model = model_for(http, body.model, ["classify", "score"])
     admitted = await admit(http, model, await translate(http, body.to_request))
     assert model.classifier is not None, "any other model has refused the request"
     labels = model.classifier.labels

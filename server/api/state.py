@@ -37,7 +37,7 @@ class State:
 
     @property
     def model(self) -> Model | None:
-        """The one for requests that name none."""
+        """The first."""
         return self.group.models[0] if self.group else None
 
     @property
@@ -70,9 +70,8 @@ STATE = web.AppKey("state", State)
 EXCHANGE: ContextVar[Exchange] = ContextVar("exchange")
 
 
-def model_for(http: web.Request, name: str | None = None) -> Model:
-    """The model that answers to `name`, its own or an adapter's."""
-    return group_for(http).named(name)
+def model_for(http: web.Request, name: str | None, tasks: Sequence[str] = ("generate",)) -> Model:
+    return group_for(http).named(name, tasks)
 
 
 def group_for(http: web.Request) -> ModelGroup:

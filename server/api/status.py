@@ -6,7 +6,6 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import generate_latest
 
-from ...backends import Capability
 from ..service import Model
 from .errors import ApiError
 from .replies import json_response
@@ -61,12 +60,6 @@ def _card(model: Model, name: str) -> dict[str, Any]:
         "created": model.created,
         "owned_by": "slotserve",
         "max_model_len": model.engine.limits.max_model_len,
-        "task": _task(model),
+        "task": model.task,
         "max_images": model.max_images,
     }
-
-
-def _task(model: Model) -> str:
-    if model.classifier is not None:
-        return "score" if len(model.classifier.labels) == 1 else "classify"
-    return "embed" if Capability.POOLING in model.engine.limits.capabilities else "generate"

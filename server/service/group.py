@@ -17,8 +17,6 @@ logger = logging.getLogger(__name__)
 
 
 class ModelGroup:
-    """The first model answers a request that names none."""
-
     def __init__(self, models: Sequence[Model]) -> None:
         self.models = models
 
@@ -27,10 +25,10 @@ class ModelGroup:
         failed = next((model for model in self.models if model.failure is not None), None)
         return failed and self._about(failed, failed.failure)
 
-    def named(self, name: str | None) -> Model:
-        """The model that answers to `name`, its own or an adapter's."""
+    def named(self, name: str | None, tasks: Sequence[str] = ()) -> Model:
+        """The model that answers to `name`, its own or an adapter's. With no name, the first for one of `tasks`."""
         if not name:
-            return self.models[0]
+            return next((model for task in tasks for model in self.models if model.task == task), self.models[0])
         if model := self.owner_of(name):
             return model
         served = ", ".join(repr(model.name) for model in self.models)

@@ -121,6 +121,10 @@ class Model:
         async with self.run(await self._admit_call(Call(prompt, fields))) as reply:
             yield (delta async for deltas in reply for delta in deltas if not delta.is_empty)
 
+    async def check(self, prompt: PromptOrMessages, **fields: Any) -> None:
+        """Raise as `generate` would for a bad prompt or field, and run nothing."""
+        (await self._admit_call(Call(prompt, fields))).scope.close()
+
     async def wait(self) -> None:
         """Wait until the model has stopped, or raise `BackendError` once its backend has failed."""
         await self._ended.wait()
@@ -197,6 +201,13 @@ class Model:
         """Raise `UnknownModelError` unless a request's `model` is empty, or a name of this model or an adapter."""
         if name and name not in self.names and name not in self.adapters.by_name:
             raise UnknownModelError(f"the model {name[:200]!r} does not exist; this server has {self.name!r}")
+
+    @property
+    def task(self) -> str:
+        """What it does: generate, embed, score or classify."""
+        if self.classifier:
+            return "score" if len(self.classifier.labels) == 1 else "classify"
+        return "embed" if Capability.POOLING in self.engine.limits.capabilities else "generate"
 
     @property
     def max_images(self) -> int:

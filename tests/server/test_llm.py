@@ -71,6 +71,15 @@ def test_a_mistake_is_named(llm, method, given, fields, problem):
         getattr(llm, method)(given, **fields)
 
 
+def test_a_late_mistake_is_found_before_any_work(llm):
+    stats = llm._model.engine.stats
+    llm.generate("Hi", max_tokens=1)  # so that no step of an earlier test is in flight
+    before = stats.steps
+    with pytest.raises(InvalidParameterError, match="at index 40: "):
+        llm.generate([*["Hi"] * 40, "x" * 2000], **FIELDS)
+    assert stats.steps == before
+
+
 def test_an_interrupt_aborts_the_call_and_leaves_the_model(plain_model):
     steps, resume = [], threading.Event()
 

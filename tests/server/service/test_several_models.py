@@ -1,6 +1,7 @@
 """Several models behind one port."""
 
 import asyncio
+import json
 import re
 from contextlib import asynccontextmanager
 
@@ -73,6 +74,25 @@ async def test_model_chooses_and_each_answers_as_it_does_alone(plain_model, tmp_
         health = await api.session.get("/health")
         assert (health.status, (await health.json())["error"]["message"][:3]) == (503, "b: ")
         await api.server.state.group.wait()
+
+
+async def test_a_request_with_no_model_goes_to_the_first_of_its_kind(plain_model, tmp_path):
+    pooled = save_plain(tmp_path / "pooled", max_position_embeddings=2048)
+    modules = [{"path": "", "type": "Transformer"}, {"path": "pooling", "type": "Pooling"}]
+    (pooled / "modules.json").write_text(json.dumps(modules))
+    (pooled / "pooling").mkdir()
+    (pooled / "pooling" / "config.json").write_text('{"pooling_mode": "mean"}')
+    judge = save_plain(tmp_path / "judge", classifier_from_token=["n", "y"])
+    async with together(
+        named("vectors", pooled), named("chat", plain_model), named("j", judge, task="classify")
+    ) as api:
+        assert (await api.post(COMPLETIONS, prompt="Hi", max_tokens=1))["model"] == "chat"
+        assert (await api.post("/v1/rerank", query="a", documents="b"))["model"] == "j"
+        assert (await api.post("/classify", input="a"))["model"] == "j"
+        reply = await api.post("/v1/embeddings", input=["Hi", "x" * 2000] * 6)
+        assert (reply["model"], len(reply["data"])) == ("vectors", 12)
+        limits = api.server.state.model.engine.limits  # whole prompts need no cache for each slot
+        assert limits.cache_groups[0].blocks * limits.block_size < limits.max_num_seqs * limits.max_model_len / 4
 
 
 async def test_the_caches_together_take_what_one_would(plain_model, monkeypatch):
