@@ -67,7 +67,7 @@ class Output:
                 if not self.rows and not (start and start.startswith(torn.rstrip(b"\0")[: len(start)])):
                     raise self._foreign()
                 os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - len(torn))
-        return line and chain([line], lines)
+        return chain([line], lines) if line else None
 
     def write(self, row: Row) -> None:
         data = memoryview(row.data)

@@ -23,7 +23,7 @@ class ModelGroup:
     @property
     def failure(self) -> str | None:
         failed = next((model for model in self.models if model.failure is not None), None)
-        return failed and self._about(failed, failed.failure)
+        return self._about(failed, failed.failure) if failed else None
 
     def named(self, name: str | None, tasks: Sequence[str] = ()) -> Model:
         """The model that answers to `name`, its own or an adapter's. With no name, the first for one of `tasks`."""
