@@ -209,8 +209,9 @@ async def test_the_plots_follow_other_clients_load(visit, real_model):
         await expect(page.locator("#queue b, #cache b")).to_have_text(["2", "3", f"{100 * usage:.2g}%"])
         top = float((await page.locator("#cache .top").text_content()).rstrip("%")) / 100
         assert 0.4 <= usage / top <= 1  # however large the cache is
-        heights = await page.locator(".line[d]").evaluate_all("lines => lines.map(line => line.getBBox().height)")
-        assert heights[0] > 0  # the throughput has risen from zero
+        assert await page.locator("#throughput .line[d]").evaluate("line => line.getBBox().height") > 0
+        ends = "lines => lines.map(line => 1 - line.getPointAtLength(line.getTotalLength()).y)"
+        heights = await page.locator(".line[d]").evaluate_all(ends)  # earlier points depend on when the page polled
         assert heights[1:] == pytest.approx([2 / 5, 3 / 5, usage / top], abs=0.001)  # the queue's axis ends at 5
         backend.allow(100)
         await load
