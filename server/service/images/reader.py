@@ -82,9 +82,9 @@ def _measure(files: Sequence[bytes], field: str) -> list[int]:
     for index, file in enumerate(files):
         with _blaming(index, field):
             sizes.append(decoding.count_pixels(file))
-    if sum(sizes) > limits.MAX_REQUEST_PIXELS:
-        message = f"the images have {sum(sizes)} pixels in all, and the limit is {limits.MAX_REQUEST_PIXELS}"
-        raise InvalidParameterError(field, message)
+            # Checked as it grows, since Pillow may fill a whole frame just to open a GIF.
+            if (total := sum(sizes)) > limits.MAX_REQUEST_PIXELS:
+                raise limits.ImageError(f"makes {total} pixels in all, and the limit is {limits.MAX_REQUEST_PIXELS}")
     return sizes
 
 

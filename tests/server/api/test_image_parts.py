@@ -209,6 +209,8 @@ async def test_limits_are_checked_before_anything_is_fetched_or_decoded(api, hos
     host.asked.clear()
     assert "has 6 images, over the limit of 5" in await refusal(api, *[f"http://{host.name}/a.png"] * 6)
     assert "pixels in all" in await refusal(api, *[data_url(blank_png(8000, 8000))] * 5)
+    monkeypatch.setattr(limits, "MAX_REQUEST_PIXELS", 2000)
+    assert "image 2 makes 3000 pixels in all" in await refusal(api, URL, URL, data_url(b"not opened"))
     monkeypatch.setattr(limits, "MAX_FILE_BYTES", len(PNG) - 1)
     assert "image 2 is larger than the limit" in await refusal(api, f"http://{host.name}/a.png", URL)
     assert host.asked == []
