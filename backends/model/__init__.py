@@ -6,30 +6,20 @@ from .decoder import Decoder, DecoderSpec
 from .eager import Choices, EagerOps, Movable, WeightMover
 from .linear import AnyLayer, Block, ForwardContext, ImageRows, Linear, Updates
 from .loader import Loader
-from .ops import (
+from .operands import (
     Activation,
-    AddNorm,
-    Attend,
-    Attention,
     AttentionShape,
     ClampedSwiglu,
-    Embedding,
-    Experts,
     ExpertWeights,
     Function,
     Gating,
-    LookupKey,
-    Ops,
     QuantizedExperts,
-    Rotary,
     RotaryShape,
-    Routed,
-    Router,
     Routing,
-    Step,
     Tensor,
     Window,
 )
+from .ops import AddNorm, Attend, Attention, Embedding, Experts, LookupKey, Ops, Rotary, Routed, Router, Step
 from .site import Axis, Site, Split
 
 __all__ = [

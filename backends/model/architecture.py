@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ..batch import Ints
 from .linear import Updates
 from .loader import Loader
-from .ops import Step, Tensor, Window
+from .operands import Tensor, Window
+from .ops import Step
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,8 @@ from .layers import LatentAttention, LayerSpec, RecurrentMixer, Residual, RmsNor
 from .layers.gemma4 import LayerInputs
 from .linear import ForwardContext, ImageRows, Updates, unchanged
 from .loader import Loader
-from .ops import Function, Step, Tensor, Window
+from .operands import Function, Tensor, Window
+from .ops import Step
 from .progress import with_progress
 from .site import Axis
 

@@ -8,18 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checkpoint import Matrix, Weight
-from .ops import (
-    AttentionShape,
-    Experts,
-    ExpertWeights,
-    Function,
-    Gating,
-    Ops,
-    QuantizedExperts,
-    Router,
-    Routing,
-    Tensor,
-)
+from .operands import AttentionShape, ExpertWeights, Function, Gating, QuantizedExperts, Routing, Tensor
+from .ops import Experts, Ops, Router
 
 
 class Choices(NamedTuple):

@@ -10,7 +10,8 @@ from ..checkpoint import Weight
 from .architecture import Architecture, Transformer
 from .linear import Block, ForwardContext, Linear, Updates
 from .loader import Loader
-from .ops import AttentionShape, Function, Step, Tensor, Window
+from .operands import AttentionShape, Function, Tensor, Window
+from .ops import Step
 from .progress import with_progress
 from .site import Axis, Site
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .ops import Function, Step, Tensor
+from .operands import Function, Tensor
+from .ops import Step
 
 Update = Callable[[Tensor, Tensor, Step], Tensor]  # takes a linear's inputs and outputs, and gives new outputs
 Updates = Mapping["Linear", Update]

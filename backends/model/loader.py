@@ -11,22 +11,8 @@ from ..checkpoint import Matrix, Weight, Weights
 from ..checkpoint.quantized import chain, dense, join, take_rows
 from ..machine.threads import check_interrupt
 from .linear import AnyLayer, Linear, unchanged
-from .ops import (
-    Attention,
-    AttentionShape,
-    Embedding,
-    Experts,
-    ExpertWeights,
-    Function,
-    Gating,
-    Ops,
-    QuantizedExperts,
-    Rotary,
-    RotaryShape,
-    Step,
-    Tensor,
-    Window,
-)
+from .operands import AttentionShape, ExpertWeights, Function, Gating, QuantizedExperts, RotaryShape, Tensor, Window
+from .ops import Attention, Embedding, Experts, Ops, Rotary, Step
 from .recurrence import Recurrence, RecurrenceSpec
 from .rope import Rope
 from .site import Axis, Site

@@ -9,7 +9,8 @@ from .architecture import Architecture, Transformer
 from .encoder import bidirectional_shape
 from .linear import Block, ForwardContext, Linear, Updates, unchanged
 from .loader import Loader
-from .ops import Function, RotaryShape, Step, Tensor, Window
+from .operands import Function, RotaryShape, Tensor, Window
+from .ops import Step
 from .progress import with_progress
 from .rope import Rope
 from .site import Axis, Site

@@ -12,7 +12,8 @@ from ..batch import Batch, Ints
 from ..checkpoint import Weight
 from ..machine import host
 from .eager import EagerOps
-from .ops import Activation, Attention, AttentionShape, Embedding, Function, LookupKey, Rotary, RotaryShape, Tensor
+from .operands import Activation, AttentionShape, Function, RotaryShape, Tensor
+from .ops import Attention, Embedding, LookupKey, Rotary
 from .recurrence import Recurrence, RecurrenceSpec
 from .reference_recurrence import numpy_recurrence
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..batch import Batch
 from ..machine import host
-from .ops import Tensor
+from .operands import Tensor
 from .recurrence import L2_EPS, Convolution, Decay, DeltaRule, Recurrence, RecurrenceSpec, ScanShape, SelectiveScan
 
 

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .ops import Routing
+from .operands import Routing
 
 
 class Split(enum.Enum):

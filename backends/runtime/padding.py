@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..batch import Batch
-from ..model.ops import AttentionShape
+from ..model.operands import AttentionShape
 from .context_share import WHOLE, ContextShare
 
 Index = NDArray[np.int64]

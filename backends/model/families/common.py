@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from ...checkpoint import Fields
 from ..decoder import DecoderSpec
 from ..layers import DenseMlp, LayerSpec, RmsNorm, SelfAttention
-from ..ops import Activation, Window
+from ..operands import Activation, Window
 from ..rope import read_rope
 
 MAX_LAYERS = 4096

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ...checkpoint import Fields
 from ..layers import DenseMlp, MlpNames, RouterSpec, SparseMlp
-from ..ops import Routing
+from ..operands import Routing
 from .common import layer_count, read_activation, read_mlp
 
 _COUNTS = ("num_local_experts", "n_routed_experts", "moe_num_experts", "num_experts")

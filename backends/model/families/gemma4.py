@@ -8,7 +8,7 @@ from ..decoder import DecoderSpec
 from ..layers import DenseMlp, MlpNames, RmsNorm, SelfAttention, SparseMlp
 from ..layers.gemma4 import Gemma4Layer, LayerInputs
 from ..layers.side_by_side import SideBySideMlp
-from ..ops import Window
+from ..operands import Window
 from ..rope import read_rope
 from .common import layer_count, read_activation, read_attention, read_decoder, read_mlp, read_windows, rope_section
 from .experts import read_router

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ...checkpoint import Fields
 from ..decoder import DecoderSpec
 from ..layers import LayerSpec, SparseMlp
-from ..ops import ClampedSwiglu
+from ..operands import ClampedSwiglu
 from .common import read_attention, read_decoder, read_windows
 from .experts import read_router
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ...checkpoint import Fields
 from ..decoder import DecoderSpec
 from ..layers import LayerSpec, SelfAttention
-from ..ops import Window
+from ..operands import Window
 from .common import layer_count, read_attention, read_decoder, read_mlp, read_windows
 from .experts import read_experts, read_router
 

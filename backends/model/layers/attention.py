@@ -8,7 +8,7 @@ import numpy as np
 
 from ..linear import Block, ForwardContext, unchanged
 from ..loader import Loader
-from ..ops import AttentionShape, Function, RotaryShape, Tensor, Window
+from ..operands import AttentionShape, Function, RotaryShape, Tensor, Window
 from ..rope import Rope
 from ..site import Axis, Site, Split
 from .norm import RmsNorm

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..linear import Block, ForwardContext
 from ..loader import Loader
-from ..ops import Activation, Tensor
+from ..operands import Activation, Tensor
 from ..site import Axis, Site
 from .layer import Layer, LayerSpec, Residual
 from .norm import RmsNorm

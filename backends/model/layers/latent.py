@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ...checkpoint.quantized import dense
 from ..linear import Block, ForwardContext
 from ..loader import Loader
-from ..ops import AttentionShape, Function, RotaryShape, Tensor, Window
+from ..operands import AttentionShape, Function, RotaryShape, Tensor, Window
 from ..rope import Rope
 from ..site import Axis, Site, Split
 from .norm import RmsNorm

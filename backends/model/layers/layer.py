@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ..linear import Block, ForwardContext, unchanged
 from ..loader import Loader
-from ..ops import Function, Ops, Tensor
+from ..operands import Function, Tensor
+from ..ops import Ops
 from ..site import Axis, Site
 from .attention import SelfAttention
 from .latent import LatentAttention

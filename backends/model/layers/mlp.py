@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from ..linear import Block, ForwardContext
 from ..loader import Loader
-from ..ops import Experts, Gating, Routing, Tensor, is_gated
+from ..operands import Gating, Routing, Tensor, is_gated
+from ..ops import Experts
 from ..site import Axis, Site, Split
 from .router import RouterSpec
 

@@ -1,7 +1,8 @@
 from dataclasses import dataclass
 
 from ..loader import Loader
-from ..ops import AddNorm, Function
+from ..operands import Function
+from ..ops import AddNorm
 from ..site import Axis
 
 

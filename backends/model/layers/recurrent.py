@@ -9,7 +9,7 @@ import numpy as np
 from ...checkpoint import Weight
 from ..linear import Block, ForwardContext
 from ..loader import Loader
-from ..ops import Tensor
+from ..operands import Tensor
 from ..recurrence import Convolution, Decay, DeltaRule, Recurrence, ScanShape, SelectiveScan
 from ..site import Axis, Site, Split
 from .norm import RmsNorm

@@ -7,7 +7,8 @@ import numpy as np
 from ...checkpoint import Weight
 from ...checkpoint.quantized import dense
 from ..loader import Loader
-from ..ops import Router, Routing
+from ..operands import Routing
+from ..ops import Router
 from ..site import Axis, Site
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..linear import Block, ForwardContext
 from ..loader import Loader
-from ..ops import Tensor
+from ..operands import Tensor
 from ..site import Axis, Site
 from .mlp import DenseMlp, SparseMlp
 from .norm import RmsNorm

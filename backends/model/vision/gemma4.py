@@ -8,7 +8,7 @@ from PIL.Image import Resampling
 
 from ...checkpoint import Fields
 from ..families.nesting import text_config
-from ..ops import Function, Tensor, Window
+from ..operands import Function, Tensor, Window
 from .parts import (
     Order,
     TowerLoader,

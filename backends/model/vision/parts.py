@@ -11,7 +11,8 @@ from ...checkpoint.quantized import dense, take_rows
 from ...machine.threads import check_interrupt
 from ..families.common import MAX_LAYERS, read_activation
 from ..loader import Loader
-from ..ops import Activation, AttentionShape, Function, Ops, Tensor
+from ..operands import Activation, AttentionShape, Function, Tensor
+from ..ops import Ops
 from ..site import Axis, Site
 
 Floats = NDArray[np.float32]

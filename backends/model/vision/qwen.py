@@ -9,7 +9,7 @@ from PIL.Image import Resampling
 from ...checkpoint import Fields
 from ..families.common import rope_section
 from ..families.nesting import text_config
-from ..ops import Function, Tensor
+from ..operands import Function, Tensor
 from .parts import (
     Floats,
     TowerLoader,

@@ -1,7 +1,7 @@
 """SigLIP, the tower of SmolVLM and Gemma 3. Its views are squares of one size."""
 
 from ...checkpoint import Fields
-from ..ops import Function
+from ..operands import Function
 from .parts import TowerLoader, full_shape, read_depth, read_head_size, read_tower_activation
 from .tower import Tower, TowerLayer, pre_norm_layer
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from ...checkpoint import Fields
-from ..ops import Window
+from ..operands import Window
 from .parts import Floats, TowerLoader
 from .tower import Tower
 

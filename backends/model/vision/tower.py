@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..ops import AttentionShape, Function, Ops, Tensor
+from ..operands import AttentionShape, Function, Tensor
+from ..ops import Ops
 from .parts import Floats
 
 Places = NDArray[np.int64]  # [patches, 2]: rows and columns

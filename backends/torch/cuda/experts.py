@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from ...model import Choices, ClampedSwiglu, Gating, Routing
-from ...model.ops import is_gated
+from ...model.operands import is_gated
 from .kernels import experts
 
 
