@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -271,7 +272,7 @@ def save_tiny(folder, family, *, dtype="float32", shard=None, seed=0, **config):
     from transformers import AutoConfig
 
     torch.manual_seed(seed)
-    settings = AutoConfig.for_model(family, **{**SHAPE, **config})
+    settings = AutoConfig.for_model(family, **deepcopy(SHAPE | config))  # it writes into `rope_parameters`
     model = causal_lm(settings)._from_config(settings, dtype=torch.float32)
     model.requires_grad_(False)
     for name, weight in model.named_parameters():

@@ -1,5 +1,7 @@
 """Tiny random encoders, with any of transformers' heads."""
 
+from copy import deepcopy
+
 SIZES = {
     "vocab_size": 1000,
     "hidden_size": 48,
@@ -31,7 +33,7 @@ def save_encoder(folder, family, head="", **changes):
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES | ENCODERS.get(family, {}) | changes)
+    config = transformers.AutoConfig.for_model(family, **deepcopy(SIZES | ENCODERS.get(family, {}) | changes))
     model = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel").from_config(config)
     for name, weight in model.requires_grad_(False).named_parameters():
         weight += torch.randn_like(weight) * (1 if "relative" in name else 0.15)  # the usual start would hide mistakes

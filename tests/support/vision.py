@@ -1,6 +1,7 @@
 """Tiny random vision models with their processors, saved by transformers, which is also their oracle."""
 
 import asyncio
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -134,7 +135,7 @@ def save_tiny_vision(folder, family, **text_config):
     text |= TEXT_CONFIGS[family] | text_config
     make = _idefics if family in ("idefics3", "smolvlm") else _qwen if family.startswith("qwen") else _gemma
     settings, processor = make(family, text["hidden_size"])
-    config = transformers.AutoConfig.for_model(family, text_config=text, **settings)
+    config = transformers.AutoConfig.for_model(family, text_config=deepcopy(text), **deepcopy(settings))
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
     model.requires_grad_(False)
     for name, weight in model.state_dict().items():
