@@ -12,7 +12,7 @@ from ..model.reference import NumpyOps
 from ..runtime.backend import StepBackend
 from ..runtime.runner import Runner
 from .arrays import KernelArrays
-from .library import built_levels, processor_has, shared_library
+from .library import bfloat16_level, built_levels, shared_library
 from .ops import KernelOps
 from .panels import Format, Packer
 from .runner import ReplayRunner
@@ -65,9 +65,9 @@ class CpuBackend(StepBackend):
                 f"--quantization {config.quantization} has its own arithmetic; unset the arithmetic option"
             )
         if self.options.arithmetic == "bfloat16":
-            if not (level == "avx512vnni" and processor_has("bf16")):
+            level = bfloat16_level(level)
+            if level != "avx512vnni":
                 logger.warning("without this processor's own bf16 instructions, bfloat16 arithmetic is only slower")
-                level = "avx512" if level == "avx512vnni" else level
             converted = Format.BFLOAT16_PAIRS
             precision = "bfloat16"
         elif config.quantization:

@@ -23,6 +23,11 @@ def processor_has(feature: str) -> bool:
     return bool(import_module("._portable", __package__).processor_features()[feature])
 
 
+def bfloat16_level(level: str) -> str:
+    """The level for bfloat16 arithmetic. avx512vnni's has instructions that Cascade Lake and Ice Lake lack."""
+    return "avx512" if level == "avx512vnni" and not processor_has("bf16") else level
+
+
 class Library:
     def __init__(self, level: str, threads: int) -> None:
         self._module = module = import_module(f"._{level}", __package__)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from slotserve.backends.cpu.library import Library, built_levels
+from slotserve.backends.cpu.library import Library, bfloat16_level, built_levels
 from slotserve.backends.cpu.ops import KernelOps
 from slotserve.backends.cpu.panels import Format, Packer
 from slotserve.backends.cpu.program import Program
@@ -12,7 +12,7 @@ every_level = pytest.mark.parametrize("level", built_levels())
 
 
 def project(level, paired, weight, rows, threads=2):
-    library = Library(level, threads)
+    library = Library(bfloat16_level(level) if paired is Format.BFLOAT16_PAIRS else level, threads)
     ops = KernelOps(library, Packer(library, None, paired), Format.FLOAT32, "float32")
     linear, ops.program = ops.linear(weight), Program(library, len(rows))
     given = ops.program.matrix(np.array([len(rows)]), rows.shape[1])
