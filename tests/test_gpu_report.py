@@ -60,8 +60,8 @@ def test_a_part_that_is_out_of_time_gets_to_report(tmp_path):
 
 
 def test_the_shapes_have_as_many_weights_as_the_real_models():
-    counts = {name: shapes.weight_count(config) for name, config in shapes.SHAPES.items()}
-    assert counts == {"135m": 134_515_008, "8b": 8_030_261_248, "30b-a3b": 30_532_122_624, "0.8b-hybrid": 752_393_024}
+    real = {"135m": 134_515_008, "8b": 8_030_261_248, "30b-a3b": 30_532_122_624, "0.8b-hybrid": 752_393_024}
+    assert {name: shapes.weight_count(shapes.SHAPES[name]) for name in real} == real
 
 
 def test_the_limits_come_to_under_nine_minutes(tmp_path):
