@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from slotserve.backends.checkpoint.quantized import dense
 from slotserve.backends.cpu import CpuBackend
 
 
@@ -47,14 +48,14 @@ def wrong_rope(factor, first=0):
 def quantizer(bits, group=None):
     """Each row of each matrix, or each `group` of its weights, has one scale."""
 
+    def rounded(matrix):
+        groups = dense(matrix).astype(np.float32).reshape(-1, group or matrix.shape[1])
+        step = np.abs(groups).max(axis=1, keepdims=True) / (2 ** (bits - 1) - 1)
+        return (np.round(groups / step) * step).reshape(matrix.shape)
+
     def plant(ops):
-        linear = ops.linear
-
-        def rounded(weight, bias=None):
-            groups = weight.astype(np.float32).reshape(-1, group or weight.shape[1])
-            step = np.abs(groups).max(axis=1, keepdims=True) / (2 ** (bits - 1) - 1)
-            return linear((np.round(groups / step) * step).reshape(weight.shape), bias)
-
-        ops.linear = rounded
+        linear, head = ops.quantized_linear, ops.output_head  # on cpu, `linear` calls the first
+        ops.quantized_linear = lambda matrix, bias=None: linear(rounded(matrix), bias)
+        ops.output_head = lambda weight: head(rounded(weight))
 
     return plant
