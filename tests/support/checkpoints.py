@@ -281,6 +281,9 @@ def save_tiny(folder, family, *, dtype="float32", shard=None, seed=0, **config):
         weight.copy_(weight + noise if "norm" in name else noise)
         if name.endswith("A_log"):  # some heads forget within a token, and others remember hundreds
             weight.copy_(noise * 10 - 2)
+        # From a full-sized latent, scores would be so sharp that transformers' own float32 is 7e-4 off its float64.
+        if name.endswith("_b_proj.weight") and (rank := weight.shape[1]) > 64:
+            weight.mul_((64 / rank) ** 0.5)
     for module in model.modules():  # Gemma 4 leaves the scores' scale to this norm, which training makes small
         if getattr(module, "scaling", None) == 1 and hasattr(module, "k_norm"):
             module.k_norm.weight *= module.head_dim**-0.5
