@@ -1,5 +1,6 @@
 import asyncio
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from tests.support.plain import save_plain, save_plain_adapter
 
 PROMPT = list(range(20, 120))
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+# Which modules an adapter changes is the shared model's business, so other backends take one family of each kind.
+UNLIKE_PROJECTIONS = ["llama", "phi3", "glm4", "gemma4_text", "deepseek_v3", "qwen3_next", "nemotron_h", "lfm2"]
 
 
 def job(number):
@@ -22,7 +25,12 @@ def job(number):
     return Job(PROMPT, params, adapter=Adapter(number, bytes([number])))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "family"),
+    [*(("cpu", family) for family in FAMILIES), *product(("torch", "paddle"), UNLIKE_PROJECTIONS)],
+    indirect=["backend"],
+)
 async def test_a_mixed_batch_equals_peft(tmp_path, backend, family):
     from tests.support.adapters import dense_projections, save_adapter
 
