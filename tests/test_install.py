@@ -1,6 +1,7 @@
 """Installed away from the checkout, as users install it."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -46,17 +47,25 @@ def test_the_wheel_holds_every_source_under_one_name(source, wheel):
     assert {name.split("/")[0].split("-")[0] for name in names} == {"slotserve"}
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-async def test_it_serves_with_no_tensor_framework(origin, source, wheel, real_model, tmp_path):
-    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    pip = (sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python")
-    run(*pip, "install", "--no-compile", wheel if origin == "wheel" else f"git+{source.as_uri()}", cwd=tmp_path)
+async def served_log(requirement, real_model, folder, **variables):
+    """Installs it into an empty environment, checks a reply from there, and gives the server's log."""
+    run(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
+    pip = (sys.executable, "-m", "pip", "--python", folder / "venv/bin/python")
+    run(*pip, "install", "--no-compile", requirement, cwd=folder, env=os.environ | variables)
     installed = {package["name"].lower() for package in json.loads(run(*pip, "list", "--format=json"))}
     assert "slotserve" in installed
     assert not installed & {"torch", "transformers", "paddlepaddle", "tensorflow", "jax", "triton", "onnxruntime"}
 
-    with server_process(real_model, command=[tmp_path / "venv/bin/slotserve"]) as server:
+    with server_process(real_model, command=[folder / "venv/bin/slotserve"]) as server:
         async with connect(server.url) as api:
             reply = await api.post(CHAT, messages=HI, temperature=0, max_tokens=4)
-        assert "NumPy" not in server.log
-    assert reply["choices"][0]["message"]["content"].startswith("Hello")
+        assert reply["choices"][0]["message"]["content"].startswith("Hello")
+        return server.log
+
+
+async def test_the_wheel_serves_with_no_tensor_framework(wheel, real_model, tmp_path):
+    assert "NumPy" not in await served_log(wheel, real_model, tmp_path)
+
+
+async def test_from_git_with_no_compiler_it_serves_slowly_and_says_so(source, real_model, tmp_path):
+    assert "install a C compiler" in await served_log(f"git+{source.as_uri()}", real_model, tmp_path, CC="false")
