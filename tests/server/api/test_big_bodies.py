@@ -14,6 +14,8 @@ from tests.support.plain import save_plain
 from tests.support.work import Meter, small_windows
 
 PATHS = [route.path for route in ROUTES if route.body]
+# The others take the same bodies, through the same code, and only stop sooner.
+DISTINCT_PATHS = [path for path in PATHS if not path.endswith(("/render", "/count_tokens"))]
 LARGEST = ServeSettings().max_body_bytes
 CONTEXT = 1024
 
@@ -64,8 +66,10 @@ def test_every_string_list_and_object_has_a_limit_in_its_type():
     assert list(unbounded(inspect.type_info(list[str] | None), "x")) == ["x", "x"]
 
 
-@pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.slow)], ids=["sample", "all"])
+@pytest.mark.parametrize(
+    ("path", "stride"),
+    [*((path, 31) for path in PATHS), *(pytest.param(path, 1, marks=pytest.mark.slow) for path in DISTINCT_PATHS)],
+)
 async def test_a_field_is_refused_first_or_costs_no_more_than_its_size(model, tokenized, path, stride):
     cases = [case for case in big_bodies.cases(seed=stride) if case.path == path and not case.shape.is_counted]
     with Meter() as meter:
@@ -83,7 +87,7 @@ async def test_a_field_is_refused_first_or_costs_no_more_than_its_size(model, to
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", [path for path in PATHS if not path.endswith(("/render", "/count_tokens"))])
+@pytest.mark.parametrize("path", DISTINCT_PATHS)
 async def test_four_times_the_items_cost_about_four_times_as_much(model, tokenized, path):
     cases = [case for case in big_bodies.cases() if case.path == path and case.shape.is_counted]
     with Meter() as meter:
