@@ -8,3 +8,11 @@ async def assert_contract(backend, model, *, skipped=(), reference_model=None, *
     assert {check.name: check.detail for check in report.failures} == {}
     skips = {check.name: check.detail for check in report.checks if check.outcome == "skip"}
     assert {name for name, why in skips.items() if not why.startswith("the limits allow no")} == set(skipped), skips
+
+
+async def assert_real_weights_agree(backend, real_model, **config):
+    """The clauses that a real model's depth and vocabulary bear on. A tiny model takes the rest far more quickly."""
+    config = LoadConfig(model=real_model, max_model_len=512, **config)
+    report = await verify_backend(backend, config, only=["agreement", "mixed batch", "cache reuse"])
+    assert [check for check in report.checks if check.outcome != "pass"] == []
+    return report

@@ -11,19 +11,15 @@ from slotserve.backends.paddle import PaddleBackend, PaddleOptions, attention
 from slotserve.backends.paddle.device import Cpu
 from slotserve.backends.paddle.ops import PaddleOps
 from slotserve.backends.registry import parse_options
-from slotserve.server.contract import verify_backend
 from tests.support.agreement import assert_matches_transformers
 from tests.support.attention import VARIANTS, assert_attention_matches
 from tests.support.checkpoints import FAMILIES, save_tiny
-from tests.support.contract import assert_contract
+from tests.support.contract import assert_contract, assert_real_weights_agree
 from tests.support.engines import generate, running_engine
 
 
-async def test_contract_with_the_real_model(real_model):
-    config = LoadConfig(model=real_model, threads=1, max_num_seqs=4, max_model_len=512)
-    names = ["agreement", "mixed batch", "cache reuse"]  # the tiny model takes the rest, in a fraction of the time
-    report = await verify_backend(PaddleBackend(), config, only=names)
-    assert [check for check in report.checks if check.outcome != "pass"] == []
+async def test_the_real_model(real_model):
+    await assert_real_weights_agree(PaddleBackend(), real_model, threads=1, max_num_seqs=4)
 
 
 async def test_contract_with_a_tiny_model(tiny_llama):

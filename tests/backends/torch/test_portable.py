@@ -12,7 +12,7 @@ from slotserve.sampling import NumpyArrays, Sampler, SamplingParams, SlotBuffer
 from tests.support.agreement import assert_matches_transformers
 from tests.support.attention import VARIANTS, assert_attention_matches
 from tests.support.checkpoints import FAMILIES, save_tiny
-from tests.support.contract import assert_contract
+from tests.support.contract import assert_contract, assert_real_weights_agree
 from tests.support.engines import generate, running_engine
 
 from .helpers import backend, load_decoder
@@ -45,12 +45,12 @@ def test_attention(variant):
     assert_attention_matches(TorchOps(CPU, "float32"), torch.from_numpy, torch.Tensor.numpy, variant)
 
 
-async def test_contract_on_the_real_model(real_model):
-    await assert_contract(backend(), real_model, kv_cache_tokens=4096, max_model_len=512, threads=1)
+async def test_the_real_model(real_model):
+    await assert_real_weights_agree(backend(), real_model, kv_cache_tokens=4096, threads=1)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-async def test_contract_in_16_bits(tmp_path, dtype):
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+async def test_contract(tmp_path, dtype):
     save_tiny(tmp_path, "llama", dtype="bfloat16")
     await assert_contract(backend(), tmp_path, dtype=dtype, threads=1)
 

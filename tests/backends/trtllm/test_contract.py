@@ -4,7 +4,7 @@ from slotserve.backends import LoadConfig
 from slotserve.server.contract import verify_backend
 from tests.backends.trtllm.driving import trtllm
 from tests.backends.trtllm.models import forget_models, save_engine
-from tests.support.contract import assert_contract
+from tests.support.contract import assert_contract, assert_real_weights_agree
 
 NEVER = {"shaped logprobs", "prompt logprobs"}
 PENALTIES = {"repetition_penalty", "frequency_penalty", "presence_penalty"}
@@ -30,10 +30,8 @@ async def test_an_engine_without_logits(install, small, tmp_path):
 
 async def test_the_real_model(install, real_model):
     install("1.3")
-    report = await verify_backend(trtllm(), LoadConfig(model=real_model, max_num_seqs=2, max_model_len=512))
+    report = await assert_real_weights_agree(trtllm(), real_model, max_num_seqs=2)
     forget_models()
-    assert {check.name: check.detail for check in report.failures} == {}
-    assert {check.name for check in report.checks if check.outcome == "skip"} == NEVER | {"long context"}
     assert 0 < report.largest_logprob_error < 2e-3  # the checkpoint is bfloat16, but the stand-in computes in float32
 
 
