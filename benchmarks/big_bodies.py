@@ -146,7 +146,7 @@ def _typical(kind: inspect.Type) -> Iterator[tuple[str, Callable[[int, int], Any
 
                 yield value or kind.cls.__name__, item
         case _:
-            yield "alike", lambda index, room: [1] if isinstance(kind, inspect.ListType) else kind.values[0]
+            yield "alike", lambda index, room: [1] if isinstance(kind, inspect.ListType) else _least(kind)
 
 
 def _anything(rng: random.Random) -> Iterator[Shape]:

@@ -66,6 +66,10 @@ def test_every_string_list_and_object_has_a_limit_in_its_type():
     assert list(unbounded(inspect.type_info(list[str] | None), "x")) == ["x", "x"]
 
 
+def test_every_case_can_be_made():
+    assert all(case.body(8192).startswith(b"{") for case in big_bodies.cases())
+
+
 @pytest.mark.parametrize(
     ("path", "stride"),
     [*((path, 31) for path in PATHS), *(pytest.param(path, 1, marks=pytest.mark.slow) for path in DISTINCT_PATHS)],
