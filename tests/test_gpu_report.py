@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -41,7 +42,8 @@ def test_without_a_gpu_it_says_so_in_one_line(tmp_path):
     assert not (tmp_path / "report").exists()
 
 
-def test_it_goes_on_after_a_part_hangs_or_fails(tmp_path):
+def test_it_goes_on_after_a_part_hangs_or_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_report, "GRACE_SECONDS", 0.2)  # in a background job, the part ignores SIGINT
     parts = [
         gpu_report.Part("hangs", 0.2, ["-c", "import time; time.sleep(600)"]),
         gpu_report.Part("fails", 60, ["-c", "raise SystemExit('the cause')"]),
@@ -53,9 +55,13 @@ def test_it_goes_on_after_a_part_hangs_or_fails(tmp_path):
 
 
 def test_a_part_that_is_out_of_time_gets_to_report(tmp_path):
-    script = "import signal, sys; signal.signal(signal.SIGINT, lambda *_: sys.exit('its failures')); signal.pause()"
-    log = tmp_path / "log"
-    assert gpu_report.run(["-S", "-c", script], 2, log, dict(os.environ)) == "OUT OF TIME"
+    script, log = "import signal, sys; signal.sigwait({signal.SIGINT}); sys.exit('its failures')", tmp_path / "log"
+    # The part inherits the mask, so the signal waits for it, however slowly it starts.
+    usual = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        assert gpu_report.run(["-S", "-c", script], 0, log, dict(os.environ)) == "OUT OF TIME"
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
     assert log.read_text() == "its failures\n"
 
 
