@@ -149,7 +149,7 @@ async def test_paddle(saved, name):
     from slotserve.backends.paddle import PaddleBackend
 
     backend = PaddleBackend(PaddleBackend.Options(device="cpu"))
-    await assert_matches_transformers(backend, saved(name).folder, saved(name).oracle(), lengths=[20])
+    await assert_matches_transformers(backend, saved(name).folder, saved(name).oracle(), lengths=[20], threads=1)
 
 
 @pytest.mark.parametrize("name", ["mixed", "awq", "gptq act-order"])
