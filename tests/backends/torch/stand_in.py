@@ -2,6 +2,7 @@
 
 import weakref
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -177,14 +178,25 @@ class Graph:
 
 def interpret_triton(monkeypatch):
     """Call it before importing the kernels, since Triton decides at import whether to interpret them."""
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
     from triton.runtime.jit import JITFunction
 
+    first_call, prepared = InterpretedFunction.__call__, {}
+
+    def call(self, *args, **named):
+        """Triton patches its language anew at each call inside a kernel, which takes a quarter of the time."""
+        if self.fn in prepared:
+            return prepared[self.fn](*args, **named)
+        function = InterpretedFunction(self.fn)
+        prepared[self.fn] = function.rewrite()
+        return first_call(function, *args, **named)
+
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(InterpretedFunction, "__call__", call)
     # Triton's own library, such as tl.sum, is imported already and so is not set up to be interpreted.
-    monkeypatch.setattr(
-        JITFunction, "__call__", lambda self, *args, **named: InterpretedFunction(self.fn)(*args, **named)
-    )
+    monkeypatch.setattr(JITFunction, "__call__", call)
+    # Another quarter goes on tests for overflow, whose results the interpreter throws away.
+    monkeypatch.setattr(interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False))
 
 
 def skip_kernel_checks(monkeypatch):
