@@ -106,17 +106,18 @@ async def test_what_rules_graphs_out(npu, fusable, options, config, environment,
 
 
 async def test_an_update_that_fails_leaves_no_replay_waiting(npu, fusable):
+    operator = getattr(npu, FUSED_ATTENTION)
+
+    def refusing(*args, **options):
+        return operator(*args, **options)
+
+    refusing.out = operator.out
+    setattr(npu, FUSED_ATTENTION, refusing)  # before the capture, which keeps the operator that it finds
     async with running_engine(AscendBackend(), fusable[0], **SMALL) as engine:
         expected = await generate(engine, [1, 2, 3], temperature=0)
-        operator = getattr(npu, FUSED_ATTENTION)
-
-        def refusing(*args, **options):
-            return operator(*args, **options)
-
         refusing.out = raising(RuntimeError("tiling failed"))
-        setattr(npu, FUSED_ATTENTION, refusing)
         with pytest.raises(JobError):
             await generate(engine, [1, 2, 3])
-        setattr(npu, FUSED_ATTENTION, operator)
+        refusing.out = operator.out
         again = await asyncio.wait_for(generate(engine, [1, 2, 3], temperature=0), 20)
     assert again.tokens == expected.tokens
