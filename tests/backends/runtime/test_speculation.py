@@ -7,6 +7,7 @@ import torch
 from safetensors.numpy import save_file
 
 from slotserve.backends import Speculation, StartupError
+from slotserve.backends.cpu.runner import ReplayRunner
 from slotserve.backends.runtime.speculation.ngram import _after_best_match
 from tests.support.checkpoints import FAMILIES, oracle_logprobs, save_tiny
 from tests.support.engines import cpu, generate, running_engine
@@ -128,21 +129,22 @@ async def test_a_draft_model_draws_the_same_noise(tmp_path):
     assert counted.accepted > 70
 
 
-async def test_drafts_shrink_when_they_miss_and_under_load(tmp_path):
+async def test_drafts_shrink_when_they_miss_and_under_load(tmp_path, monkeypatch):
     save_tiny(tmp_path / "model", "llama")
     save_tiny(tmp_path / "stranger", "llama", seed=1, num_hidden_layers=1)
 
+    forward, passes = ReplayRunner.forward, []
+    monkeypatch.setattr(
+        ReplayRunner, "forward", lambda self, batch: passes.append((self, batch)) or forward(self, batch)
+    )
+
     async def rows_per_token(draft, streams):
-        backend, rows = cpu(), []
-        async with running_engine(
-            backend, tmp_path / "model", speculation=Speculation("draft", tmp_path / draft)
-        ) as engine:
-            forward = backend.loaded.runners[0].forward
-            backend.loaded.runners[0].forward = lambda batch: (
-                rows.append(len(batch.tokens) / len(batch.slots)) or forward(batch)
-            )
+        backend, speculation = cpu(), Speculation("draft", tmp_path / draft)
+        async with running_engine(backend, tmp_path / "model", speculation=speculation) as engine:
+            own = backend.loaded.runners[0]
+            passes.clear()
             await asyncio.gather(*(generate(engine, [index], max_tokens=60, seed=index) for index in range(streams)))
-        return np.mean(rows)
+        return np.mean([len(batch.tokens) / len(batch.slots) for runner, batch in passes if runner is own])
 
     assert await rows_per_token("model", 1) > 3
     assert await rows_per_token("stranger", 1) < 1.5
