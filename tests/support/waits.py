@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .engines import generate, running_engine
 
@@ -25,20 +26,34 @@ _WAITING = ("cpu", "item", "tolist", "__bool__", "__int__", "__float__", "__inde
 _SIZED_BY_VALUES = ("nonzero", "bincount", "unique", "masked_select")
 
 
-def _is_masked(tensor, index, *values):
-    parts = index if isinstance(index, tuple) else (index,)
-    return any(getattr(part, "dtype", None) is torch.bool for part in parts)
+def _is_ours(frame):
+    return frame.f_globals["__name__"].startswith("slotserve.")
+
+
+class _MaskedIndexing(TorchFunctionMode):
+    """Not a patch of `__getitem__`. That makes tensors sequences for good, and `torch.tensor([scalar])` then fails."""
+
+    def __init__(self, waits):
+        super().__init__()
+        self._waits = waits
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("__getitem__", "__setitem__") and _is_ours(sys._getframe(1)):
+            parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(getattr(part, "dtype", None) is torch.bool for part in parts):
+                self._waits.append(function.__name__)
+        return function(*args, **kwargs or {})
 
 
 async def waits_per_step(backend, model, **config):
     """For a prompt and three decoding steps with every rule on. A stand-in's own reads of tensors are not counted."""
     waits = []
 
-    def watch(owner, name, waits_if=lambda *args: True):
+    def watch(owner, name):
         function = getattr(owner, name)
 
         def watched(*args, **kwargs):
-            if sys._getframe(1).f_globals["__name__"].startswith("slotserve.") and waits_if(*args):
+            if _is_ours(sys._getframe(1)):
                 waits.append(name)
             return function(*args, **kwargs)
 
@@ -50,7 +65,9 @@ async def waits_per_step(backend, model, **config):
                 watch(torch.Tensor, name)
             for name in _SIZED_BY_VALUES:
                 watch(torch, name)
-            for name in ("__getitem__", "__setitem__"):
-                watch(torch.Tensor, name, _is_masked)
-            output = await generate(engine, [1, 2, 3], max_tokens=4, **EVERY_RULE)
+            mode = await backend._worker.run(_MaskedIndexing(waits).__enter__)  # a mode holds on one thread
+            try:
+                output = await generate(engine, [1, 2, 3], max_tokens=4, **EVERY_RULE)
+            finally:
+                await backend._worker.run(lambda: mode.__exit__(None, None, None))
     return len(waits) / len(output.tokens)
