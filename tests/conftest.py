@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 
@@ -6,6 +8,9 @@ from tests.support.plain import save_plain
 from tests.support.processes import server_process
 
 pytest_plugins = ["tests.support.quick"]
+
+# The oracle warns of some things once in a process, which would fail whichever test of our own log came first.
+os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
