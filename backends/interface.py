@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..sampling import HostSlots, LogitsProcessor, SamplingParams
-from .batch import Batch, SlotResult
+from .batch import Batch, Ints, SlotResult
 from .errors import StartupError
+from .kv import Rows
 from .machine.budget import CacheBudget
 from .machine.ranks import RankInfo
 
@@ -180,6 +181,12 @@ class Limits:
     why_no_images: str = "the backend does not support them"  # for clients, without `Capability.IMAGES`
     # If set, no step may end inside an image. This many of `max_num_batched_tokens` are kept for finishing one.
     image_overrun: int = 0
+    # Backends with equal identities can take each other's KV. It covers no adapter. Empty: its KV cannot move.
+    cache_identity: str = ""
+    why_no_transfer: str = "the backend does not support it"  # for operators, without `cache_identity`
+    cache_features: tuple[int, ...] = ()  # of a token's row in each cache group; equal where identities are
+    cache_dtype: str = "float32"  # of what `read_blocks` gives: a name in `kv.KV_DTYPES`, as narrow as the cache
+    state_features: int = 0  # of a recurrent state's row; equal where identities are
 
 
 class Backend(ABC):
@@ -227,6 +234,36 @@ class Backend(ABC):
 
     async def encode_image(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         """With `Capability.IMAGES`: `ImageSpan.embeddings` for one view, of `[height, width, 3]`. Steps must go on."""
+        raise NotImplementedError
+
+    def read_blocks(self, group: int, blocks: Ints) -> "asyncio.Future[Rows]":
+        """With `Limits.cache_identity`: a copy of the blocks' tokens, in the order given, in the form of `kv.py`.
+
+        It is `[len(blocks) * block_size, cache_features[group]]`, C-contiguous, in `Limits.cache_dtype`. Rows that
+        the blocks' owner has not written hold what earlier sequences left, so cut them off before they go anywhere.
+
+        This and the three calls below are queued by the call itself, and not by awaiting its result. They take effect
+        in order: after every such call and every `step` that has begun, in flight or not, and before any that begins
+        later. So a block may be given away as soon as its read is queued, and used as soon as its write is. One that is
+        cancelled happens either whole or not at all. Steps wait behind them, so move a long prefix in pieces.
+        """
+        raise NotImplementedError
+
+    def write_blocks(self, group: int, blocks: Ints, rows: Rows) -> "asyncio.Future[None]":
+        """Fill distinct blocks with rows of the shape that `read_blocks` gives, in any of `kv.KV_DTYPES`.
+
+        They are rounded to the cache's dtype, so what was read from this backend comes back bit for bit. Pad with
+        zeros where no token attends. `rows` may be read-only, and must not change until the future is done.
+        A wrong shape, dtype or block number, or a value that is not finite, fails it with `ValueError`, unwritten.
+        """
+        raise NotImplementedError
+
+    def read_states(self, states: Ints) -> "asyncio.Future[Rows]":
+        """As `read_blocks`, where `Limits.states` is set: `[len(states), state_features]`, in float32."""
+        raise NotImplementedError
+
+    def write_states(self, states: Ints, rows: Rows) -> "asyncio.Future[None]":
+        """As `write_blocks`. `EMPTY_STATE` is not among the states."""
         raise NotImplementedError
 
     async def failure(self) -> None:

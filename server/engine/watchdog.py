@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backends import Backend, BackendError, Batch, Limits, LoadConfig, Probe, SlotResult
+from ...backends.batch import Ints
+from ...backends.kv import Rows
 from ...sampling import HostSlots
 
 logger = logging.getLogger(__name__)
@@ -112,6 +114,18 @@ class WatchedBackend(Backend):
 
     async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
         await self.inner.set_adapters(adapters)
+
+    def read_blocks(self, group: int, blocks: Ints) -> "asyncio.Future[Rows]":
+        return self.inner.read_blocks(group, blocks)
+
+    def write_blocks(self, group: int, blocks: Ints, rows: Rows) -> "asyncio.Future[None]":
+        return self.inner.write_blocks(group, blocks, rows)
+
+    def read_states(self, states: Ints) -> "asyncio.Future[Rows]":
+        return self.inner.read_states(states)
+
+    def write_states(self, states: Ints, rows: Rows) -> "asyncio.Future[None]":
+        return self.inner.write_states(states, rows)
 
     async def failure(self) -> None:
         await self.inner.failure()
