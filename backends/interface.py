@@ -38,6 +38,7 @@ class Capability(enum.Enum):
     POOLING = "input to be embedded"
     TOKEN_RULES = "allowed_token_ids, bad_words and thinking_token_budget"
     IMAGES = "images in messages"
+    RESUMPTION = "resume"  # a new row may hold output. Implied by `cache_groups`, since preemption needs it too
 
     @staticmethod
     def needed_by(params: SamplingParams) -> "set[Capability]":
@@ -60,6 +61,7 @@ GENERATION = frozenset(Capability) - {
     Capability.ADAPTERS,
     Capability.IMAGES,
     Capability.POOLING,
+    Capability.RESUMPTION,
 }
 
 

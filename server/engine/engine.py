@@ -212,7 +212,7 @@ class Engine:
             drawn_seed=sequence.drawn_seed,
         )
         self._slots.adapter[slot] = job.adapter.number
-        self._slots.preempted[slot] = sequence.cached_tokens is not None
+        self._slots.preempted[slot] = sequence.cached_tokens is not None or bool(job.output)
         self._slots.cumulative_logprob[slot] = sequence.cumulative_logprob
         self._changed_slots.add(slot)
         if sequence.cached_tokens is None:

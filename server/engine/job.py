@@ -40,6 +40,8 @@ class Job:
     resumes: bool = False  # it continues work that has already waited its turn
     images: Sequence[ImageSpan] = ()  # in the prompt's order
     second_start: int = 0  # see `Batch.second_starts`
+    output: Sequence[int] = ()  # made elsewhere, and short of `max_tokens`; the job goes on from it, as if preempted
+    drawn_seed: int | None = None  # for `params` without a seed, if its caller needs to know the noise
 
 
 @dataclass(slots=True)

@@ -54,10 +54,11 @@ class Sequence:
         self.stream = stream
         self.index = index
         self.stop_ids = job.params.stop_ids(end_ids)
-        self.drawn_seed = secrets.randbits(64)  # for a job without one; drawn once, so a preemption keeps its noise
-        self.output = array("i")
+        # Drawn once, so that a preemption keeps its noise.
+        self.drawn_seed = secrets.randbits(64) if job.drawn_seed is None else job.drawn_seed
+        self.output = array("i", job.output)
         self.prompt_length = len(job.prompt)
-        self.length = self.prompt_length  # of the prompt and the output
+        self.length = self.prompt_length + len(self.output)
         self.computed = 0  # leading tokens whose keys and values are cached
         self.in_flight = 0  # tokens after those, which steps in flight are computing
         self.deferred = False  # its last draw gave no token
