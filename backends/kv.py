@@ -9,6 +9,7 @@ A recurrent state is one float32 row, with the layers in order: a convolution's 
 and a scan's `[heads, key_size, value_size]`.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import ml_dtypes
@@ -31,6 +32,12 @@ def convert(rows: Rows, dtype: str) -> Rows:
     wide = rows.astype(np.float32, copy=False)
     largest = float(ml_dtypes.finfo(target).max)
     return wide if dtype == "float32" else wide.clip(-largest, largest).astype(target)
+
+
+def common_dtype(dtypes: Collection[str]) -> str:
+    """The narrowest that holds each of these exactly."""
+    wide = set(dtypes) - {"float8_e4m3fn"} or set(dtypes)
+    return wide.pop() if len(wide) == 1 else "float32"
 
 
 def is_finite(rows: Rows) -> bool:

@@ -39,7 +39,7 @@ class Safetensors(Weights):
             for path, file in files.items()
             for name in file.keys()  # noqa: SIM118  # not a mapping
         }
-        self._files: dict[Path, tuple[MappedFile, dict[str, int]]] = {}  # with where each tensor starts
+        self._files: dict[Path, tuple[MappedFile, dict[str, range]]] = {}  # with where each tensor lies
 
     @property
     def names(self) -> Collection[str]:
@@ -77,10 +77,10 @@ class Safetensors(Weights):
         self.require(name, dtypes)
         path, _, stored_name = self._places[name]
         if path not in self._files:
-            self._files[path] = MappedFile(path), _read_offsets(path)
-        file, offsets = self._files[path]
+            self._files[path] = MappedFile(path), read_header(path)
+        file, places = self._files[path]
         dtype, shape = np.dtype(_DTYPES[self.dtype(name)]), self.shape(name)
-        data = file.view(stored_name, offsets[stored_name], math.prod(shape) * dtype.itemsize)
+        data = file.view(stored_name, places[stored_name].start, math.prod(shape) * dtype.itemsize)
         tensor: NDArray[Any] = data.view(dtype)
         return tensor.reshape(shape)
 
@@ -91,9 +91,10 @@ class Safetensors(Weights):
         return file.get_slice(stored_name)
 
 
-def _read_offsets(path: Path) -> dict[str, int]:
-    """Where each tensor starts, in a file whose header the library has checked."""
+def read_header(path: Path) -> dict[str, range]:
+    """Where each tensor lies, in a file whose header the library has checked."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
-    return {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items() if name != "__metadata__"}
+    header.pop("__metadata__", None)
+    return {name: range(*(8 + length + edge for edge in entry["data_offsets"])) for name, entry in header.items()}

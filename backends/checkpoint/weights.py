@@ -38,7 +38,7 @@ def open_weights(folder: Path) -> Iterator[Weights]:
     source = _main_path(folder)
     if not source.exists():
         raise CheckpointError(f"{folder}: no {SINGLE_FILE} or {INDEX}")
-    paths = [folder / name for name in shard_names(source)] if source.suffix == ".json" else [source]
+    paths = weight_files(folder)
     config = Fields.read(folder / "config.json", optional=True)
     stored_as, family = read_format(config), config.get("model_type", str, "")
     with ExitStack() as stack:
@@ -50,6 +50,11 @@ def open_weights(folder: Path) -> Iterator[Weights]:
 def open_file(path: Path) -> Iterator[Weights]:
     with _open(path) as file:
         yield Safetensors(path, {path: file})
+
+
+def weight_files(folder: Path) -> list[Path]:
+    source = _main_path(folder)
+    return [folder / name for name in shard_names(source)] if source.suffix == ".json" else [source]
 
 
 def shard_names(path: Path) -> list[str]:

@@ -5,9 +5,12 @@ from typing import Protocol
 
 import numpy as np
 
+from ..batch import Ints
+from ..kv import Rows
 from ..model import Function, Weight
 from ..model.recurrence import L2_EPS, Convolution, DeltaRule, SelectiveScan
 from .cache import CacheMemory
+from .library import Library
 from .panels import padded
 from .program import NO_MATRIX, KernelStep, Matrix, Program
 
@@ -20,6 +23,7 @@ _CACHE_LINE = 64
 class _Recorder(Protocol):
     """What is used here of `KernelOps`."""
 
+    library: Library
     program: Program
     states: CacheMemory
 
@@ -27,20 +31,30 @@ class _Recorder(Protocol):
 
 
 class _Recurrence:
+    stored_dtype = "float32"
+
     def __init__(self, ops: _Recorder, state_size: int) -> None:
         self._ops = ops
+        self._state_size = state_size
         self.state_bytes = padded(4 * state_size, _CACHE_LINE)
         self._columns = ops.states.reserve(self.state_bytes)
 
     def allocate(self, states: int) -> None:
         pages = self._ops.states.pages(states)[:, self._columns]
         self._states = (pages, pages.strides[0])
+        self._table = pages.view(np.float32)[:, : self._state_size]
 
 
 class KernelConvolution(_Recurrence):
     def __init__(self, ops: _Recorder, spec: Convolution) -> None:
         super().__init__(ops, spec.weight[1:].size)
         self._arguments = (np.ascontiguousarray(spec.weight), spec.bias, len(spec.weight), spec.silu)
+
+    def read(self, states: Ints) -> Rows:
+        return self._table[states]
+
+    def write(self, states: Ints, rows: Rows) -> None:
+        self._table[states] = rows
 
     def __call__(self, step: KernelStep, *inputs: Matrix) -> Matrix:
         (tensor,) = inputs
@@ -58,6 +72,22 @@ class KernelScan(_Recurrence):
         self._query_norm, self._key_norm = (
             ops.norm(np.full(key_size, key_size**power, np.float32), L2_EPS / key_size) for power in (-1.0, -0.5)
         )
+
+    def read(self, states: Ints) -> Rows:
+        _, heads, key_size, value_size = self._spec.shape
+        return self._strips()[states].reshape(len(states), heads, key_size, -1)[..., :value_size]
+
+    def write(self, states: Ints, rows: Rows) -> None:
+        strips, value_size = self._strips(), self._spec.shape.value_size
+        columns = np.pad(rows.reshape(-1, value_size), ((0, 0), (0, -value_size % strips.shape[-1])))
+        strips[states] = columns.reshape(-1, *strips.shape[1:])
+
+    def _strips(self) -> Rows:
+        """A view of `[states, heads, key features, strips, columns]`."""
+        _, heads, key_size, value_size = self._spec.shape
+        strip = max(self._ops.library.panel, 16)  # `STRIP` in recurrence.c
+        used = self._table[:, : heads * key_size * padded(value_size, strip)]
+        return used.reshape(len(used), heads, -1, key_size, strip).swapaxes(2, 3)
 
     def __call__(self, step: KernelStep, *inputs: Matrix) -> Matrix:
         spec, program = self._spec, self._ops.program

@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from ..batch import Ints
 from .linear import Updates
 from .loader import Loader
 from .operands import Tensor, Window
 from .ops import Step
+from .stores import Store, Stores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,14 +69,25 @@ class Transformer(ABC):
         for shape, attention in self.attentions:
             sizes[shape.group] += attention.block_bytes
         if self.architecture.is_recurrent:
-            sizes.append(sum(recurrence.state_bytes for recurrence in self.recurrences))
+            sizes.append(sum(recurrence.state_bytes for _, recurrence in self.recurrences))
         return tuple(sizes)
+
+    @cached_property
+    def stores(self) -> list[Stores] | None:
+        """One for each cache group, and then one for recurrent states. None if some layer's content cannot move."""
+        groups: list[list[tuple[Any, int]]] = [[] for _ in self.windows]
+        for shape, attention in self.attentions:
+            groups[shape.group].append((attention, shape.cached_features))
+        states: list[tuple[Any, int]] = [(recurrence, spec.state_size) for spec, recurrence in self.recurrences]
+        if not all(isinstance(layer, Store) for layers in (*groups, states) for layer, _ in layers):
+            return None
+        return [*(Stores(layers, self.ops.block_size) for layers in groups), Stores(states, 1)]
 
     def allocate(self, blocks: Sequence[int]) -> None:
         """Makes the cache, with that many blocks in each group."""
         for shape, attention in self.attentions:
             attention.allocate(blocks[shape.group])
-        for recurrence in self.recurrences:
+        for _, recurrence in self.recurrences:
             recurrence.allocate(blocks[len(self.windows)])
 
     def copy_blocks(self, copies: Ints) -> None:

@@ -41,7 +41,9 @@ class Loader:
         self.all_reduce: Function = unchanged
         self.linears: list[Linear] = []
         self.attentions: list[tuple[AttentionShape, Attention]] = []
-        self.recurrences: list[Recurrence] = []
+        self.recurrences: list[tuple[RecurrenceSpec, Recurrence]] = []
+        # What a row of `kv.py` is made of: for each cache group, and then for a recurrent state.
+        self.row_axes: list[list[Axis]] = [[] for _ in range(len(windows) + 1)]
         self.shared_caches: dict[str, Attention] = {}  # those that later layers read, by name
         self._query_scales: dict[Rope, Callable[[Step], Tensor]] = {}
         self._rotaries: dict[tuple[Rope, RotaryShape], Rotary] = {}
@@ -139,8 +141,9 @@ class Loader:
         return attention
 
     def recurrence(self, spec: RecurrenceSpec) -> Recurrence:
-        self.recurrences.append(self.ops.recurrence(spec))
-        return self.recurrences[-1]
+        recurrence = self.ops.recurrence(spec)
+        self.recurrences.append((spec, recurrence))
+        return recurrence
 
     def matrix(self, prefix: str, site: Site, expert: int = 0) -> Matrix:
         """This rank's part of a site's weights, in the checkpoint's order."""

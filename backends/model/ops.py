@@ -46,7 +46,7 @@ class Embedding(Protocol):
 
 
 class Attention(Protocol):
-    """Attention over one layer's paged cache, which it owns."""
+    """Attention over one layer's paged cache, which it owns. Its KV can move if it is also a `Store`."""
 
     @property
     def block_bytes(self) -> int: ...

@@ -19,6 +19,10 @@ class Convolution(NamedTuple):
     bias: Weight  # [channels]
     silu: bool  # whether the result passes through SiLU
 
+    @property
+    def state_size(self) -> int:
+        return int(self.weight[1:].size)
+
 
 class ScanShape(NamedTuple):
     """Each head's state is `[key_size, value_size]`. Neighbouring heads share a query and a key."""
@@ -52,6 +56,10 @@ class DeltaRule(NamedTuple):
     shape: ScanShape
     decay: Decay
 
+    @property
+    def state_size(self) -> int:
+        return self.shape.state_size
+
 
 class SelectiveScan(NamedTuple):
     """Mamba2's scan. Takes queries, keys, values and time steps, which the paper calls C, B, x and delta.
@@ -67,12 +75,16 @@ class SelectiveScan(NamedTuple):
     skip: Weight  # [heads]
     step_limits: tuple[float, float]  # time steps are clamped to these
 
+    @property
+    def state_size(self) -> int:
+        return self.shape.state_size
+
 
 RecurrenceSpec = Convolution | DeltaRule | SelectiveScan
 
 
 class Recurrence(Protocol):
-    """One layer's convolution or scan, with its states."""
+    """One layer's convolution or scan, with its states. They can move if it is also a `Store`."""
 
     @property
     def state_bytes(self) -> int: ...

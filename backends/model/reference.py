@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..batch import Batch, Ints
 from ..checkpoint import Weight
+from ..kv import Rows
 from ..machine import host
 from .eager import EagerOps
 from .operands import Activation, AttentionShape, Function, RotaryShape, Tensor
@@ -140,6 +141,8 @@ class _Embedding:
 
 
 class _Attention:
+    stored_dtype = "float32"
+
     def __init__(self, shape: AttentionShape, block_size: int) -> None:
         self._shape = shape
         self._block_size = block_size
@@ -156,6 +159,18 @@ class _Attention:
         for cache in self._caches:
             blocks = cache.reshape(-1, self._block_size, *cache.shape[1:])
             blocks[targets] = blocks[sources]
+
+    def read(self, blocks: Ints) -> Rows:
+        return self._by_block()[blocks]
+
+    def write(self, blocks: Ints, rows: Rows) -> None:
+        cache = self._by_block()
+        cache[blocks] = rows.reshape(-1, *cache.shape[1:])
+
+    def _by_block(self) -> Rows:
+        """A view of `[blocks, tokens, keys and values, features]`."""
+        parts, _, heads, size = self._caches.shape
+        return self._caches.reshape(parts, -1, self._block_size, heads * size).transpose(1, 2, 0, 3)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: Batch) -> Tensor:
         shape = self._shape

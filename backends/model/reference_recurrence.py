@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from ..batch import Batch
+from ..batch import Batch, Ints
+from ..kv import Rows
 from ..machine import host
 from .operands import Tensor
 from .recurrence import L2_EPS, Convolution, Decay, DeltaRule, Recurrence, RecurrenceSpec, ScanShape, SelectiveScan
@@ -18,12 +19,20 @@ def numpy_recurrence(spec: RecurrenceSpec) -> Recurrence:
 
 
 class _TokenByToken(ABC):
+    stored_dtype = "float32"
+
     def __init__(self, *state_shape: int) -> None:
         self._state_shape = state_shape
         self.state_bytes = 4 * math.prod(state_shape)
 
     def allocate(self, states: int) -> None:
         self._states = host.untouched((states, *self._state_shape), np.float32)
+
+    def read(self, states: Ints) -> Rows:
+        return self._states[states]
+
+    def write(self, states: Ints, rows: Rows) -> None:
+        self._states[states] = rows.reshape(len(states), *self._state_shape)
 
     def __call__(self, step: Batch, *inputs: Tensor) -> Tensor:
         outputs = []

@@ -29,10 +29,12 @@ class Rope:
         periods = np.arange(length)[:, None] // (self.query_period or length)
         return np.asarray(1 + self.query_growth * np.log1p(periods), np.float32)
 
+    def is_long(self, length: int) -> bool:
+        return self.short_length is not None and length > self.short_length
+
     def table(self, length: int) -> Floats:
         """`[length, 2 * pairs]`: cosines, then sines. Angles round to float32, as they did in training."""
-        is_long = self.short_length is not None and length > self.short_length
-        frequencies = np.array(self.long_frequencies if is_long else self.frequencies, np.float32)
+        frequencies = np.array(self.long_frequencies if self.is_long(length) else self.frequencies, np.float32)
         table = np.empty((length, 2 * len(frequencies)), np.float32)
         for start in range(0, length, _ROWS_AT_ONCE):
             end = min(start + _ROWS_AT_ONCE, length)

@@ -14,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...sampling import Arrays, HostSlots
-from ..batch import Batch, SlotResult
+from ..batch import Batch, Ints, SlotResult
 from ..checkpoint import open_weights
 from ..errors import BackendError, StartupError
 from ..interface import GENERATION, Backend, BackendOptions, Capability, Limits, LoadConfig
+from ..kv import Rows
 from ..machine.threads import Worker
 from ..model import Architecture, Loader, Ops, Transformer, Window
 from . import embed, health, overlap, speculation, streaming
@@ -28,6 +29,7 @@ from .lora import AdaptedPass
 from .plan import ModelPlan, plan_model
 from .runner import Runner
 from .sizing import CacheRoom, plan_cache
+from .transfer import Transfer, with_transfer
 
 R = TypeVar("R")
 
@@ -49,6 +51,7 @@ class _Loaded(NamedTuple):
     runners: Sequence[Runner]  # the model's, and then any draft model's
     forward: AdaptedPass
     launch: Callable[[Batch, HostSlots], Finish]
+    transfer: Transfer
     vision: Vision | None = None
 
 
@@ -151,6 +154,18 @@ class StepBackend(Backend):
     async def set_adapters(self, adapters: Mapping[int, Path]) -> None:
         await self._worker.run(lambda: self.loaded.forward.load(adapters))
 
+    def read_blocks(self, group: int, blocks: Ints) -> "asyncio.Future[Rows]":
+        return self._move(partial(self.loaded.transfer.read, group, np.array(blocks, np.int32)))
+
+    def write_blocks(self, group: int, blocks: Ints, rows: Rows) -> "asyncio.Future[None]":
+        return self._move(partial(self.loaded.transfer.write, group, np.array(blocks, np.int32), rows))
+
+    def read_states(self, states: Ints) -> "asyncio.Future[Rows]":
+        return self._move(partial(self.loaded.transfer.read, None, np.array(states, np.int32)))
+
+    def write_states(self, states: Ints, rows: Rows) -> "asyncio.Future[None]":
+        return self._move(partial(self.loaded.transfer.write, None, np.array(states, np.int32), rows))
+
     async def failure(self) -> None:
         while True:
             await asyncio.sleep(self.check_seconds)
@@ -180,6 +195,10 @@ class StepBackend(Backend):
             model = architecture.build(loader)
         loader.report_widening()
         return self.create_runner(model, sizes.max_tokens, sizes.max_logit_rows)
+
+    def _move(self, call: Callable[[], R]) -> "asyncio.Future[R]":
+        """Queues a read or a write of the cache. The device runs what its thread launches in order."""
+        return self._worker.run(call)
 
     async def _start_up(self, work: Callable[[], R]) -> R:
         """Runs a part of loading on the device thread, and turns the device's errors into a line for the operator."""
@@ -252,6 +271,8 @@ class StepBackend(Backend):
         limits = allocate(config, plan, runners, max_sequences, spared)
         self._steps_in_flight = overlap.steps_in_flight(config, plan, arrays, by_default=self.runs_ahead())
         limits = replace(limits, steps_in_flight=self._steps_in_flight, pipelined=config.pipeline_parallel_size > 1)
+        limits = with_transfer(limits, config, plan, runner)
+        transfer = Transfer(runners, limits)
         forward = AdaptedPass(runner, vision)
         forward.load(dict(enumerate(config.adapters.values(), 1)))
 
@@ -259,7 +280,7 @@ class StepBackend(Backend):
             embed.warn_of_own_code(config)
             launch = _at_once(embed.Pooler(plan.pooling, runner, forward, arrays))
             capabilities = frozenset({Capability.POOLING, Capability.CACHE_SALT, Capability.ADAPTERS})
-            return _Loaded(runners, forward, launch), replace(limits, capabilities=capabilities)
+            return _Loaded(runners, forward, launch, transfer), replace(limits, capabilities=capabilities)
         generator = Generator(runner, forward, arrays, config.logits_processors)
         launch = generator.launch
         limits = with_images(
@@ -271,7 +292,7 @@ class StepBackend(Backend):
             overhead, budget = ops.step_overhead_tokens, limits.max_num_batched_tokens - limits.image_overrun
             launch = _at_once(speculation.Speculator(generator, proposer, overhead, budget))
             limits = replace(limits, lookahead=config.speculation.max_draft)
-        return _Loaded(runners, forward, launch, vision), limits
+        return _Loaded(runners, forward, launch, transfer, vision), limits
 
     def _launch(self, batch: Batch, slots: HostSlots) -> Finish:
         if len(batch.block_copies):

@@ -1,15 +1,23 @@
 """How a loaded model is run. Backends subclass `Runner` to replay recorded steps, or to measure a step's memory."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..batch import Batch, Ints
+from ..kv import Rows, common_dtype
 from ..model import Decoder, Function, ImageRows, Transformer, Updates
 from .sizing import CacheRoom
 
 Pass = Callable[[Batch], Any]  # gives hidden states, a row per token
 ImagePass = Callable[[Batch, ImageRows], Any]  # the rows are in host arrays
 Head = Callable[[Any, Ints], Any]  # of hidden states and some of their rows; gives a float32 array
+
+
+class RowForm(NamedTuple):
+    """What a model's KV looks like in the form of `kv.py`."""
+
+    features: tuple[int, ...]  # of each cache group, and then of a recurrent state
+    dtype: str  # of the cache groups
 
 
 class Runner:
@@ -33,6 +41,22 @@ class Runner:
 
     def copy_blocks(self, copies: Ints) -> None:
         self.model.copy_blocks(copies)
+
+    def row_form(self) -> RowForm | None:
+        """None if its KV cannot move."""
+        if (stores := self.model.stores) is None:
+            return None
+        dtypes = [dtype for group in stores[:-1] for dtype in group.dtypes]
+        return RowForm(tuple(group.features for group in stores), common_dtype(dtypes))
+
+    def read_rows(self, group: int, blocks: Ints, dtype: str) -> Rows:
+        """Recurrent states are one more group, the last."""
+        assert self.model.stores
+        return self.model.stores[group].read(blocks, dtype)
+
+    def write_rows(self, group: int, blocks: Ints, rows: Rows) -> None:
+        assert self.model.stores
+        self.model.stores[group].write(blocks, rows)
 
     def forward(self, batch: Batch) -> Any:
         return self.model.forward(self.model.ops.prepare(batch), {})

@@ -93,6 +93,7 @@ class SelfAttention:
         )
         rotary = self.rope and loader.rotary(self.rope, RotaryShape(shape.heads, shape.kv_heads, self.head_size))
         attention = loader.attention(shape)
+        loader.row_axes[shape.group] += [self._key_axis] * 2
         if self.shared_cache:
             loader.shared_caches[self.shared_cache] = attention
         attend = ops.rotary_attention(rotary, attention) if rotary else attention

@@ -57,6 +57,7 @@ class LatentAttention:
                 group=loader.windows.index(self.window),
             )
         )
+        loader.row_axes[loader.windows.index(self.window)].append(Axis(rope_size + self.latent_size))
         output = loader.linear(prefix, self._output_site)
 
         def forward(hidden: Tensor, context: ForwardContext) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class RecurrentMixer(ABC):
         """Over the channels of `parts`, which lie one after another."""
         weight = loader.read_joined(f"{name}.weight", parts, Axis(1), Axis(self.taps))[:, 0].T
         offsets = loader.read_joined(f"{name}.bias", parts) if bias else np.zeros(weight.shape[1])
+        loader.row_axes[-1] += [*parts] * (self.taps - 1)
         return loader.recurrence(Convolution(_wide(weight), _wide(offsets), silu))
 
 
@@ -80,6 +81,10 @@ class _ScanMixer(RecurrentMixer):
     def _held_shape(self, loader: Loader) -> ScanShape:
         return self.shape._replace(key_heads=len(loader.held(self._keys)), heads=loader.width(self._heads))
 
+    def _scan(self, loader: Loader, spec: DeltaRule | SelectiveScan) -> Recurrence:
+        loader.row_axes[-1].append(replace(self._keys, size=self.shape.state_size // self.shape.key_heads))
+        return loader.recurrence(spec)
+
     def _for_each_head(self, loader: Loader, name: str) -> Weight:
         return _wide(loader.read(name, self._heads))
 
@@ -111,7 +116,7 @@ class GatedDeltaNet(_ScanMixer):
         parts = [self._keys, self._keys, self._values]
         widths, heads = [loader.width(part) for part in parts], loader.width(self._heads)
         convolve = self._convolution(loader, f"{module}.conv1d", parts, bias=False, silu=True)
-        scan = loader.recurrence(DeltaRule(self._held_shape(loader), self._decay(loader, module)))
+        scan = self._scan(loader, DeltaRule(self._held_shape(loader), self._decay(loader, module)))
         head_norm = RmsNorm(norm.eps).build(loader, f"{module}.norm", Axis(self.shape.value_size))  # with no offset
 
         def forward(hidden: Tensor, context: ForwardContext) -> Tensor:
@@ -151,7 +156,7 @@ class Mamba2(_ScanMixer):
         widths = [loader.width(part) for part in parts]
         convolve = self._convolution(loader, f"{module}.conv1d", parts, bias=self.convolution_bias, silu=True)
         skip = self._for_each_head(loader, f"{module}.D")
-        scan = loader.recurrence(SelectiveScan(shape, self._decay(loader, module), skip, self.step_limits))
+        scan = self._scan(loader, SelectiveScan(shape, self._decay(loader, module), skip, self.step_limits))
         # Each group is normalised alone, and has weights of its own.
         group_norm = ops.norm(np.ones(self._values.size, np.float32), norm.eps)
         weigh = ops.scale_features(loader.norm_weight(f"{module}.norm", self._values, 0.0))

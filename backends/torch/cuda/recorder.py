@@ -93,7 +93,7 @@ class Recorder:
         """Puts back the blocks and states that the bucket's trial writes to, which requests may be using."""
         count = int(self.trial(bucket).block_tables.max()) + 1
         blocks = [cache[:count] for attention in self._attentions for cache in attention.caches]
-        blocks += [cast(Stateful, each).states[TRIAL_STATE] for each in self._model.recurrences]
+        blocks += [cast(Stateful, each).states[TRIAL_STATE] for _, each in self._model.recurrences]
         copies = [each.clone() for each in blocks]
         try:
             yield

@@ -135,7 +135,7 @@ def test_replays_equal_portable_steps_and_touch_no_other_state(qwen, kernel_devi
     assert (list(runner.graphs), warnings()) == ([mixed, decoding], [])
     twin = Runner(load_decoder(qwen, TorchOps(kernel_device, "float32"), 48), 8, 4)
     twin.allocate([10, 6])
-    tables = [[layer.states for layer in each.model.recurrences] for each in (runner, twin)]
+    tables = [[layer.states for _, layer in each.model.recurrences] for each in (runner, twin)]
     for ours, theirs in zip(*tables, strict=True):
         ours[1:].normal_()
         theirs.copy_(ours)
