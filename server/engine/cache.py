@@ -9,6 +9,7 @@ from hashlib import blake2b
 
 from ...backends import CacheGroup, Limits
 from .blocks import NO_BLOCK, BlockPool
+from .holds import Hold
 from .sequence import Sequence, Shortage
 from .states import States
 
@@ -61,6 +62,8 @@ class Cache:
         self._windowed = any(group.window for group in limits.cache_groups)
         self._copies: list[tuple[int, int, int]] = []
         self.states = States(limits) if limits.states else None
+        self.pools = [group.pool for group in self._groups]
+        self.holds: dict[Hold, None] = {}  # oldest first; they all give way before a sequence goes short
 
     @property
     def usage(self) -> float:
@@ -69,21 +72,24 @@ class Cache:
 
     def cached_prefix(self, sequence: Sequence) -> int:
         """How many of the sequence's leading tokens need not be computed."""
-        whole, rest = divmod(sequence.skippable, self._block_size)
-        digests = self._digests(sequence, range(whole))
+        size = self._block_size
+        digests = self._digests(sequence, range(sequence.skippable // size))
         points = self._resumable(digests)
-        if points[0] == whole and rest and self._shares:
-            tail = self._tail_digest(sequence, sequence.skippable)
-            # The copy needs a block beside its source, and a sequence that is short of room must manage without.
-            if self._has_state(tail) and all(
-                group.pool.find(tail) != NO_BLOCK
-                and group.pool.free > self._wanted(group, sequence, sequence.skippable, digests)
-                for group in self._groups
-            ):
-                return sequence.skippable
-        return (
-            next(blocks for blocks in points if not blocks or self._has_state(digests[blocks - 1])) * self._block_size
-        )
+        edge = next(blocks for blocks in points if not blocks or self._has_state(digests[blocks - 1])) * size
+        # A sequence that has output may still find the tail that was left for its prompt.
+        for end in (sequence.skippable, min(sequence.skippable, sequence.prompt_length - 1)):
+            if end > edge and end % size and end // size in points and self._has_tail(sequence, end):
+                return end
+        return edge
+
+    def digests_up_to(self, sequence: Sequence, end: int) -> list[bytes]:
+        """The digests of the blocks that hold the first `end` tokens, of which the last may be partly filled."""
+        digests = self._digests(sequence, range(end // self._block_size))
+        return [*digests, self._tail_digest(sequence, end)] if end % self._block_size else digests
+
+    def behind(self, position: int) -> list[range]:
+        """For each group, the blocks that no token at `position` or later attends to."""
+        return [group.behind(position) for group in self._groups]
 
     def completed_by(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
         """The digests that computing tokens `start` to `end` publishes: of full blocks, then of a shared tail."""
@@ -98,7 +104,7 @@ class Cache:
 
         That ends once enough blocks are free, or once a running sequence holds more of its prefix.
         """
-        if (shortage := sequence.shortage) is None:
+        if (shortage := sequence.shortage) is None or self.holds:
             return False
         pool = self._groups[shortage.group].pool
         shares_more = shortage.unshared is not None and pool.are_held([pool.find(shortage.unshared)]).item()
@@ -106,6 +112,9 @@ class Cache:
 
     def attach(self, sequence: Sequence, cached: int) -> bool:
         """Give a sequence its cached prefix, unless the rest of its tokens would not fit beside the others."""
+        return self._attach(sequence, cached) or (self._give_way() and self._attach(sequence, cached))
+
+    def _attach(self, sequence: Sequence, cached: int) -> bool:
         if self.states and not self.states.has_room:
             return False
         whole, rest = divmod(cached, self._block_size)
@@ -139,6 +148,9 @@ class Cache:
 
     def grow(self, sequence: Sequence, count: int) -> bool:
         """Make room for `count` tokens after those in flight, in every group or in none."""
+        return self._grow(sequence, count) or (self._give_way() and self._grow(sequence, count))
+
+    def _grow(self, sequence: Sequence, count: int) -> bool:
         if self.states and not self.states.reserve(sequence):
             return False
         end = sequence.computed + sequence.in_flight + count
@@ -176,6 +188,25 @@ class Cache:
             self.states.release(sequence)
         sequence.tables = []
         sequence.computed = 0
+
+    def _give_way(self) -> bool:
+        """End every hold, if there are any. Their blocks stay cached, and those of the oldest are evicted first."""
+        holds = list(self.holds)
+        for hold in holds:
+            hold.gave_way = True
+            hold.release()
+        return bool(holds)
+
+    def _has_tail(self, sequence: Sequence, end: int) -> bool:
+        """Whether the sequence can copy the partly filled block in which its first `end` tokens end."""
+        if not self._shares:
+            return False
+        tail = self._tail_digest(sequence, end)
+        if not self._has_state(tail) or any(pool.find(tail) == NO_BLOCK for pool in self.pools):
+            return False
+        digests = self._digests(sequence, range(end // self._block_size))
+        # The copy needs a block beside its source, and a sequence that is short of room must manage without.
+        return all(group.pool.free > self._wanted(group, sequence, end, digests) for group in self._groups)
 
     def _resumable(self, digests: list[bytes]) -> list[int]:
         """The counts of leading blocks after which every group can resume, since each evicts alone. Longest first."""

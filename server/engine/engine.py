@@ -14,6 +14,7 @@ from .batching import build_batch
 from .delivery import Delivery
 from .job import Job, JobError, StoppedError
 from .packed import Packed
+from .prefix import Prefix
 from .scheduler import Plan, Scheduler
 from .sequence import Prompt, Sequence
 from .stats import StepStats
@@ -70,6 +71,16 @@ class Engine:
             for index in list(sequences):
                 abort(index)
             del self._unfinished[stream]
+
+    @contextmanager
+    def prefix(self, job: Job) -> Iterator[Prefix]:
+        """With `Limits.cache_identity`: a job's prompt in the cache, to be read or written. Its hold ends with this."""
+        probe = Sequence(job, Prompt(job), Stream(0, lambda index: None), 0, self.end_ids)
+        prefix = Prefix(probe, self.scheduler.cache, self._backend, self.limits, self._work.set)
+        try:
+            yield prefix
+        finally:
+            prefix.release()
 
     async def run(self) -> None:
         """Serve until cancelled, or until the backend fails for good. Either way, open streams get an error."""
@@ -150,6 +161,7 @@ class Engine:
             sequence.prompt_logprobs.extend(result.prompt_logprobs)
             sequence.scored += len(result.prompt_logprobs)
         computed = sequence.computed + count
+        ends_prompt = sequence.computed < sequence.prompt_length <= computed
         if result.tokens or result.finish_reason:
             self._report(sequence, result)
             # Accepted drafts were computed in this step too. Only the newest token has no keys and values yet.
@@ -157,6 +169,8 @@ class Engine:
         elif result.deferred:
             computed -= 1  # so that the next step runs its last token again, and draws from it
         self.scheduler.cache.advance(sequence, computed)
+        if ends_prompt:
+            sequence.stream.on_prompt_read(sequence.index)
 
     def _report(self, sequence: Sequence, result: SlotResult) -> None:
         """Add the new tokens to the sequence and its output, up to the first that ends it."""

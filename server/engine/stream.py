@@ -11,6 +11,8 @@ class Stream:
 
     def __init__(self, jobs: int, abort: Callable[[int], None]) -> None:
         self.on_scheduled: Callable[[], object] = lambda: None  # called as each job first gets a slot
+        # Called with a job's index once its prompt is published, and before any of it can be evicted. It may recur.
+        self.on_prompt_read: Callable[[int], object] = lambda index: None
         self._open = set(range(jobs))
         self._abort = abort
         self._unread: dict[int, Output] = {}

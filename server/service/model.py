@@ -16,6 +16,7 @@ from ...sampling import InvalidParameterError, LogitsProcessor
 from ..engine import Engine, Job, StoppedError, Stream
 from ..engine.beams import search_beams
 from ..engine.job import Adapter
+from ..engine.prefix import Prefix
 from ..engine.watchdog import WatchedBackend
 from ..metrics import Metrics
 from ..settings import ModelSettings
@@ -34,6 +35,7 @@ from .pools import ThreadPools
 from .preparation import Preparer
 from .reply import Reply
 from .request import Delta, Generation, Request
+from .sources import Source, bring_in
 
 if TYPE_CHECKING:
     from .image_encoding import ImageEncoder
@@ -89,6 +91,7 @@ class Model:
         self.failure: str | None = None  # why it can serve nothing more
         self.settings = settings
         self.shares_memory = "cache_budget" in backend.honours
+        self.sources: list[Source] = []  # of prefixes that the cache lacks, nearest first
         self._processors = logits_processors
         self._backend = WatchedBackend(backend, settings.stall_timeout)
         self._images: ImageEncoder | None = None
@@ -261,7 +264,12 @@ class Model:
                 await self._images.take_turn(scope.enter_context(ahead))
                 spans = await self._images.spans(work.images)
                 jobs = [replace(job, images=spans) for job in jobs]
+            prefixes: list[Prefix] = []
+            if self.sources:
+                jobs, prefixes = await bring_in(self.engine, jobs, work.n, self.sources, scope)
             stream = scope.enter_context(self._submit(work, jobs))
+            if prefixes:
+                stream.on_prompt_read = lambda index: prefixes[index // work.n].release()
             stream.on_scheduled = on_scheduled
             admitted.ticket.stream = stream
             reply = Reply(stream, work.choices, work.n, self._recorder, admitted.arrived)
