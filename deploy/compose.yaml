@@ -1,12 +1,14 @@
 # One host: docker compose --file deploy/compose.yaml up --build
-# For more workers, add their profiles and list them in WORKERS. docs/deployment.md has an example.
+# For more workers, add their profiles and list them in WORKERS, or name one in PREFILL and one in DECODE.
+# docs/deployment.md has examples.
 name: slotserve
 
 x-worker: &worker
   environment:
     SLOTSERVE_MODEL: ${SLOTSERVE_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     SLOTSERVE_API_KEY: ${SLOTSERVE_API_KEY:-}
-    SLOTSERVE_SHUTDOWN_DELAY: 3
+    SLOTSERVE_KV_TRANSFER_SECRET: ${SLOTSERVE_KV_TRANSFER_SECRET:-}
+    SLOTSERVE_TARGET_ITL_MS: ${SLOTSERVE_TARGET_ITL_MS:-}
     HF_TOKEN: ${HF_TOKEN:-}
   volumes: ["models:/models"]
   shm_size: 2gb
@@ -20,18 +22,36 @@ x-nvidia: &nvidia
         - {driver: nvidia, device_ids: ["${GPU:-0}"], capabilities: [gpu]}
 
 services:
+  relay:
+    build: {context: .., target: cpu}
+    command: [relay, "http://router:8000"]
+    environment:
+      SLOTSERVE_API_KEY: ${SLOTSERVE_API_KEY:-}
+    ports: ["127.0.0.1:8000:8000"]
+    restart: unless-stopped
+    stop_grace_period: 40s
+    depends_on:  # so that `down` stops it first, and its streams can finish
+      router: {condition: service_started}
+      cpu: {condition: service_started}
+      torch: &if-enabled {condition: service_started, required: false}
+      trtllm: *if-enabled
+      paddle: *if-enabled
+      ascend: *if-enabled
+
   router:
     build: {context: .., target: router}
-    ports: ["127.0.0.1:8000:8000"]
     restart: unless-stopped
     stop_grace_period: 40s
     command: >-
       --worker-urls ${WORKERS:-http://cpu:8000}
+      ${PREFILL:+--vllm-pd-disaggregation --prefill} ${PREFILL:-}
+      ${DECODE:+--vllm-pd-disaggregation --decode} ${DECODE:-}
       --policy=cache_aware
       --balance-abs-threshold=8
       --health-check-interval-secs=1
       --health-failure-threshold=2
       --health-success-threshold=1
+      --cb-failure-threshold=3
       --cb-timeout-duration-secs=2
       --retry-max-retries=8
       --worker-startup-check-interval=1

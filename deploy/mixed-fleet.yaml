@@ -1,8 +1,12 @@
 # helm install llm deploy/chart --namespace llm --values deploy/mixed-fleet.yaml
 model: Qwen/Qwen3-8B
+targetItlMs: 50  # so that the cpu pool takes only what would otherwise wait
 
 apiKey:
   secretName: llm-key
+
+relay:
+  image: registry.example.com/slotserve:cpu  # it needs no device and no model
 
 router:
   image: registry.example.com/slotserve:router

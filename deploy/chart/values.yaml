@@ -2,6 +2,7 @@
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 servedModelName: ""  # empty: the same as model
+targetItlMs: 0  # a worker that would take longer between tokens declines; 0: no target. It needs the relay
 
 pools:
   - name: cpu
@@ -14,6 +15,7 @@ pools:
 # A pool may set any of these. Maps merge with the defaults, and anything else replaces them.
 poolDefaults:
   replicas: 1
+  role: ""  # prefill or decode, on every pool or on none
   model: ""  # this pool's own copy of the model, such as a TensorRT engine
   resourceName: ""  # the device plugin's, such as nvidia.com/gpu
   devices: 1
@@ -34,7 +36,7 @@ poolDefaults:
   verify: false  # run `slotserve verify` before the pod serves
   verifyArgs: []
   startupSeconds: 1800
-  shutdownDelaySeconds: 10
+  # shutdownDelaySeconds: 10, or 0 behind the relay
   drainSeconds: 120
   maxSurge: 1
   maxUnavailable: 0
@@ -49,7 +51,24 @@ apiKey:
   secretName: ""  # empty: no key is needed
   secretKey: api-key
 
+kvTransfer:  # the secret, of 16 characters or more, that pools with roles share
+  secretName: ""
+  secretKey: secret
+
 imagePullSecrets: []
+
+# It stands before the router, and moves a stream to another worker when its own stops or dies.
+relay:
+  image: ""  # such as slotserve:cpu, of the workers' version; empty: no relay
+  standby: false  # run it, but leave the Service on the router: the first step in adding it to a live release
+  replicas: 2
+  resources:  # a replica uses one core at most
+    requests: {cpu: 500m, memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+  env: {}
+  shutdownDelaySeconds: 5
+  drainSeconds: 600  # its own streams have nowhere to go
 
 router:
   image: slotserve:router
@@ -66,6 +85,7 @@ router:
     health-check-interval-secs: 1
     health-failure-threshold: 2
     health-success-threshold: 1
+    cb-failure-threshold: 3
     cb-timeout-duration-secs: 2
     retry-max-retries: 8
     worker-startup-check-interval: 1
@@ -78,6 +98,10 @@ ingress:
   className: ""
   tlsSecretName: ""
   annotations: {}
+
+networkPolicy:
+  enabled: false  # lets only the release's own pods reach the workers, and the router behind a relay
+  metricsFrom: []  # peers that may also reach them, such as Prometheus's namespace
 
 monitoring:
   podMonitor: false  # needs the Prometheus operator

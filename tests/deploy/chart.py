@@ -9,6 +9,11 @@ from tests.deploy.fleet import CHART
 from tests.support.processes import ROOT
 
 MIXED_FLEET = ROOT / "deploy/mixed-fleet.yaml"
+POOL = {"name": "a", "backend": "cpu", "image": "slotserve:cpu"}
+RELAY = {"relay": {"image": "slotserve:cpu"}}
+PREFILL, DECODE = ({**POOL, "name": role, "role": role} for role in ("prefill", "decode"))
+SPLIT = {"pools": [PREFILL, DECODE], "kvTransfer": {"secretName": "llm-peers"}}
+KEYED = {"apiKey": {"secretName": "llm-key"}}
 
 
 def helm(*arguments, values=None):
@@ -25,6 +30,16 @@ def render(*flags, values=None, release="llm"):
 
 def pod_of(objects, deployment):
     return objects["Deployment", deployment]["spec"]["template"]
+
+
+def container_of(objects, deployment):
+    return pod_of(objects, deployment)["spec"]["containers"][0]
+
+
+def selected(objects, labels):
+    """The Deployments whose pods have these labels."""
+    names = (name for kind, name in objects if kind == "Deployment")
+    return {name for name in names if labels.items() <= pod_of(objects, name)["metadata"]["labels"].items()}
 
 
 def variables(container):

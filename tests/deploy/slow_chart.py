@@ -1,19 +1,33 @@
-"""The chart and the compose file, under the programs that read them."""
+"""The chart, under the programs that read it."""
 
 import json
-import subprocess
 from dataclasses import fields
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 import pytest
 
 from slotserve.server import ServeSettings
-from tests.deploy.chart import MIXED_FLEET, helm, pod_of, render, variables
+from tests.deploy.chart import (
+    DECODE,
+    KEYED,
+    MIXED_FLEET,
+    POOL,
+    PREFILL,
+    RELAY,
+    SPLIT,
+    container_of,
+    helm,
+    pod_of,
+    render,
+    selected,
+    variables,
+)
 from tests.deploy.fleet import CHART, background, free_port, get, wait_until
 from tests.support.http import COMPLETIONS, connect
-from tests.support.processes import ROOT, environment, server_process
+from tests.support.processes import server_process
 
-POOL = {"name": "a", "backend": "cpu", "image": "slotserve:cpu"}
+STANDBY = {"relay": {**RELAY["relay"], "standby": True}}
+GUARDED = {"networkPolicy": {"enabled": True}}
 
 
 def one_pool(**changes):
@@ -61,6 +75,24 @@ def test_helm_lint_passes(flags):
             },
             "maxReplicas",
         ),
+        ({"relay": {"enabled": True}}, "enabled"),
+        ({"relay": {"image": "a", "replicas": 0}}, "replicas"),
+        ({"relay": {"image": "a", "env": {"SLOTSERVE_UPSTREAM": "http://b"}}}, "SLOTSERVE_UPSTREAM"),
+        ({**RELAY, **one_pool(name="relay")}, "cannot be called relay"),
+        ({"targetItlMs": 50}, "targetItlMs needs the relay"),
+        ({**RELAY, "targetItlMs": -1}, "targetItlMs"),
+        (one_pool(env={"SLOTSERVE_TARGET_ITL_MS": 50}), "SLOTSERVE_TARGET_ITL_MS"),
+        (one_pool(role="both"), "role"),
+        (one_pool(podLabels={"slotserve/role": "decode"}), "slotserve/role"),
+        ({**SPLIT, "pools": [PREFILL]}, "no pool has the role decode"),
+        ({**SPLIT, "pools": [DECODE]}, "no pool has the role prefill"),
+        ({**SPLIT, "pools": [PREFILL, DECODE, POOL]}, "pool a would get no requests"),
+        ({**SPLIT, "pools": [{**PREFILL, "backend": "trtllm", "resourceName": "a.com/b"}, DECODE]}, "trtllm keeps"),
+        ({**SPLIT, "kvTransfer": {}}, "set kvTransfer.secretName"),
+        ({**SPLIT, "poolDefaults": {"env": {"SLOTSERVE_KV_TRANSFER_SECRET": "a"}}}, "remove it from env"),
+        ({**SPLIT, **KEYED}, "set relay.image"),
+        ({**SPLIT, **KEYED, **STANDBY}, "relay.standby"),
+        ({**GUARDED, "monitoring": {"podMonitor": True}}, "networkPolicy.metricsFrom"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, named):
@@ -111,7 +143,91 @@ def test_each_pool_has_its_device_its_key_and_time_to_drain(mixed):
         given = variables(pod["containers"][0])
         needed = int(given["SLOTSERVE_SHUTDOWN_DELAY"]) + int(given["SLOTSERVE_DRAIN_TIMEOUT"])
         assert pod["terminationGracePeriodSeconds"] > needed
+        assert given["SLOTSERVE_TARGET_ITL_MS"] == "50"
         assert ("PodDisruptionBudget", f"llm-{name}") in mixed
+
+
+@pytest.mark.parametrize(
+    ("values", "front", "delay"), [({}, "router", 10), (STANDBY, "router", 10), (RELAY, "relay", 0)]
+)
+def test_clients_reach_the_relay_if_there_is_one_and_then_workers_stop_with_no_delay(values, front, delay):
+    pools = [POOL, {**POOL, "name": "b", "shutdownDelaySeconds": 3}]
+    objects = render(values={**values, "pools": pools, "ingress": {"host": "llm.example.com"}})
+    (path,) = objects["Ingress", "llm"]["spec"]["rules"][0]["http"]["paths"]
+    service = objects["Service", path["backend"]["service"]["name"]]
+    assert selected(objects, service["spec"]["selector"]) == {f"llm-{front}"}
+    delays = [variables(container_of(objects, name))["SLOTSERVE_SHUTDOWN_DELAY"] for name in ("llm-a", "llm-b")]
+    assert delays == [str(delay), "3"]
+
+
+def test_the_relay_has_the_routers_address_the_key_and_time_to_drain():
+    objects = render(values={**RELAY, **KEYED, "service": {"port": 80}, "monitoring": {"podMonitor": True}})
+    relay = container_of(objects, "llm-relay")
+    given = variables(relay)
+    upstream = urlsplit(given["SLOTSERVE_UPSTREAM"])
+    service = objects["Service", upstream.hostname]["spec"]
+    assert (selected(objects, service["selector"]), service["ports"][0]["port"]) == ({"llm-router"}, upstream.port)
+    (key,) = (one for one in container_of(objects, "llm-cpu")["env"] if one["name"] == "SLOTSERVE_API_KEY")
+    assert key in relay["env"]
+    needed = int(given["SLOTSERVE_SHUTDOWN_DELAY"]) + int(given["SLOTSERVE_DRAIN_TIMEOUT"])
+    assert pod_of(objects, "llm-relay")["spec"]["terminationGracePeriodSeconds"] > needed
+    for kind in ("PodDisruptionBudget", "PodMonitor"):
+        assert selected(objects, objects[kind, "llm-relay"]["spec"]["selector"]["matchLabels"]) == {"llm-relay"}
+
+
+def test_without_a_relay_a_pool_may_still_have_its_name():
+    assert container_of(render(values=one_pool(name="relay")), "llm-relay")["args"] == ["serve"]
+
+
+ENGINE = {**POOL, "name": "engine", "backend": "trtllm", "resourceName": "nvidia.com/gpu"}
+SILENT = {**POOL, "name": "silent", "env": {"SLOTSERVE_KV_EVENTS_CONFIG": ""}}
+
+
+@pytest.mark.parametrize(
+    ("values", "flags", "publishers"),
+    [
+        (one_pool(), {}, set()),
+        ({"pools": [POOL, ENGINE, SILENT]}, {"policy": "kv_aware"}, {"llm-a"}),
+        (SPLIT, {"policy": "kv_aware"}, {"llm-prefill"}),
+        (SPLIT, {"prefill-policy": "kv_aware"}, {"llm-prefill"}),
+        (SPLIT, {"policy": "kv_aware", "prefill-policy": "round_robin"}, set()),
+    ],
+)
+def test_workers_publish_kv_events_only_where_the_router_listens(values, flags, publishers):
+    objects = render(values={**values, "router": {"flags": flags}})
+    workers = selected(objects, {"app.kubernetes.io/component": "worker"})
+    found = {name for name in workers if variables(container_of(objects, name)).get("SLOTSERVE_KV_EVENTS_CONFIG")}
+    assert found == publishers
+
+
+def callers(objects, deployment, port):
+    """Who may connect, by the rules of Kubernetes' network policies."""
+    policies = [one["spec"] for (kind, _), one in objects.items() if kind == "NetworkPolicy"]
+    policies = [one for one in policies if deployment in selected(objects, one["podSelector"]["matchLabels"])]
+    rules = [
+        rule for one in policies for rule in one["ingress"] if {"port": port} in rule.get("ports", [{"port": port}])
+    ]
+    if not policies or not all(rule.get("from") for rule in rules):
+        return {"anyone"}
+    found = set()
+    for peer in (peer for rule in rules for peer in rule["from"]):
+        found |= {"scraper"} if "namespaceSelector" in peer else selected(objects, peer["podSelector"]["matchLabels"])
+    return found
+
+
+def test_the_network_policy_admits_only_the_callers_that_each_port_needs():
+    scrapers = [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}]
+    objects = render(values={**RELAY, **SPLIT, "networkPolicy": {"enabled": True, "metricsFrom": scrapers}})
+    assert callers(objects, "llm-relay", 8000) == {"anyone"}
+    assert callers(objects, "llm-router", 8000) == {"llm-relay"}
+    assert callers(objects, "llm-router", 29000) == {"scraper"}
+    assert callers(objects, "llm-prefill", 8000) == {"llm-router", "llm-prefill", "llm-decode", "scraper"}
+    assert callers(objects, "llm-prefill", 5557) == {"llm-router"}
+
+    objects = render(values={**GUARDED, **STANDBY})
+    assert callers(objects, "llm-router", 8000) == {"anyone"}
+    assert callers(objects, "llm-cpu", 8000) == {"llm-router"}
+    assert callers(render(values=RELAY), "llm-cpu", 8000) == {"anyone"}
 
 
 def test_keda_alone_sets_the_replicas_of_a_pool_that_scales(mixed):
@@ -153,11 +269,3 @@ async def test_prometheus_answers_every_query_of_keda_and_the_dashboard(mixed, t
             wait_until(lambda: all(map(answer, [scaling, *queries])), explain=lambda: prometheus.log)
             assert len(answer(scaling)) == 1
             assert {series["metric"]["backend"] for query in queries for series in answer(query)} == {"cpu"}
-
-
-def test_compose_reads_its_file_with_every_profile():
-    command = ["docker-compose", f"--file={ROOT}/deploy/compose.yaml", "--profile=*", "config", "--format=json"]
-    env = environment({"WORKERS": "http://cpu:8000 http://torch:8000", "SLOTSERVE_API_KEY": "key", "HF_TOKEN": ""})
-    services = json.loads(subprocess.run(command, env=env, capture_output=True, check=True).stdout)["services"]
-    assert services.pop("router")["command"][:3] == ["--worker-urls", "http://cpu:8000", "http://torch:8000"]
-    assert {service["environment"]["SLOTSERVE_API_KEY"] for service in services.values()} == {"key"}

@@ -1,86 +1,35 @@
-"""A real kube-apiserver with RBAC, on loopback. No kubelet runs, so the tests start workers and report their pods."""
+"""The chart on a real API server, and the programs that its pods would run."""
 
+import asyncio
 import json
-import secrets
-import subprocess
-from contextlib import ExitStack
+import random
+import signal
+from urllib.parse import urlsplit
 
 import pytest
 
-from tests.deploy.chart import MIXED_FLEET, helm, pod_of, render, variables
-from tests.deploy.fleet import AUTHORIZED, CHART, KEY, background, free_port, get, router_process, wait_until
-from tests.support.http import CHAT, HI, connect
-from tests.support.processes import server_process
+from tests.deploy.chart import DECODE, KEYED, MIXED_FLEET, POOL, PREFILL, RELAY, SPLIT, container_of, pod_of, render
+from tests.deploy.cluster import WITHOUT_OPERATORS, running_cluster
+from tests.deploy.fleet import AUTHORIZED, CHART, KEY, get, router_process, wait_until
+from tests.deploy.programs import (
+    Programs,
+    check_every_route_needs_and_takes_the_key,
+    check_the_prompt_is_computed_by_prefill_alone,
+    total,
+)
+from tests.support.http import CHAT, COMPLETIONS, HI, connect
 
-# KEDA and the Prometheus operator define their own kinds, which a bare API server lacks.
-VALUES = ("--set=pools[0].autoscaling.enabled=false", "--set=monitoring.podMonitor=false")
-VALUES = (f"--values={MIXED_FLEET}", *VALUES, "--set=ingress.host=llm.example.com,ingress.tlsSecretName=tls")
-
-
-class Cluster:
-    def __init__(self, folder, port, token):
-        self.folder, self.port = folder, port
-        self.admin = self.config_for("admin", token)
-
-    def config_for(self, name, token):
-        server = {"server": f"https://127.0.0.1:{self.port}", "certificate-authority": f"{self.folder}/apiserver.crt"}
-        config = {
-            "apiVersion": "v1",
-            "kind": "Config",
-            "clusters": [{"name": "test", "cluster": server}],
-            "users": [{"name": name, "user": {"token": token}}],
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": name, "namespace": "models"}}],
-            "current-context": "test",
-        }
-        (self.folder / name).write_text(json.dumps(config))
-        return self.folder / name
-
-    def kubectl(self, *arguments, config=None, body=None, check=True):
-        command = ["kubectl", f"--kubeconfig={config or self.admin}", f"--cache-dir={self.folder}/cache", *arguments]
-        done = subprocess.run(command, input=json.dumps(body), capture_output=True, text=True, timeout=120)
-        assert not (check and done.returncode), done.stderr
-        return done
-
-    def create_pod(self, name, template, *flags, check=True):
-        pod = {"apiVersion": "v1", "kind": "Pod", **template, "metadata": {**template["metadata"], "name": name}}
-        return self.kubectl("create", "--filename=-", *flags, body=pod, check=check)
-
-    def report(self, name, address, *, ready):
-        status = {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}]}
-        status["conditions"] = [{"type": "Ready", "status": str(ready)}]
-        self.kubectl("patch", "pod", name, "--subresource=status", "--type=merge", "-p", json.dumps({"status": status}))
+VALUES = (f"--values={MIXED_FLEET}", WITHOUT_OPERATORS, "--set=ingress.host=llm.example.com,ingress.tlsSecretName=tls")
+SCRAPERS = [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}]
+GUARDED_SPLIT = {**RELAY, **SPLIT, **KEYED, "networkPolicy": {"enabled": True, "metricsFrom": SCRAPERS}}
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    folder, token = tmp_path_factory.mktemp("cluster"), secrets.token_hex(16)
-    store, peer, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
-    (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
-    subprocess.run(["openssl", "genrsa", "-out", folder / "accounts.key", "2048"], check=True, capture_output=True)
-    etcd = [f"--data-dir={folder}/etcd", f"--listen-client-urls={store}", f"--advertise-client-urls={store}"]
-    etcd += [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}", f"--initial-cluster=default={peer}"]
-    flags = {
-        "etcd-servers": store,
-        "bind-address": "127.0.0.1",
-        "advertise-address": "127.0.0.1",
-        "secure-port": port,
-        "cert-dir": folder,
-        "endpoint-reconciler-type": "none",
-        "authorization-mode": "RBAC",
-        "token-auth-file": folder / "tokens",
-        "service-account-issuer": f"https://127.0.0.1:{port}",
-        "service-account-key-file": folder / "accounts.key",
-        "service-account-signing-key-file": folder / "accounts.key",
-        "service-cluster-ip-range": "10.0.0.0/24",
-    }
-    with background("etcd", *etcd), background("kube-apiserver", *(f"--{a}={b}" for a, b in flags.items())) as server:
-        cluster = Cluster(folder, port, token)
-        wait_until(lambda: not cluster.kubectl("get", "--raw=/readyz", check=False).returncode, 180, lambda: server.log)
-        cluster.kubectl("create", "namespace", "models")
-        cluster.kubectl("label", "namespace", "models", "pod-security.kubernetes.io/enforce=restricted")
-        cluster.kubectl("create", "serviceaccount", "default")  # a controller's job
-        done = helm("install", "llm", CHART, f"--kubeconfig={cluster.admin}", "--namespace=models", *VALUES)
-        assert done.returncode == 0, done.stderr
+    with running_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.kubectl("create", "secret", "generic", "llm-key", f"--from-literal=api-key={KEY} another-key")
+        cluster.kubectl("create", "secret", "generic", "llm-peers", "--from-literal=secret=sixteen-or-more-letters")
+        cluster.install("llm", CHART, *VALUES)
         yield cluster
 
 
@@ -89,10 +38,47 @@ def objects():
     return render(*VALUES)
 
 
-@pytest.fixture(scope="module")
-def router_config(cluster, objects):
-    account = pod_of(objects, "llm-router")["spec"]["serviceAccountName"]
-    return cluster.config_for("router", cluster.kubectl("create", "token", account).stdout.strip())
+class Node(Programs):
+    """Does a kubelet's part for the pods of one release."""
+
+    def __init__(self, cluster, folder):
+        super().__init__(folder)
+        self.cluster, self.pods = cluster, {}
+
+    def start_worker(self, name, template, *, ready=True):
+        (container,) = template["spec"]["containers"]
+        address = f"127.0.0.{len(self.pods) + 2}"
+        self.pods[name] = self.worker(address, container["args"], self.cluster.environment_of(container))
+        self.cluster.create_pod(name, template)
+        self.callback(self.cluster.kubectl, "delete", "pod", name, "--wait=false", "--ignore-not-found")
+        self.report(name, ready=ready)
+        return self.pods[name]
+
+    def report(self, name, *, ready):
+        self.cluster.report(name, urlsplit(self.pods[name].url).hostname, ready=ready)
+
+    def start_router(self, template):
+        flags = (*template["spec"]["containers"][0]["args"], f"--service-discovery-port={self.worker_port}")
+        self.router = self.enter_context(router_process(*flags, env={"KUBECONFIG": self.cluster.config_of(template)}))
+
+    def start_relay(self, container):
+        env = {**self.cluster.environment_of(container), "SLOTSERVE_UPSTREAM": self.router.url}
+        relay = self.relay(container["args"], env)
+        for probe in ("readinessProbe", "livenessProbe"):
+            assert get(relay.url + container[probe]["httpGet"]["path"])[0] == 200
+        return relay
+
+    def expect(self, *names):
+        def listed():
+            return set(json.loads(get(f"{self.router.url}/list_workers")[1])["urls"])
+
+        wait_until(lambda: listed() == {self.pods[name].url for name in names}, explain=lambda: self.router.log)
+
+
+@pytest.fixture
+def node(cluster, tmp_path):
+    with Node(cluster, tmp_path) as node:
+        yield node
 
 
 def test_the_api_server_accepts_every_field(cluster, objects):
@@ -100,7 +86,7 @@ def test_the_api_server_accepts_every_field(cluster, objects):
         flags = ("--filename=-", "--dry-run=server", "--validate=strict")
         return cluster.kubectl("apply", *flags, body={"apiVersion": "v1", "kind": "List", "items": items}, check=False)
 
-    for rendered in (objects, render(release="defaults")):
+    for rendered in (objects, render(release="defaults"), render(release="split", values=GUARDED_SPLIT)):
         done = apply(list(rendered.values()))
         assert done.returncode == 0, done.stderr
         assert done.stdout.count("(server dry run)") == len(rendered)
@@ -109,57 +95,109 @@ def test_the_api_server_accepts_every_field(cluster, objects):
 
 
 def test_every_pod_meets_the_restricted_security_standard(cluster, objects):
-    for name in ("nvidia", "ascend", "cpu", "router"):
+    for name in ("nvidia", "ascend", "cpu", "router", "relay"):
         cluster.create_pod(name, pod_of(objects, f"llm-{name}"), "--dry-run=server")
     pod = pod_of(objects, "llm-cpu")
     lax = {**pod, "spec": {**pod["spec"], "securityContext": {}}}
     assert "PodSecurity" in cluster.create_pod("lax", lax, "--dry-run=server", check=False).stderr
 
 
-def test_the_router_may_only_watch_pods_in_its_namespace(cluster, router_config):
+def test_the_router_may_only_watch_pods_in_its_namespace(cluster, objects):
+    config = cluster.config_of(pod_of(objects, "llm-router"))
+
     def may(*action):
-        return cluster.kubectl("auth", "can-i", *action, config=router_config, check=False).stdout.strip()
+        return cluster.kubectl("auth", "can-i", *action, config=config, check=False).stdout.strip()
 
     assert may("watch", "pods") == "yes"
     for action in ("get secrets", "list secrets", "delete pods", "create pods", "list pods --namespace=default"):
         assert may(*action.split()) == "no", action
 
 
-async def test_the_router_follows_the_ready_pods_of_its_own_release(cluster, objects, router_config, tiny_model):
-    port = free_port()
-    pods = {
-        "first": ("127.0.0.1", pod_of(objects, "llm-cpu")),
-        "second": ("127.0.0.2", pod_of(objects, "llm-ascend")),
-        "foreign": ("127.0.0.3", pod_of(render(*VALUES, release="other"), "other-cpu")),
-    }
-    with ExitStack() as stack:
-        for name, (address, pod) in pods.items():
-            env = {**variables(pod["spec"]["containers"][0]), "SLOTSERVE_API_KEY": KEY}
-            flags = ("--backend=cpu", "--host", address, "--port", port, "--max-model-len=512", "--shutdown-delay=0")
-            stack.enter_context(server_process(tiny_model, *flags, "--kv-cache-tokens=1024", env=env))
-            cluster.create_pod(name, pod)
-            cluster.report(name, address, ready=name == "foreign")
-        flags = (*pod_of(objects, "llm-router")["spec"]["containers"][0]["args"], f"--service-discovery-port={port}")
-        router = stack.enter_context(router_process(*flags, env={"KUBECONFIG": router_config}))
+async def test_the_router_follows_the_ready_pods_of_its_own_release(cluster, node, objects):
+    node.start_worker("first", pod_of(objects, "llm-cpu"), ready=False)
+    node.start_worker("second", pod_of(objects, "llm-ascend"), ready=False)
+    node.start_worker("foreign", pod_of(render(*VALUES, release="other"), "other-cpu"))
+    node.start_router(pod_of(objects, "llm-router"))
 
-        def expect(*names):
-            urls = {f"http://{pods[name][0]}:{port}" for name in names}
-            wait_until(
-                lambda: set(json.loads(get(f"{router.url}/list_workers")[1])["urls"]) == urls, 30, lambda: router.log
-            )
+    assert get(f"{node.router.url}/readiness")[0] == 503
+    node.report("first", ready=True)
+    node.expect("first")
+    assert get(f"{node.router.url}/readiness")[0] == 200
+    node.report("second", ready=True)
+    node.expect("first", "second")
+    # As on a node, the pod lingers while it drains.
+    cluster.kubectl("patch", "pod", "first", "--patch", json.dumps({"metadata": {"finalizers": ["example.com/hold"]}}))
+    cluster.kubectl("delete", "pod", "first", "--wait=false")
+    node.expect("second")
+    async with connect(node.router.url) as api:
+        reply = await api.post(CHAT, headers=AUTHORIZED, model="Qwen/Qwen3-8B", messages=HI, max_tokens=2)
+    assert reply["usage"]["completion_tokens"] == 2
 
-        assert get(f"{router.url}/readiness")[0] == 503
-        cluster.report("first", pods["first"][0], ready=True)
-        expect("first")
-        assert get(f"{router.url}/readiness")[0] == 200
-        cluster.report("second", pods["second"][0], ready=True)
-        expect("first", "second")
-        # As on a node, the pod lingers while it drains.
-        cluster.kubectl(
-            "patch", "pod", "first", "--patch", json.dumps({"metadata": {"finalizers": ["example.com/hold"]}})
-        )
-        cluster.kubectl("delete", "pod", "first", "--wait=false")
-        expect("second")
-        async with connect(router.url) as api:
-            reply = await api.post(CHAT, headers=AUTHORIZED, model="Qwen/Qwen3-8B", messages=HI, max_tokens=2)
-        assert reply["usage"]["completion_tokens"] == 2
+
+async def test_a_stream_outlives_its_workers_pod_and_the_relay_drains(cluster, node):
+    objects = cluster.install("moving", CHART, values={**RELAY, **KEYED, "model": "tiny"})
+    old = node.start_worker("old", pod_of(objects, "moving-cpu"))
+    new = node.start_worker("new", pod_of(objects, "moving-cpu"), ready=False)
+    node.start_router(pod_of(objects, "moving-router"))
+    node.expect("old")
+    relay = node.start_relay(container_of(objects, "moving-relay"))
+    await check_every_route_needs_and_takes_the_key(relay.url, "tiny")
+
+    body = {"prompt": "Hi", "max_tokens": 4000, "ignore_eos": True, "seed": 1}
+    async with connect(relay.url) as api:
+        response = await api.session.post(COMPLETIONS, json={**body, "stream": True}, headers=AUTHORIZED)
+        start = await response.content.readline()
+        old.process.send_signal(signal.SIGSTOP)  # so that it cannot finish while the router learns of the other
+        old.process.terminate()
+        node.report("new", ready=True)
+        cluster.kubectl("delete", "pod", "old")
+        node.expect("new")
+        old.process.send_signal(signal.SIGCONT)
+        relay.process.terminate()
+        *events, done = (start + await response.content.read()).decode().strip().split("\n\n")
+    assert done == "data: [DONE]"
+    assert (old.process.wait(60), relay.process.wait(60)) == (0, 0)
+    assert 0 < total(new, "vllm:generation_tokens_total") < body["max_tokens"]
+    chunks = [json.loads(event.removeprefix("data: ")) for event in events if event.startswith("data: ")]
+    async with connect(new.url) as api:
+        whole = await api.post(COMPLETIONS, headers=AUTHORIZED, **body)
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == whole["choices"][0]["text"]
+
+
+async def test_pools_take_roles_in_an_upgrade_and_the_router_finds_each(cluster, node):
+    values = {**GUARDED_SPLIT, "model": "tiny"}
+    cluster.install("roles", CHART, values={**values, "pools": [{**pool, "role": ""} for pool in (PREFILL, DECODE)]})
+    objects = cluster.install("roles", CHART, values=values)
+    prefill, decode = (node.start_worker(role, pod_of(objects, f"roles-{role}")) for role in ("prefill", "decode"))
+    node.start_router(pod_of(objects, "roles-router"))
+    node.expect("prefill", "decode")
+    assert get(f"{node.router.url}/readiness")[0] == 200
+    relay = node.start_relay(container_of(objects, "roles-relay"))
+    await check_the_prompt_is_computed_by_prefill_alone(relay.url, "tiny", prefill, decode)
+    await check_every_route_needs_and_takes_the_key(relay.url, "tiny")
+
+
+async def test_with_kv_aware_the_router_learns_what_each_pod_has_cached(cluster, node):
+    values = {**KEYED, "model": "tiny", "pools": [POOL], "router": {"flags": {"policy": "kv_aware"}}}
+    objects = cluster.install("aware", CHART, values=values)
+    workers = [node.start_worker(name, pod_of(objects, "aware-a")) for name in ("left", "right")]
+    node.start_router(pod_of(objects, "aware-router"))
+    node.expect("left", "right")
+    choose = random.Random(0).choice
+
+    async def follows(worker, first):
+        """The prompt goes straight to the worker, so only its events can tell the router."""
+        body = {"model": "tiny", "prompt": [first, *range(200)], "max_tokens": 1}
+        async with connect(worker.url) as direct, connect(node.router.url) as routed:
+            await direct.post(COMPLETIONS, headers=AUTHORIZED, **body)
+            await asyncio.sleep(0.2)
+            reply = await routed.post(COMPLETIONS, headers=AUTHORIZED, **body)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    # Events take a moment, so a miss starts the count again. Chance would give this many in a row once in 10,000 runs.
+    run = 0
+    for first in range(200):
+        run = run + 1 if await follows(choose(workers), first) else 0
+        if run == 20:
+            break
+    assert run == 20, node.router.log

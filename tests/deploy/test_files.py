@@ -25,7 +25,9 @@ def test_each_backend_has_a_target_and_a_compose_service():
     _, *parts = re.split(r"^FROM \S+ AS (\w+)$", DOCKERFILE.read_text(), flags=re.MULTILINE)
     stages = dict(zip(parts[::2], parts[1::2], strict=True))
     services = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]
-    assert stages.keys() - {"build"} == services.keys() == {*backends, "router"}
+    assert stages.keys() - {"build"} == services.keys() - {"relay"} == {*backends, "router"}
+    assert services["relay"]["depends_on"].keys() == {*backends, "router"}
+    assert [name for name, service in services.items() if "ports" in service] == ["relay"]
     for backend in backends:
         assert services[backend]["build"]["target"] == backend
         for line in (
@@ -50,7 +52,7 @@ def test_the_vendor_wrapper_tells_nnal_its_abi_and_hides_the_command_from_the_sc
 def test_the_router_that_ships_is_the_one_that_is_tested():
     assert f"vllm-router=={version('vllm-router')}\n" in DOCKERFILE.read_text()
     command = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]["router"]["command"]
-    assert command.split()[2:] == shipped_router_flags()
+    assert command.rpartition("}")[2].split() == shipped_router_flags()
 
 
 def test_the_server_exports_every_metric_that_is_queried(real_server):

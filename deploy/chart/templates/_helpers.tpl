@@ -28,70 +28,42 @@ allowPrivilegeEscalation: false
 capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* The pools with their defaults filled in, checked for what the schema cannot express. */}}
-{{- define "slotserve.pools" -}}
-{{- $pools := dict }}
-{{- range .Values.pools }}
-  {{- $pool := mergeOverwrite (deepCopy $.Values.poolDefaults) (deepCopy .) }}
-  {{- if hasKey $pools .name }}
-    {{- fail (printf "two pools are called %s; rename one" .name) }}
-  {{- end }}
-  {{- if and (has .backend (list "trtllm" "ascend")) (not $pool.resourceName) }}
-    {{- fail (printf "pool %s needs a device; set its resourceName" .name) }}
-  {{- end }}
-  {{- if and (not $pool.maxSurge) (not $pool.maxUnavailable) }}
-    {{- fail (printf "pool %s could never update; set maxSurge or maxUnavailable above 0" .name) }}
-  {{- end }}
-  {{- if get ($pool.env | default dict) "SLOTSERVE_SSL_CERTFILE" }}
-    {{- fail (printf "pool %s cannot serve TLS, as the router speaks plain HTTP; use ingress.tlsSecretName" .name) }}
-  {{- end }}
-  {{- if $pool.autoscaling.enabled }}
-    {{- if not $.Values.monitoring.prometheusAddress }}
-      {{- fail (printf "pool %s scales on a metric; set monitoring.prometheusAddress" .name) }}
-    {{- end }}
-    {{- if gt (int $pool.autoscaling.minReplicas) (int $pool.autoscaling.maxReplicas) }}
-      {{- fail (printf "pool %s has minReplicas above maxReplicas" .name) }}
-    {{- end }}
-  {{- end }}
-  {{- $_ := set $pools .name $pool }}
-{{- end }}
-{{- toJson $pools }}
+{{/* Takes a component's labels. */}}
+{{- define "slotserve.spread" -}}
+- maxSkew: 1
+  topologyKey: kubernetes.io/hostname
+  whenUnsatisfiable: ScheduleAnyway
+  labelSelector:
+    matchLabels:
+      {{- . | nindent 6 }}
 {{- end }}
 
-{{/* What the server and its gate share. Neither sets `command`: an image's entrypoint may set up the vendor's paths. */}}
-{{- define "slotserve.workerContainer" -}}
-{{- $root := index . 0 }}
-{{- $pool := index . 1 }}
-{{- $resources := deepCopy $pool.resources }}
-{{- if $pool.resourceName }}
-  {{- $resources = mergeOverwrite $resources (dict "limits" (dict $pool.resourceName $pool.devices)) }}
-{{- end -}}
-image: {{ $pool.image | quote }}
-resources: {{ toJson $resources }}
-securityContext:
-  {{- include "slotserve.containerSecurity" . | nindent 2 }}
-env:
-  - {name: SLOTSERVE_BACKEND, value: {{ $pool.backend | quote }}}
-  - {name: SLOTSERVE_MODEL, value: {{ $pool.model | default $root.Values.model | quote }}}
-  - {name: SLOTSERVE_SERVED_MODEL_NAME, value: {{ $root.Values.servedModelName | default $root.Values.model | quote }}}
-  - {name: SLOTSERVE_PORT, value: "8000"}
-  - {name: SLOTSERVE_SHUTDOWN_DELAY, value: "{{ int $pool.shutdownDelaySeconds }}"}
-  - {name: SLOTSERVE_DRAIN_TIMEOUT, value: "{{ int $pool.drainSeconds }}"}
-  {{- with $root.Values.apiKey }}
-  {{- if .secretName }}
-  - name: SLOTSERVE_API_KEY
-    valueFrom:
-      secretKeyRef: {name: {{ .secretName | quote }}, key: {{ .secretKey | quote }}}
-  {{- end }}
-  {{- end }}
-  {{- range $name, $value := $pool.env }}
-  - {name: {{ $name | quote }}, value: {{ include "slotserve.text" $value | quote }}}
-  {{- end }}
-envFrom: {{ toJson $pool.envFrom }}
-volumeMounts:
-  - {name: models, mountPath: /models}
-  - {name: shared-memory, mountPath: /dev/shm}
-  {{- range $pool.volumeMounts }}
-  - {{ toJson . }}
-  {{- end }}
+{{/* Takes a name, labels, and how many pods a node drain may take at once. */}}
+{{- define "slotserve.disruptionBudget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ index . 0 }}
+  labels:
+    {{- index . 1 | nindent 4 }}
+spec:
+  maxUnavailable: {{ index . 2 | int }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- index . 1 | nindent 6 }}
+{{- end }}
+
+{{/* Takes a variable's name, and values with secretName and secretKey. */}}
+{{- define "slotserve.secretVariable" -}}
+{{- $secret := index . 1 }}
+{{- dict "name" (index . 0) "valueFrom" (dict "secretKeyRef" (dict "name" $secret.secretName "key" $secret.secretKey)) | toJson }}
+{{- end }}
+
+{{/*
+The component that takes clients' requests. `helm upgrade --reuse-values` leaves out the defaults that are newer than the
+release, so here and elsewhere, (.Values.relay).image and its like must bear a missing map.
+*/}}
+{{- define "slotserve.front" -}}
+{{ if and (.Values.relay).image (not .Values.relay.standby) }}relay{{ else }}router{{ end }}
 {{- end }}

@@ -5,7 +5,7 @@ kind: Ingress
 metadata:
   name: {{ $.Release.Name }}
   labels:
-    {{- include "slotserve.labels" (list $ "router") | nindent 4 }}
+    {{- include "slotserve.labels" (list $ (include "slotserve.front" $)) | nindent 4 }}
   annotations: {{ toJson .annotations }}
 spec:
   {{- with .className }}
@@ -19,7 +19,7 @@ spec:
     - host: {{ quote .host }}
       http:
         paths:
-          # Only the API: the router's routes that add and remove workers need no key.
+          # Only the API: metrics need no key, nor do the router's routes that add and remove workers.
           - path: /v1
             pathType: Prefix
             backend:

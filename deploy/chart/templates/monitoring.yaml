@@ -13,6 +13,21 @@ spec:
   podTargetLabels: [app.kubernetes.io/instance, slotserve/pool]
   podMetricsEndpoints:
     - {port: http, interval: 15s}
+{{- if (.Values.relay).image }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ .Release.Name }}-relay
+  labels: {{ toJson $labels }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "slotserve.labels" (list . "relay") | nindent 6 }}
+  podTargetLabels: [app.kubernetes.io/instance]
+  podMetricsEndpoints:
+    - {port: http, interval: 15s}
+{{- end }}
 {{- end }}
 {{- if .Values.monitoring.dashboard }}
 ---

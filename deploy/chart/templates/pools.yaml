@@ -21,6 +21,9 @@ spec:
     metadata:
       labels:
         {{- $labels | nindent 8 }}
+        {{- with .role }}
+        slotserve/role: {{ . }}  # not in the selector, so that an upgrade may change it
+        {{- end }}
         {{- with .podLabels }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -82,16 +85,5 @@ spec:
         - {{ toJson . }}
         {{- end }}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: {{ $.Release.Name }}-{{ .name }}
-  labels:
-    {{- $labels | nindent 4 }}
-spec:
-  maxUnavailable: {{ int .disruptionBudget }}
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels:
-      {{- $labels | nindent 6 }}
+{{ include "slotserve.disruptionBudget" (list (printf "%s-%s" $.Release.Name .name) $labels .disruptionBudget) }}
 {{- end }}

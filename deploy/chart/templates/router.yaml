@@ -1,5 +1,14 @@
 {{- $labels := include "slotserve.labels" (list . "router") }}
 {{- $name := printf "%s-router" .Release.Name }}
+{{- $split := include "slotserve.split" . }}
+{{- $workers := include "slotserve.labels" (list . "worker") | fromYaml }}
+{{- $selectors := dict "selector" $workers }}
+{{- if $split }}
+  {{- $selectors = dict }}
+  {{- range list "prefill" "decode" }}
+    {{- $_ := set $selectors (printf "%s-selector" .) (merge (dict "slotserve/role" .) $workers) }}
+  {{- end }}
+{{- end }}
 {{- $router := .Values.router -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -29,24 +38,24 @@ spec:
       tolerations: {{ toJson $router.tolerations }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              {{- $labels | nindent 14 }}
+        {{- include "slotserve.spread" $labels | nindent 8 }}
       securityContext:
         {{- include "slotserve.podSecurity" . | nindent 8 }}
       containers:
         - name: router
           image: {{ $router.image | quote }}
           args:
+            {{- if $split }}
+            - --vllm-pd-disaggregation
+            {{- end }}
             - --service-discovery
             - --service-discovery-namespace={{ .Release.Namespace }}
             - --service-discovery-port=8000
-            - --selector
-            {{- range $label, $value := include "slotserve.labels" (list . "worker") | fromYaml }}
+            {{- range $flag, $selector := $selectors }}
+            - --{{ $flag }}
+            {{- range $label, $value := $selector }}
             - {{ $label }}={{ $value }}
+            {{- end }}
             {{- end }}
             - --prometheus-host=0.0.0.0
             - --prometheus-port=29000
@@ -74,27 +83,18 @@ spec:
             preStop:  # until the Service has stopped sending it connections
               exec: {command: [sleep, "5"]}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: {{ $name }}
-  labels:
-    {{- $labels | nindent 4 }}
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels:
-      {{- $labels | nindent 6 }}
+{{ include "slotserve.disruptionBudget" (list $name $labels 1) }}
+{{- if (.Values.relay).image }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ $name }}
   labels:
     {{- $labels | nindent 4 }}
 spec:
   selector:
     {{- $labels | nindent 4 }}
   ports:
-    - {name: http, port: {{ int .Values.service.port }}, targetPort: http}
+    - {name: http, port: 8000, targetPort: http}
+{{- end }}

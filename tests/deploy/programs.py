@@ -1,0 +1,67 @@
+"""A container's own arguments and variables, run on loopback. Only addresses, sizes and the model are changed."""
+
+from contextlib import ExitStack
+
+from tests.deploy.fleet import AUTHORIZED, background, free_port, get, samples, wait_until
+from tests.support.http import CHAT, COMPLETIONS, HI, connect
+from tests.support.plain import save_plain
+from tests.support.processes import COMMAND
+
+SMALL = {"SLOTSERVE_BACKEND": "cpu", "SLOTSERVE_THREADS": 1, "SLOTSERVE_KV_CACHE_TOKENS": 16384}
+# What the cpu image sets, and the relay has no use for.
+IMAGE = {"SLOTSERVE_BACKEND": "cpu", "HF_HOME": "/models"}
+
+
+class Programs(ExitStack):
+    """Like pods, workers have one port and an address each."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.model, self.worker_port = save_plain(folder, max_position_embeddings=16384), free_port()
+
+    def worker(self, address, arguments, env):
+        env = {**env, **SMALL, "SLOTSERVE_MODEL": self.model}
+        return self._start(address, self.worker_port, arguments, env)
+
+    def relay(self, arguments, env):
+        return self._start("127.0.0.1", free_port(), arguments, {**IMAGE, **env})
+
+    def _start(self, address, port, arguments, env):
+        env = {**env, "SLOTSERVE_HOST": address, "SLOTSERVE_PORT": port}
+        program = self.enter_context(background(*COMMAND, *arguments, env=env))
+        program.url = f"http://{address}:{port}"
+
+        def ready():
+            assert program.process.poll() is None, program.log
+            return get(f"{program.url}/health")[0] == 200
+
+        wait_until(ready, explain=lambda: program.log)
+        assert "is not a setting" not in program.log
+        return program
+
+
+def total(program, metric):
+    return sum(one.value for one in samples(program.url) if one.name == metric)
+
+
+async def check_every_route_needs_and_takes_the_key(url, model):
+    bodies = {
+        CHAT: {"messages": HI, "max_tokens": 2},
+        COMPLETIONS: {"prompt": "Hi", "max_tokens": 2},
+        "/v1/responses": {"input": "Hi", "max_output_tokens": 16},
+        "/v1/messages": {"messages": HI, "max_tokens": 2},
+    }
+    async with connect(url) as api:
+        for path, body in bodies.items():
+            await api.post(path, model=model, status=401, **body)
+            assert (await api.post(path, model=model, headers=AUTHORIZED, **body))["usage"]
+
+
+async def check_the_prompt_is_computed_by_prefill_alone(url, model, prefill, decode):
+    before = [total(worker, "vllm:generation_tokens_total") for worker in (prefill, decode)]
+    async with connect(url) as api:
+        body = {"model": model, "prompt": list(range(10, 210)), "max_tokens": 8, "ignore_eos": True}
+        usage = (await api.post(COMPLETIONS, headers=AUTHORIZED, **body))["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= 200 - 16
+    after = [total(worker, "vllm:generation_tokens_total") for worker in (prefill, decode)]
+    assert [now - then for now, then in zip(after, before, strict=True)] == [1, 8]
