@@ -30,7 +30,7 @@ def convert(rows: Rows, dtype: str) -> Rows:
     if rows.dtype == target:
         return rows
     wide = rows.astype(np.float32, copy=False)
-    largest = float(ml_dtypes.finfo(target).max)
+    largest = _largest(target)
     return wide if dtype == "float32" else wide.clip(-largest, largest).astype(target)
 
 
@@ -43,6 +43,10 @@ def common_dtype(dtypes: Collection[str]) -> str:
 def is_finite(rows: Rows) -> bool:
     """Tests the bits, since NumPy's own test is slow for the narrow types."""
     bits = f"u{rows.itemsize}"
-    largest = np.array(ml_dtypes.finfo(rows.dtype).max, rows.dtype).view(bits)
+    largest = np.array(_largest(rows.dtype), rows.dtype).view(bits)
     without_sign = np.iinfo(bits).max >> 1
     return bool((rows.view(bits) & without_sign).max(initial=0) <= largest)
+
+
+def _largest(dtype: np.dtype[Any]) -> float:
+    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]

@@ -49,7 +49,7 @@ class FusedDeltaRule(PortableScan):
         return self.states.index_select(0, sources).transpose(2, 3).float()  # type: ignore[no-any-return]
 
     def _write(self, targets: Tensor, states: Tensor) -> None:
-        self.states[targets] = states.flatten(1, 2).transpose(2, 3).bfloat16()
+        self.states[targets] = states.reshape(-1, *self._spec.shape[1:]).transpose(2, 3).bfloat16()
 
     def _decode(self, step: AscendStep, states: States, *inputs: Tensor) -> Tensor:
         (queries, keys, values), gates = self._operands(*inputs)

@@ -1,6 +1,7 @@
 """One layer's part of the KV cache, and the calls that write to it and attend."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from ..batch import Ints
 from ..errors import StartupError
 from ..kv import Rows
 from ..model import AttentionShape
+from ..model.stores import Reading
 from .cache import CacheMemory
 from .library import Library
 from .panels import Format, padded
@@ -52,12 +54,8 @@ class KernelAttention:
     def copy_blocks(self, sources: Ints, targets: Ints) -> None:
         self._pages[targets] = self._pages[sources]
 
-    def read(self, blocks: Ints) -> Rows:
-        pages = self._pages[blocks].view(self.stored_dtype)
-        rows = self._padded_rows(len(blocks))
-        for in_pages, in_rows in self._paired(pages, rows):
-            in_rows[...] = in_pages
-        return rows[..., : self._shape.head_size]
+    def start_read(self, blocks: Ints) -> Reading:
+        return partial(self._unpack, self._pages[blocks].view(self.stored_dtype))
 
     def write(self, blocks: Ints, rows: Rows) -> None:
         wide = self._padded_rows(len(blocks))
@@ -81,6 +79,12 @@ class KernelAttention:
 
     def store(self, keys: Matrix, values: Matrix, step: KernelStep) -> None:
         self._program().record("store_kv", step.struct, keys, values, self._cache())
+
+    def _unpack(self, pages: Rows) -> Rows:
+        rows = self._padded_rows(len(pages))
+        for in_pages, in_rows in self._paired(pages, rows):
+            in_rows[...] = in_pages
+        return rows[..., : self._shape.head_size]
 
     def _padded_rows(self, blocks: int) -> Rows:
         """Zeros of `[blocks, tokens, keys and values, heads, padded features]`."""

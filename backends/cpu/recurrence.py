@@ -9,6 +9,7 @@ from ..batch import Ints
 from ..kv import Rows
 from ..model import Function, Weight
 from ..model.recurrence import L2_EPS, Convolution, DeltaRule, SelectiveScan
+from ..model.stores import Reading, at_hand
 from .cache import CacheMemory
 from .library import Library
 from .panels import padded
@@ -50,8 +51,8 @@ class KernelConvolution(_Recurrence):
         super().__init__(ops, spec.weight[1:].size)
         self._arguments = (np.ascontiguousarray(spec.weight), spec.bias, len(spec.weight), spec.silu)
 
-    def read(self, states: Ints) -> Rows:
-        return self._table[states]
+    def start_read(self, states: Ints) -> Reading:
+        return at_hand(self._table[states])
 
     def write(self, states: Ints, rows: Rows) -> None:
         self._table[states] = rows
@@ -73,9 +74,9 @@ class KernelScan(_Recurrence):
             ops.norm(np.full(key_size, key_size**power, np.float32), L2_EPS / key_size) for power in (-1.0, -0.5)
         )
 
-    def read(self, states: Ints) -> Rows:
+    def start_read(self, states: Ints) -> Reading:
         _, heads, key_size, value_size = self._spec.shape
-        return self._strips()[states].reshape(len(states), heads, key_size, -1)[..., :value_size]
+        return at_hand(self._strips()[states].reshape(len(states), heads, key_size, -1)[..., :value_size])
 
     def write(self, states: Ints, rows: Rows) -> None:
         strips, value_size = self._strips(), self._spec.shape.value_size

@@ -72,6 +72,11 @@ class Transformer(ABC):
             sizes.append(sum(recurrence.state_bytes for _, recurrence in self.recurrences))
         return tuple(sizes)
 
+    @property
+    def block_rows(self) -> int:
+        """The tokens that this process holds of a block."""
+        return self.ops.block_size
+
     @cached_property
     def stores(self) -> list[Stores] | None:
         """One for each cache group, and then one for recurrent states. None if some layer's content cannot move."""
@@ -81,7 +86,7 @@ class Transformer(ABC):
         states: list[tuple[Any, int]] = [(recurrence, spec.state_size) for spec, recurrence in self.recurrences]
         if not all(isinstance(layer, Store) for layers in (*groups, states) for layer, _ in layers):
             return None
-        return [*(Stores(layers, self.ops.block_size) for layers in groups), Stores(states, 1)]
+        return [*(Stores(layers, self.block_rows) for layers in groups), Stores(states, 1)]
 
     def allocate(self, blocks: Sequence[int]) -> None:
         """Makes the cache, with that many blocks in each group."""

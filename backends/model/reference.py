@@ -17,6 +17,7 @@ from .operands import Activation, AttentionShape, Function, RotaryShape, Tensor
 from .ops import Attention, Embedding, LookupKey, Rotary
 from .recurrence import Recurrence, RecurrenceSpec
 from .reference_recurrence import numpy_recurrence
+from .stores import Reading, at_hand
 
 
 class NumpyOps(EagerOps):
@@ -160,8 +161,8 @@ class _Attention:
             blocks = cache.reshape(-1, self._block_size, *cache.shape[1:])
             blocks[targets] = blocks[sources]
 
-    def read(self, blocks: Ints) -> Rows:
-        return self._by_block()[blocks]
+    def start_read(self, blocks: Ints) -> Reading:
+        return at_hand(self._by_block()[blocks])
 
     def write(self, blocks: Ints, rows: Rows) -> None:
         cache = self._by_block()

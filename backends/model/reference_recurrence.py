@@ -10,6 +10,7 @@ from ..kv import Rows
 from ..machine import host
 from .operands import Tensor
 from .recurrence import L2_EPS, Convolution, Decay, DeltaRule, Recurrence, RecurrenceSpec, ScanShape, SelectiveScan
+from .stores import Reading, at_hand
 
 
 def numpy_recurrence(spec: RecurrenceSpec) -> Recurrence:
@@ -28,8 +29,8 @@ class _TokenByToken(ABC):
     def allocate(self, states: int) -> None:
         self._states = host.untouched((states, *self._state_shape), np.float32)
 
-    def read(self, states: Ints) -> Rows:
-        return self._states[states]
+    def start_read(self, states: Ints) -> Reading:
+        return at_hand(self._states[states])
 
     def write(self, states: Ints, rows: Rows) -> None:
         self._states[states] = rows.reshape(len(states), *self._state_shape)

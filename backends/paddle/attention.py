@@ -11,7 +11,9 @@ from paddle.nn import functional
 
 from ...sampling.arrays import MASKED
 from ..batch import Batch, Ints
+from ..kv import Rows
 from ..model import AttentionShape
+from ..model.stores import Reading
 from ..runtime.padding import WORKING_ELEMENTS, Index, PaddedGroup, plan_padded
 from .arrays import upload
 from .device import Device
@@ -30,7 +32,7 @@ class PagedAttention:
         self.shape = shape
         self.block_size = block_size
         self._device = device
-        self._precision = precision
+        self.stored_dtype = precision
         self._block_rows = shape.kv_heads * block_size
         self.block_bytes = block_size * shape.cached_features * (4 if precision == "float32" else 2)
         self._sink_logits = upload(np.array(shape.sink_logits, np.float32)) if shape.sink_logits else None
@@ -40,18 +42,34 @@ class PagedAttention:
     def allocate(self, blocks: int) -> None:
         self._cache.clear()
         size = [blocks * self._block_rows, self.shape.head_size]
-        self._cache += (self._device.new_cache(size, self._precision) for _ in range(1 if self.shape.value_size else 2))
+        parts = 1 if self.shape.value_size else 2
+        self._cache += (self._device.new_cache(size, self.stored_dtype) for _ in range(parts))
 
     def copy_blocks(self, sources: Ints, targets: Ints) -> None:
         if len(sources):
-            firsts = np.stack([sources, targets]).astype(np.int64) * self._block_rows
-            read, written = map(upload, (firsts[..., None] + np.arange(self._block_rows)).reshape(2, -1))
+            read, written = self._rows_of(sources), self._rows_of(targets)
             for stored in self._cache:
                 stored.scatter_(written, paddle.gather(stored, read))
+
+    def start_read(self, blocks: Ints) -> Reading:
+        read, by_head = self._rows_of(blocks), (len(blocks), self.shape.kv_heads, self.block_size, -1)
+        parts = [paddle.gather(stored, read).numpy().view(self.stored_dtype).reshape(by_head) for stored in self._cache]
+        return lambda: np.stack(parts).transpose(1, 3, 0, 2, 4)
+
+    def write(self, blocks: Ints, rows: Rows) -> None:
+        shape, written = self.shape, self._rows_of(blocks)
+        if self.stored_dtype == "bfloat16":
+            rows = rows.view(np.uint16)  # which is how Paddle spells it in NumPy
+        parts = rows.reshape(len(blocks), self.block_size, -1, shape.kv_heads, shape.head_size).transpose(2, 0, 3, 1, 4)
+        for stored, part in zip(self._cache, parts, strict=True):
+            stored.scatter_(written, upload(part.reshape(-1, shape.head_size)))
 
     def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: PaddleStep) -> Tensor:
         plan = step.once(("padded", self._planned), lambda: PaddedAttention(step.batch, self.shape, self.block_size))
         return plan(queries, keys, values, self._cache, self._sink_logits)
+
+    def _rows_of(self, blocks: Ints) -> Tensor:
+        return upload((blocks.astype(np.int64)[:, None] * self._block_rows + np.arange(self._block_rows)).ravel())
 
 
 class GatheredAttention:

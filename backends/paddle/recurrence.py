@@ -10,6 +10,7 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from ..batch import EMPTY_STATE
+from ..model.stores import Reading, at_hand
 from ..runtime.recurrence import Framework
 from .arrays import upload
 from .device import Device
@@ -22,6 +23,9 @@ class PaddleFramework(Framework):
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return upload(array)
+
+    def start_download(self, tensor: Tensor) -> Reading:
+        return at_hand(tensor.numpy())
 
     def state_table(self, states: int, size: int) -> Tensor:
         table = self.device.new_cache([states, size], "float32")

@@ -73,6 +73,7 @@ class StepBackend(Backend):
         super().__init__(options)
         self._worker = self.create_worker()
         self._waiter = Worker("slotserve-results")  # waits for one step, while the device thread launches the next
+        self._reader = Worker("slotserve-kv")  # waits for copies of the cache, and lays them out
         self._steps_in_flight = 1
         self._loaded: _Loaded | None = None
 
@@ -155,16 +156,16 @@ class StepBackend(Backend):
         await self._worker.run(lambda: self.loaded.forward.load(adapters))
 
     def read_blocks(self, group: int, blocks: Ints) -> "asyncio.Future[Rows]":
-        return self._move(partial(self.loaded.transfer.read, group, np.array(blocks, np.int32)))
+        return self._read(group, blocks)
 
     def write_blocks(self, group: int, blocks: Ints, rows: Rows) -> "asyncio.Future[None]":
-        return self._move(partial(self.loaded.transfer.write, group, np.array(blocks, np.int32), rows))
+        return self._in_turn(partial(self.loaded.transfer.write, group, np.array(blocks, np.int32), rows))
 
     def read_states(self, states: Ints) -> "asyncio.Future[Rows]":
-        return self._move(partial(self.loaded.transfer.read, None, np.array(states, np.int32)))
+        return self._read(None, states)
 
     def write_states(self, states: Ints, rows: Rows) -> "asyncio.Future[None]":
-        return self._move(partial(self.loaded.transfer.write, None, np.array(states, np.int32), rows))
+        return self._in_turn(partial(self.loaded.transfer.write, None, np.array(states, np.int32), rows))
 
     async def failure(self) -> None:
         while True:
@@ -174,6 +175,7 @@ class StepBackend(Backend):
     async def close(self) -> None:
         self._worker.stop()
         self._waiter.stop()
+        self._reader.stop()
         self._loaded = None
 
     @property
@@ -196,7 +198,18 @@ class StepBackend(Backend):
         loader.report_widening()
         return self.create_runner(model, sizes.max_tokens, sizes.max_logit_rows)
 
-    def _move(self, call: Callable[[], R]) -> "asyncio.Future[R]":
+    def _read(self, group: int | None, blocks: Ints) -> "asyncio.Future[Rows]":
+        """The device thread only launches the copy, so that it can go on to launch steps."""
+        started = self._in_turn(partial(self.loaded.transfer.start_read, group, np.array(blocks, np.int32)))
+
+        async def finish() -> Rows:
+            return await self._reader.run(await started)
+
+        task = asyncio.ensure_future(finish())
+        task.add_done_callback(lambda _: started.cancel())  # a task that is cancelled early never awaits it
+        return task
+
+    def _in_turn(self, call: Callable[[], R]) -> "asyncio.Future[R]":
         """Queues a read or a write of the cache. The device runs what its thread launches in order."""
         return self._worker.run(call)
 

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..batch import Batch
+from ..batch import Batch, Ints
+from ..kv import Rows
 from ..model import Tensor
 from ..model.recurrence import L2_EPS, Convolution, DeltaRule, Recurrence, RecurrenceSpec, SelectiveScan
+from ..model.stores import Reading
 
 States = tuple[Tensor, Tensor]  # some sequences' sources and targets, as int64
 
@@ -24,6 +26,9 @@ class Framework(ABC):
 
     @abstractmethod
     def upload(self, array: NDArray[Any]) -> Tensor: ...
+
+    @abstractmethod
+    def start_download(self, tensor: Tensor) -> Reading: ...
 
     @abstractmethod
     def state_table(self, states: int, size: int) -> Tensor:
@@ -61,6 +66,8 @@ def portable_recurrence(spec: RecurrenceSpec, framework: Framework) -> Recurrenc
 class Stateful:
     """Holds a layer's table of states."""
 
+    stored_dtype = "float32"
+
     def __init__(self, framework: Framework, state_size: int) -> None:
         self._framework = framework
         self._state_size = state_size
@@ -69,6 +76,18 @@ class Stateful:
     def allocate(self, states: int) -> None:
         self.states: Tensor = None  # the old table goes before the new one is made
         self.states = self._framework.state_table(states, self._state_size)
+
+    def start_read(self, states: Ints) -> Reading:
+        return self._framework.start_download(self._read(self._index(states)))
+
+    def write(self, states: Ints, rows: Rows) -> None:
+        self._write(self._index(states), self._framework.upload(rows))
+
+    def _read(self, sources: Tensor) -> Tensor:
+        return self._framework.take(self.states, sources)
+
+    def _write(self, targets: Tensor, states: Tensor) -> None:
+        self._framework.put(self.states, targets, states.reshape([-1, self._state_size]))
 
     def _index(self, array: NDArray[Any]) -> Tensor:
         return self._framework.upload(array.astype(np.int64).ravel())
@@ -171,12 +190,6 @@ class PortableScan(Stateful):
         if isinstance(spec, DeltaRule):
             return framework.narrow(outputs * spec.shape.key_size**-0.5)
         return framework.narrow(outputs + self._skip * values)
-
-    def _read(self, sources: Tensor) -> Tensor:
-        return self._framework.take(self.states, sources)
-
-    def _write(self, targets: Tensor, states: Tensor) -> None:
-        self._framework.put(self.states, targets, states.reshape([-1, self._state_size]))
 
     def _decode(self, step: Any, states: States, *inputs: Tensor) -> Tensor:
         """One token of each sequence. `inputs` are queries, keys, values, logarithms of decays and strengths."""

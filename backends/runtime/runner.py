@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ..batch import Batch, Ints
 from ..kv import Rows, common_dtype
 from ..model import Decoder, Function, ImageRows, Transformer, Updates
+from ..model.stores import Reading
 from .sizing import CacheRoom
 
 Pass = Callable[[Batch], Any]  # gives hidden states, a row per token
@@ -49,10 +50,10 @@ class Runner:
         dtypes = [dtype for group in stores[:-1] for dtype in group.dtypes]
         return RowForm(tuple(group.features for group in stores), common_dtype(dtypes))
 
-    def read_rows(self, group: int, blocks: Ints, dtype: str) -> Rows:
+    def start_read(self, group: int, blocks: Ints, dtype: str) -> Reading:
         """Recurrent states are one more group, the last."""
         assert self.model.stores
-        return self.model.stores[group].read(blocks, dtype)
+        return self.model.stores[group].start_read(blocks, dtype)
 
     def write_rows(self, group: int, blocks: Ints, rows: Rows) -> None:
         assert self.model.stores

@@ -12,6 +12,7 @@ from ..checkpoint.fingerprint import fingerprint
 from ..interface import Limits, LoadConfig
 from ..kv import KV_DTYPES, Rows, is_finite
 from ..model import DecoderSpec
+from ..model.stores import Reading, at_hand
 from .plan import ModelPlan
 from .runner import Runner
 
@@ -48,10 +49,10 @@ class Transfer:
         self._runner, *self._drafts = runners
         self._limits = limits
 
-    def read(self, group: int | None, blocks: Ints) -> Rows:
+    def start_read(self, group: int | None, blocks: Ints) -> Reading:
         index, shape = self._locate(group, blocks)
         dtype = "float32" if group is None else self._limits.cache_dtype
-        return self._runner.read_rows(index, blocks, dtype) if len(blocks) else np.empty(shape, dtype)
+        return self._runner.start_read(index, blocks, dtype) if len(blocks) else at_hand(np.empty(shape, dtype))
 
     def write(self, group: int | None, blocks: Ints, rows: Rows) -> None:
         index, shape = self._locate(group, blocks)

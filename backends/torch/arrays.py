@@ -9,13 +9,48 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...sampling import Arrays
+from ..kv import Rows
+from ..model.stores import Reading
 
 _WITHOUT_PINNED_MEMORY = ("cpu", "mps")
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """Always a copy. Going by way of pinned memory lets the host run on while the device fetches it."""
-    tensor = torch.from_numpy(np.array(array))
+    return _to_device(torch.from_numpy(np.array(array)), device)
+
+
+def upload_rows(rows: Rows, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Their bits as `dtype`, since torch cannot read NumPy's narrow floats."""
+    return _to_device(torch.from_numpy(np.array(rows, order="C").view(np.uint8)).view(dtype), device)
+
+
+def start_download_rows(tensor: Tensor, device: torch.device, dtype: str) -> Reading:
+    """Its bits as `dtype`. Nothing may write to the tensor afterwards."""
+    wait = _start_copy(tensor.contiguous(), device)
+    return lambda: wait().view(torch.uint8).numpy().view(dtype)
+
+
+def _start_copy(tensor: Tensor, device: torch.device) -> Callable[[], Tensor]:
+    """To the host. What it returns waits for the copy, on any thread."""
+    if device.type in _WITHOUT_PINNED_MEMORY:
+        copy = tensor.cpu()
+        return lambda: copy
+    module = torch.get_device_module(device)
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    copy.copy_(tensor, non_blocking=True)
+    copied = module.Event()
+    copied.record()
+
+    def wait() -> Tensor:
+        module.set_device(device)  # a new thread would otherwise open device 0
+        copied.synchronize()  # unlike the stream, the event does not wait for steps launched since
+        return copy
+
+    return wait
+
+
+def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type in _WITHOUT_PINNED_MEMORY:
         return tensor.to(device)
     return tensor.pin_memory().to(device, non_blocking=True)
@@ -34,18 +69,8 @@ class TorchArrays(Arrays):
     def start_download(self, array: Tensor) -> Callable[[], NDArray[Any]]:
         if self.device.type in _WITHOUT_PINNED_MEMORY:
             return super().start_download(array)
-        module = torch.get_device_module(self.device)
-        copy = torch.empty(array.shape, dtype=array.dtype, pin_memory=True)
-        copy.copy_(array, non_blocking=True)
-        copied = module.Event()
-        copied.record()
-
-        def wait() -> NDArray[Any]:
-            module.set_device(self.device)  # a new thread would otherwise open device 0
-            copied.synchronize()  # unlike the stream, the event does not wait for steps launched since
-            return copy.numpy()
-
-        return wait
+        wait = _start_copy(array, self.device)
+        return lambda: wait().numpy()
 
     def arange(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)

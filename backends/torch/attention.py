@@ -1,5 +1,6 @@
 """Paged attention from stock operators: gather a few padded groups, and attend to each densely."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..batch import Ints
+from ..kv import Rows
 from ..model import AttentionShape
+from ..model.stores import Reading
 from ..runtime.context_share import WHOLE
 from ..runtime.padding import plan_padded
-from .arrays import upload
+from .arrays import start_download_rows, upload, upload_rows
 from .step import TorchStep
 
 NO_KEYS = -1e30  # the score of a key that is not seen; finite, so that a query which sees none gives no NaN
@@ -29,6 +32,7 @@ class PortableAttention:
         self.device = device
         self.dtype = dtype
         self._stored = torch.uint8 if shape.fp8_cache else dtype  # as bytes, since few operators take 8-bit floats
+        self.stored_dtype = "float8_e4m3fn" if shape.fp8_cache else str(dtype).removeprefix("torch.")
         self.block_bytes = block_size * shape.cached_features * self._stored.itemsize
         self.sink_logits = sink_logits_of(shape, device)
         self._planned = replace(shape, sink_logits=())  # so that layers share a plan
@@ -60,6 +64,21 @@ class PortableAttention:
         from_blocks, to_blocks = upload(np.stack([sources, targets]).astype(np.int64), self.device)
         for cache in self.caches:
             cache[to_blocks] = cache[from_blocks]
+
+    def start_read(self, blocks: Ints) -> Reading:
+        index = upload(blocks.astype(np.int64), self.device)
+        parts = [cache.index_select(0, index).flatten(2) for cache in self.caches]
+        return start_download_rows(torch.cat(parts, 2), self.device, self.stored_dtype)
+
+    def write(self, blocks: Ints, rows: Rows) -> None:
+        widths = [cache.shape[2:].numel() for cache in self.caches]
+        self.put_blocks(blocks, upload_rows(rows, self._stored, self.device).split(widths, 1))
+
+    def put_blocks(self, blocks: Ints, parts: Sequence[Tensor]) -> None:
+        """Takes `[tokens, features]` for each of the `caches`."""
+        index = upload(blocks.astype(np.int64), self.device)
+        for cache, part in zip(self.caches, parts, strict=True):
+            cache[index] = part.reshape(-1, *cache.shape[1:])
 
     def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: TorchStep) -> Tensor:
         heads = (-1, self.shape.head_size)

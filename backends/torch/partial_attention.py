@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ..batch import Ints
 from ..model import Attention, AttentionShape
+from ..model.stores import Store
 from ..runtime.context_share import ContextShare
 from .attention import PortableAttention, sink_logits_of
 from .step import TorchStep
 
 
-class PartialAttention(Attention, Protocol):
+class PartialAttention(Attention, Store, Protocol):
     # Whether it covers all of the step's own keys for its own query heads, in place of its share of them for all heads.
     # Parts of the two kinds cannot be merged.
     takes_new_keys_whole: bool

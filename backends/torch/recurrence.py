@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..batch import EMPTY_STATE
+from ..model.stores import Reading
 from ..runtime.recurrence import Framework
-from .arrays import upload
+from .arrays import start_download_rows, upload
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class TorchFramework(Framework):
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return upload(array, self.device)
+
+    def start_download(self, tensor: Tensor) -> Reading:
+        return start_download_rows(tensor, self.device, "float32")
 
     def state_table(self, states: int, size: int) -> Tensor:
         make = torch.empty if self.device.type == "cpu" else torch.zeros  # on the host, only written pages take memory

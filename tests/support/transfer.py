@@ -1,5 +1,6 @@
 """Drives a backend's steps by hand, to move one prompt's KV in and out of it."""
 
+import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -94,3 +95,20 @@ async def assert_exchanges(backend, model, *, dtype_of_cache="float32", toleranc
         np.testing.assert_allclose(await ours.go_on_from(theirs), expected, atol=10 * tolerance)
         await ours.write(own)
         assert_same_bits(await ours.read(), own)
+
+
+async def assert_keeps_order(driver):
+    """Nothing is awaited until all is queued, and each read shows what came just before it."""
+    backend, first = driver.backend, driver.blocks[:1]
+    await driver.step(0, PREFIX, TOKENS[::-1])
+    old = await backend.read_blocks(0, first)
+    before = backend.read_blocks(0, first)
+    step = asyncio.ensure_future(driver.step(0, PREFIX))
+    await asyncio.sleep(0)  # the step begins
+    after = backend.read_blocks(0, first)
+    write = backend.write_blocks(0, first, np.ones_like(old))
+    last = backend.read_blocks(0, first)
+    await asyncio.gather(last, write, after, step, before)
+    new = (await driver.prefill())[0][: len(old)]
+    assert not np.array_equal(old, new)
+    assert_same_bits([before.result(), after.result(), last.result()], [old, new, np.ones_like(old)])

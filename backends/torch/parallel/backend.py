@@ -7,7 +7,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from ....sampling import HostSlots
 from ...batch import Batch, SlotResult
@@ -24,6 +24,7 @@ from ...runtime.runner import Runner
 from . import linking
 from .follower import Follower
 from .followers import Followers
+from .holdings import Shards
 from .layout import Layout
 from .leader import LeadRunner
 from .messages import Join, Load, Loaded, Stop
@@ -31,6 +32,8 @@ from .messages import Join, Load, Loaded, Stop
 if TYPE_CHECKING:
     from .collectives import Store
     from .stage import Stage
+
+R = TypeVar("R")
 
 logger = logging.getLogger(__name__)
 
@@ -138,8 +141,9 @@ class ParallelBackend(StepBackend):
         )
         stage = self.load_stage(config, architecture, sizes.length)
         local = self.create_runner(stage, sizes.max_tokens, sizes.max_logit_rows)
-        self._join(stage, self._followers, sizes)
-        return LeadRunner(local, stage, self._followers, self._rank.local_ranks)
+        holdings = [reply.holding for reply in self._join(stage, self._followers, sizes)]
+        shards = Shards(stage.layout, stage.ops.block_size, holdings)
+        return LeadRunner(local, stage, self._followers, self._rank.local_ranks, shards)
 
     def open_rank(self, config: LoadConfig, rank: RankInfo) -> None:
         """Makes this process that rank, with its device and its share of the host's cores."""
@@ -190,6 +194,14 @@ class ParallelBackend(StepBackend):
             if asked:
                 raise StartupError(f"{flag} does not work on a model that is split across devices; leave it out")
 
+    def _in_turn(self, call: Callable[[], R]) -> "asyncio.Future[R]":
+        """With followers, a step is queued from a task of its own. So this is too, or it would overtake that step."""
+
+        async def queue() -> R:
+            return await self._worker.run(call)
+
+        return asyncio.ensure_future(queue()) if self._followers else super()._in_turn(call)
+
     async def _pipelined_step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
         """While the later stages have the batch, the device thread is free to start or finish others."""
         runner = self.loaded.runners[0]
@@ -224,11 +236,11 @@ class ParallelBackend(StepBackend):
         for link in linking.accept_followers(self._store, rank):
             followers.add(link)
 
-    def _join(self, stage: "Stage", followers: Followers, sizes: StepSizes) -> None:
+    def _join(self, stage: "Stage", followers: Followers, sizes: StepSizes) -> list[Loaded]:
         """Forms the process group. All load first, so that none waits in a collective for one that could not."""
         from .collectives import host_store
 
-        replies = [Loaded(stage.summary, stage.part_kinds), *followers.gather(Loaded)]
+        replies = [Loaded(stage.summary, stage.part_kinds, stage.holding), *followers.gather(Loaded)]
         for rank, reply in enumerate(replies):
             if reply.summary != stage.summary:
                 raise StartupError(
@@ -248,6 +260,7 @@ class ParallelBackend(StepBackend):
         self._joined = stage
         stage.collectives.join(self._store, stage.ops.device)
         logger.info("the model is split into %s", stage.summary)
+        return replies
 
     def _leave(self) -> None:
         if self._followers and self._joined:

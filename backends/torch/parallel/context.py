@@ -3,6 +3,8 @@
 from torch import Tensor
 
 from ...batch import Ints
+from ...kv import Rows
+from ...model.stores import Reading
 from ..partial_attention import PartialAttention, merge
 from ..step import TorchStep
 from .collectives import Collectives
@@ -20,12 +22,19 @@ class ContextParallelAttention:
         self.partial = partial
         self._collectives = collectives
         self.block_bytes = partial.block_bytes
+        self.stored_dtype = partial.stored_dtype
 
     def allocate(self, blocks: int) -> None:
         self.partial.allocate(blocks)
 
     def copy_blocks(self, sources: Ints, targets: Ints) -> None:
         self.partial.copy_blocks(sources, targets)
+
+    def start_read(self, blocks: Ints) -> Reading:
+        return self.partial.start_read(blocks)
+
+    def write(self, blocks: Ints, rows: Rows) -> None:
+        self.partial.write(blocks, rows)
 
     def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, step: TorchStep) -> Tensor:
         collectives = self._collectives

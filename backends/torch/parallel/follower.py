@@ -82,7 +82,7 @@ class Follower:
 
         load = self._expect(messages.Load)
         stage = backend.load_stage(config, _architecture(load, config), load.length)
-        self._send(messages.Loaded(stage.summary, stage.part_kinds))
+        self._send(messages.Loaded(stage.summary, stage.part_kinds, stage.holding))
         join = self._expect(messages.Join)
         store = store if join.port is None else reach_store(join.port)
         assert store is not None
@@ -102,6 +102,10 @@ class Follower:
                     stage.head(stage.ops.select(hidden, rows.unpack()))
                 case messages.Copy(copies):
                     runner.copy_blocks(copies.unpack())
+                case messages.Read(group, blocks, dtype):
+                    self._send(messages.Part.of(runner.start_read(group, blocks.unpack(), dtype)()))
+                case messages.Write(group, blocks, part):
+                    runner.write_rows(group, blocks.unpack(), part.unpack())
                 case messages.Measure():
                     free = stage.own_share(runner.free_memory(), rank.local_ranks)
                     self._send(messages.Measured(CacheRoom(free, stage.block_bytes)))

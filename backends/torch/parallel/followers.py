@@ -59,10 +59,10 @@ class Followers:
         """Sends to every follower, or to those below a rank."""
         data = frame(message)
         for link in self._links if below is None else self._links[: below - 1]:
-            try:
-                link.sendall(data)
-            except OSError as error:
-                raise self.abandon(error) from None
+            self._send(link, data)
+
+    def send(self, rank: int, message: Message) -> None:
+        self._send(self._links[rank - 1], frame(message))
 
     def gather(self, kind: type[T]) -> list[T]:
         """Waits for one reply from each follower."""
@@ -101,6 +101,12 @@ class Followers:
             process.wait()
         for link in self._links:
             link.close()
+
+    def _send(self, link: socket.socket, data: bytes) -> None:
+        try:
+            link.sendall(data)
+        except OSError as error:
+            raise self.abandon(error) from None
 
     def _listen(self, rank: int) -> None:
         cause = f"rank {rank} was lost: its process ended, or its host cannot be reached"

@@ -5,10 +5,27 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...batch import Batch, Ints
-from ...runtime.runner import Runner
+from ...kv import Rows
+from ...model.stores import Reading
+from ...runtime.runner import RowForm, Runner
 from ...runtime.sizing import CacheRoom
 from .followers import Followers
-from .messages import Allocate, Allocated, Array, Collect, Copy, Forward, Head, Measure, Measured, Message
+from .holdings import Shards
+from .messages import (
+    Allocate,
+    Allocated,
+    Array,
+    Collect,
+    Copy,
+    Forward,
+    Head,
+    Measure,
+    Measured,
+    Message,
+    Part,
+    Read,
+    Write,
+)
 
 if TYPE_CHECKING:
     from .circuit import Circuit
@@ -16,11 +33,12 @@ if TYPE_CHECKING:
 
 
 class LeadRunner(Runner):
-    def __init__(self, local: Runner, stage: "Stage", followers: Followers, local_ranks: int) -> None:
+    def __init__(self, local: Runner, stage: "Stage", followers: Followers, local_ranks: int, shards: Shards) -> None:
         super().__init__(stage, local.max_tokens, local.max_logit_rows)
         self._local = local
         self._stage = stage
         self._followers = followers
+        self._shards = shards
         self._local_ranks = local_ranks
         self._started: deque[tuple[Batch, Circuit]] = deque()  # the batches that are in the pipeline, oldest first
 
@@ -36,6 +54,21 @@ class LeadRunner(Runner):
 
     def copy_blocks(self, copies: Ints) -> None:
         self._together(Copy(Array.of(copies)), lambda: self._local.copy_blocks(copies))
+
+    def row_form(self) -> RowForm | None:
+        return self._shards.form
+
+    def start_read(self, group: int, blocks: Ints, dtype: str) -> Reading:
+        """The followers' parts are awaited here, so that none is left over for the next read if this one is dropped."""
+        own = self._together(Read(group, Array.of(blocks), dtype), lambda: self._local.start_read(group, blocks, dtype))
+        parts = self._followers.gather(Part)
+        return lambda: self._shards.join(group, len(blocks), [own(), *(part.unpack() for part in parts)])
+
+    def write_rows(self, group: int, blocks: Ints, rows: Rows) -> None:
+        own, *others = self._shards.cut(group, rows)
+        for rank, part in enumerate(others, 1):
+            self._followers.send(rank, Write(group, Array.of(blocks), Part.of(part)))
+        self._local.write_rows(group, blocks, own)
 
     def start(self, batch: Batch) -> Callable[[], None]:
         """Sends a batch into the pipeline. Gives a wait, for any thread, after which its `forward` does not block."""

@@ -13,7 +13,9 @@ import msgspec
 import numpy as np
 
 from ...batch import Batch, Ints
+from ...kv import Rows
 from ...runtime.sizing import CacheRoom
+from .holdings import Holding
 
 _LENGTH = struct.Struct("!Q")
 
@@ -44,6 +46,7 @@ class Load(msgspec.Struct, tag=True):
 class Loaded(msgspec.Struct, tag=True):
     summary: str  # what every rank must have in common
     part_kinds: tuple[bool, ...]  # see `Stage`
+    holding: Holding
 
 
 class Join(msgspec.Struct, tag=True):
@@ -72,6 +75,35 @@ class Allocated(msgspec.Struct, tag=True):
 
 class Copy(msgspec.Struct, tag=True):
     copies: Array
+
+
+class Read(msgspec.Struct, tag=True):
+    """Answered by `Part`."""
+
+    group: int
+    blocks: Array
+    dtype: str
+
+
+class Part(msgspec.Struct, tag=True):
+    """What one rank holds of some blocks' rows."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    data: bytes
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Part":
+        return cls(rows.shape, rows.dtype.name, rows.tobytes())
+
+    def unpack(self) -> Rows:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+class Write(msgspec.Struct, tag=True):
+    group: int
+    blocks: Array
+    part: Part
 
 
 class Forward(msgspec.Struct, tag=True):
@@ -104,9 +136,8 @@ class Failed(msgspec.Struct, tag=True):
     reason: str
 
 
-Message = (
-    Load | Loaded | Join | Measure | Measured | Allocate | Allocated | Copy | Forward | Collect | Head | Stop | Failed
-)
+_StartUp = Load | Loaded | Join | Measure | Measured | Allocate | Allocated
+Message = _StartUp | Copy | Read | Part | Write | Forward | Collect | Head | Stop | Failed
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

@@ -11,6 +11,7 @@ from ..ops import TorchOps
 from ..step import TorchStep
 from .circuit import Circuit
 from .context import ContextParallelAttention
+from .holdings import Holding
 from .loader import ShardLoader
 
 
@@ -26,6 +27,11 @@ class Stage(Decoder):
         self.collectives = loader.collectives
         self.layout = loader.collectives.layout
         super().__init__(spec, loader, self.layout.layers(spec))
+        self.holding = Holding.of(self, loader)
+
+    @property
+    def block_rows(self) -> int:
+        return self.ops.block_size // self.layout.dcp_size
 
     @property
     def summary(self) -> str:

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from slotserve.backends.ascend import vendor
+from slotserve.backends.ascend import attention_310p, vendor
+from slotserve.backends.torch import arrays
 from slotserve.backends.torch.attention import PortableAttention
 from slotserve.backends.torch.step import TorchStep
 
@@ -131,5 +132,6 @@ def install(monkeypatch, chip):
     monkeypatch.setitem(sys.modules, "torch_npu", standin)
     monkeypatch.setattr(vendor, "DEVICE_TYPE", "cpu")
     monkeypatch.setattr(TorchStep, "upload", lambda step, array: kernels.mark(upload(step, array), "uploaded"))
+    monkeypatch.setattr(attention_310p, "upload", lambda *args: kernels.mark(arrays.upload(*args), "uploaded"))
     monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
     return standin
