@@ -116,6 +116,7 @@ class LoadConfig:
     cp_kv_cache_interleave_size: int = 1
     language_model_only: bool = False  # load no vision tower; set only for a backend that honours it
     gpu_memory_utilization: float | None = None  # the share of the memory that is free before loading, to use in all
+    host_cache_bytes: int = 0  # host memory that the server will fill from `read_blocks`, and so is not free
     cache_budget: CacheBudget | None = None  # beside other models; set only for a backend that honours it
 
     def refuse(self, backend: str, *names: str) -> None:
@@ -143,6 +144,7 @@ _FLAGS = {
     "adapters": "--lora-modules",
     "dynamic_adapters": "--lora-dir",
     "expert_parallel": "--enable-expert-parallel",
+    "host_cache_bytes": "--kv-offloading-size",
     "logits_processors": "logits processors",
     "speculation": "--speculative",
 }
@@ -201,6 +203,7 @@ class Backend(ABC):
     default_speculation: ClassVar[Speculation | None] = None  # where the operator names none
     # The fields of `LoadConfig` that it honours. Any other that is set is refused before the backend sees it.
     honours: ClassVar[frozenset[str]] = _FIRST_SETTINGS
+    batches_for_itself: ClassVar[bool] = False  # it will give no `cache_groups`, so refuse early what needs them
     reads_gguf: ClassVar[bool] = False  # whether a model's path, or a draft model's, may be a GGUF file
 
     def __init__(self, options: BackendOptions | None = None) -> None:

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from .engine import Engine
+from .engine.host_cache import HostCache
 from .engine.job import MAX_ADAPTERS
 
 _SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 5)]
@@ -41,6 +42,9 @@ class Metrics:
         labels = _Labels(model_name, backend_name)
         self._engines.models[labels] = (engine, adapters_in_use)
         return RequestMetrics(self._families, labels)
+
+    def attach_host_cache(self, model_name: str, backend_name: str, cache: HostCache) -> None:
+        self._engines.host_caches[_Labels(model_name, backend_name)] = cache
 
 
 class _Families:
@@ -125,16 +129,31 @@ class _EngineCollector(Collector):
 
     def __init__(self) -> None:
         self.models: dict[_Labels, tuple[Engine, Callable[[], list[str]]]] = {}
+        self.host_caches: dict[_Labels, HostCache] = {}
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
         for model, (engine, adapters_in_use) in self.models.items():
-            for reading in _read(engine, adapters_in_use()):
+            for reading in (*_read(engine, adapters_in_use()), *_read_host_cache(self.host_caches.get(model))):
                 labels = model._asdict() | (reading.more_labels or {})
                 if reading.name not in families:
                     families[reading.name] = reading.kind(reading.name, reading.description, labels=list(labels))
                 families[reading.name].add_metric(list(labels.values()), reading.value)
         yield from families.values()
+
+
+def _read_host_cache(cache: HostCache | None) -> list[_Reading]:
+    if cache is None:
+        return []
+    gauge = partial(_Reading, GaugeMetricFamily)
+    counter = partial(_Reading, CounterMetricFamily)
+    return [
+        gauge("slotserve:host_cache_bytes", "What the host's tier of the prefix cache holds.", cache.used),
+        gauge("slotserve:host_cache_capacity_bytes", "What it may hold.", cache.capacity),
+        counter("slotserve:host_cache_stored_bytes", "What has been copied into it.", cache.stored_bytes),
+        counter("slotserve:host_cache_hit_tokens", "Tokens that it has brought back.", cache.hit_tokens),
+        counter("slotserve:host_cache_failures", "Copies, either way, that failed.", cache.failures),
+    ]
 
 
 def _read(engine: Engine, adapters_in_use: list[str]) -> list[_Reading]:

@@ -13,6 +13,7 @@ from ..backends import Backend, BackendError, StartupError
 from ..sampling import LogitsProcessor
 from .api.listener import listen
 from .api.state import State
+from .kv_events.start import open_publisher, publish_first
 from .logs import as_pairs
 from .service import Model
 from .service.group import ModelGroup
@@ -57,10 +58,15 @@ class Server:
             stack.callback(self.state.pools.stop)
             if self._settings.otlp_traces_endpoint:
                 self._start_tracing(self._settings.otlp_traces_endpoint, stack)
+            if publisher := open_publisher(self._settings, group.models):
+                self.state.kv_events = publisher
+                stack.push_async_callback(publisher.close)
             self.url = await listen(self.state, stack)
             logger.info("listening on %s, and loading %s", self.url, ", ".join(m.settings.model for m in group.models))
             stack.push_async_callback(group.stop)
             await group.load()
+            if publisher:
+                publish_first(publisher, group.models)
             self.state.group = group
             self._cleanup = stack.pop_all()
         for model in group.models:

@@ -144,6 +144,9 @@ class ModelSettings(LoadSettings):
     max_queue: int = _setting(1024, count, "sequences that may wait for a slot; beyond that, 429")
     stall_timeout: float = _setting(120.0, timeout, "seconds without progress before the backend counts as stuck")
     enable_prefix_caching: bool = _setting(True, switch, "let requests that begin alike share their KV cache")
+    kv_offloading_size: float | None = _setting(
+        None, number(float, 0, 2**20), "GiB of host memory that keep what the prefix cache evicts"
+    )
     seed: int | None = _setting(None, number(int, 0, 2**64 - 1), "draw the seeds of requests that have none from this")
     generation_config: str = _setting(
         "auto",
@@ -184,6 +187,8 @@ class ModelSettings(LoadSettings):
         object.__setattr__(self, "served_model_name", names[0] if names else None)
         super().__post_init__()
         object.__setattr__(self, "served_model_alias", (*map(str, names[1:]), *self.served_model_alias))
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise ValueError("kv_offloading_size: extends the prefix cache, which --no-enable-prefix-caching turns off")
 
     @property
     def names(self) -> list[str]:
@@ -204,6 +209,9 @@ class ServeSettings(ModelSettings):
     client_timeout: float = _setting(60.0, timeout, "seconds for a client to send its body, or to take more of a reply")
     shutdown_delay: float = _setting(0.0, seconds, "seconds to keep taking requests after SIGTERM fails readiness")
     drain_timeout: float = _setting(30.0, seconds, "seconds for open requests to finish after that")
+    kv_events_config: Mapping[str, Any] | None = _setting(
+        None, json_object, "tell routers what is cached, as vLLM's JSON; needs slotserve[kv-events]"
+    )
     ssl_certfile: Path | None = _setting(None, Path, "serve HTTPS with this PEM certificate chain", section="TLS")
     ssl_keyfile: Path | None = _setting(None, Path, "its private key, if that is in another file")
     ssl_ca_certs: Path | None = _setting(None, Path, "the authorities that sign clients' certificates")

@@ -54,6 +54,7 @@ class KernelOps(Ops):
     """Tensors are `Matrix` placeholders, and each operation adds its calls to `program`."""
 
     cache_share = 0.5
+    in_host_memory = True
     step_overhead_tokens = 6
     tower_rows = 256
     repacks = True

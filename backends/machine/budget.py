@@ -11,6 +11,7 @@ class CacheBudget:
     """
 
     weights: list[int]  # the bytes of each model that has yet to make its cache, the loading one first
+    host_cache_bytes: int = 0  # of all the models' second tiers
     _free: int | None = None  # once all the weights are loaded, and no cache
     _total: int = 0  # of that, for the caches
     _taken: int = 0

@@ -70,6 +70,7 @@ class Ops(ABC):
     block_size: int  # tokens in a KV block
     precision: str = "float32"  # of the arithmetic; see `Limits.precision`
     cache_share: float  # the part of free memory that the KV cache takes by default
+    in_host_memory = False  # its device has no memory of its own
     step_overhead_tokens: float = 128  # a step's fixed cost, as the number of tokens that take as long to compute
     quantization: str | None = None  # what `quantize` rounds to: int8 or int4
     int4_group_size = 32

@@ -22,6 +22,7 @@ from .stores import Reading, at_hand
 
 class NumpyOps(EagerOps):
     cache_share = 0.5
+    in_host_memory = True
     step_overhead_tokens = 6
 
     def __init__(self, block_size: int = 16) -> None:

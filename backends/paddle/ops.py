@@ -43,6 +43,7 @@ class PaddleOps(EagerOps):
     def __init__(self, device: Device, precision: str) -> None:
         self.precision = precision
         self.cache_share = device.cache_share
+        self.in_host_memory = device.name == "cpu"
         self._device = device
         self.arrays: Arrays = PaddleArrays()  # the sampler's, which work on what `to_float` gives
 

@@ -28,6 +28,10 @@ def allocate(
     for draft in drafts:
         block_bytes = tuple(map(sum, zip(own.block_bytes, draft.model.block_bytes, strict=True)))
         own = CacheRoom(min(own.free, draft.free_memory()), block_bytes)
+    if ops.in_host_memory and (promised := host_cache_bytes(config)):
+        own = own._replace(free=own.free - promised)
+        if own.free <= 0:
+            raise StartupError("the weights and --kv-offloading-size leave no room for a KV cache; lower it")
     rooms = [own, *others]
     share = ops.cache_share
     if spared is not None:
@@ -78,6 +82,11 @@ def allocate(
         whole_prompts=plan.whole_prompts,
         states=states,
     )
+
+
+def host_cache_bytes(config: LoadConfig) -> int:
+    """What the second tiers of this process's models may come to hold. The system counts it as free until then."""
+    return config.cache_budget.host_cache_bytes if config.cache_budget else config.host_cache_bytes
 
 
 def _describe(groups: Sequence[CacheGroup], block_size: int) -> str:

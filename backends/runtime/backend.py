@@ -19,10 +19,11 @@ from ..checkpoint import open_weights
 from ..errors import BackendError, StartupError
 from ..interface import GENERATION, Backend, BackendOptions, Capability, Limits, LoadConfig
 from ..kv import Rows
+from ..machine import host
 from ..machine.threads import Worker
 from ..model import Architecture, Loader, Ops, Transformer, Window
 from . import embed, health, overlap, speculation, streaming
-from .allocation import allocate
+from .allocation import allocate, host_cache_bytes
 from .generate import SCORED_AT_ONCE, Finish, Generator
 from .images import Vision, load_vision, plan_vision, with_images
 from .lora import AdaptedPass
@@ -61,7 +62,7 @@ class StepBackend(Backend):
     honours = frozenset(
         "dtype threads max_num_seqs max_num_batched_tokens max_model_len kv_cache_tokens logits_processors task "
         "attention_window sink_tokens gpu_weights_percent speculation adapters dynamic_adapters "
-        "gpu_memory_utilization cache_budget language_model_only".split()
+        "gpu_memory_utilization cache_budget host_cache_bytes language_model_only".split()
     )
     reads_gguf = True
     default_max_num_seqs: ClassVar[int] = 256
@@ -124,6 +125,9 @@ class StepBackend(Backend):
         config.refuse_all_but(self.name, self.honours)
         if config.gpu_memory_utilization and getattr(self.options, "cache_share", None):
             raise StartupError("--gpu-memory-utilization and the option cache_share both size the KV cache; set one")
+        if (wanted := host_cache_bytes(config)) and wanted >= (free := host.free_memory()):
+            sizes = f"{wanted / 2**30:g} GiB, and the host has {free / 2**30:.1f} free"
+            raise StartupError(f"--kv-offloading-size asks for {sizes}")
 
     async def check_config(self, config: LoadConfig) -> None:
         await self._start_up(lambda: self._rehearse(config))

@@ -55,6 +55,7 @@ class TorchOps(EagerOps):
 
     def __init__(self, device: torch.device, precision: str) -> None:
         self.device = device
+        self.in_host_memory = device.type in ("cpu", "mps")
         self.precision = precision
         self.dtype: torch.dtype = getattr(torch, precision)
         self.arrays: Arrays = TorchArrays(device)  # the sampler's, which work on what `to_float` gives

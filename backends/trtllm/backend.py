@@ -39,6 +39,7 @@ _PREREQUISITES = "it needs Open MPI (libopenmpi-dev) and the CUDA 13 build of th
 class TrtllmBackend(Backend):
     Options = TrtllmOptions
     options: TrtllmOptions
+    batches_for_itself = True
     honours = frozenset(
         "dtype max_num_seqs max_num_batched_tokens max_model_len kv_cache_tokens task attention_window sink_tokens "
         "gpu_weights_percent speculation adapters tensor_parallel_size pipeline_parallel_size expert_parallel".split()

@@ -11,7 +11,8 @@ from .errors import ApiError
 from .playground import ASSET_PATHS
 from .state import EXCHANGE, STATE
 
-PROBE_PATHS = frozenset({"/health", "/livez", "/metrics"})  # these are called by a pod's address
+# These are called by a pod's address.
+PROBE_PATHS = frozenset({"/health", "/livez", "/metrics", "/get_server_info", "/kv_event_sources"})
 OPEN_PATHS = PROBE_PATHS | {"/", "/openapi.json", "/version", *ASSET_PATHS}  # they need no key, and are not logged
 
 

@@ -18,6 +18,7 @@ from .errors import ApiError
 from .intake import Intake
 
 if TYPE_CHECKING:
+    from ..kv_events.publisher import Publisher
     from .tracing import Tracer
 
 
@@ -30,6 +31,7 @@ class State:
     refusing: bool = False  # and no longer taking work
     open_requests: int = 0
     tracer: "Tracer | None" = None
+    kv_events: "Publisher | None" = None
 
     def __post_init__(self) -> None:
         self.intake = Intake(self.settings.max_body_bytes, self.settings.client_timeout)

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,11 @@ from ...backends.batch import Ints
 NO_BLOCK = -1  # stands in a table for a block that is not cached, or has fallen behind the attention window
 # Unheld partial blocks that are worth keeping. Each round of a beam search leaves some, which only the next one reads.
 IDLE_TAILS = 64
+
+
+class Eviction(NamedTuple):
+    digest: bytes
+    block: int  # which holds the content until it is next written; `NO_BLOCK` if that is not worth keeping
 
 
 class BlockPool:
@@ -32,7 +38,8 @@ class BlockPool:
         self._idle_tails: OrderedDict[int, None] = OrderedDict()
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, list[bytes]] = {}
-        self._full: set[int] = set()
+        self._full: dict[int, bytes] = {}  # the digest of each block that was published whole
+        self.evictions: list[Eviction] | None = None  # whoever sets a list here must keep emptying it
 
     def find(self, digest: bytes) -> int:
         return self._by_digest.get(digest, NO_BLOCK)
@@ -54,7 +61,7 @@ class BlockPool:
         else:  # evict a cached block; idle tails go first once there are too many
             tail_first = len(self._idle_tails) > self._most_idle_tails or not self._idle
             block, _ = (self._idle_tails if tail_first else self._idle).popitem(last=False)
-            self._unpublish(block)
+            self._unpublish(block, worth_keeping=True)
         self._holders[block] = 1
         self.free -= 1
         return block
@@ -73,13 +80,13 @@ class BlockPool:
             self._by_digest[digest] = block
             self._digests.setdefault(block, []).append(digest)
             if full:
-                self._full.add(block)
+                self._full[block] = digest
 
     def discard(self, digest: bytes) -> None:
         """Make a cached block blank, unless somebody holds it."""
         if (block := self.find(digest)) in self._idle:
             del self._idle[block]
-            self._unpublish(block)
+            self._unpublish(block, worth_keeping=False)
             self._blank.append(block)
 
     def release(self, table: Sequence[int]) -> None:
@@ -93,10 +100,12 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
-    def _unpublish(self, block: int) -> None:
-        self._full.discard(block)
+    def _unpublish(self, block: int, *, worth_keeping: bool) -> None:
+        whole = self._full.pop(block, None)
         for digest in self._digests.pop(block):
             del self._by_digest[digest]
+            if self.evictions is not None:
+                self.evictions.append(Eviction(digest, block if worth_keeping and digest == whole else NO_BLOCK))
 
 
 def _present(table: Sequence[int]) -> Ints:

@@ -10,6 +10,7 @@ from hashlib import blake2b
 from ...backends import CacheGroup, Limits
 from .blocks import NO_BLOCK, BlockPool
 from .holds import Hold
+from .observers import Observers
 from .sequence import Sequence, Shortage
 from .states import States
 
@@ -63,6 +64,7 @@ class Cache:
         self._copies: list[tuple[int, int, int]] = []
         self.states = States(limits) if limits.states else None
         self.pools = [group.pool for group in self._groups]
+        self.observers = Observers([*self.pools, self.states.pool] if self.states else self.pools)
         self.holds: dict[Hold, None] = {}  # oldest first; they all give way before a sequence goes short
 
     @property
@@ -73,7 +75,7 @@ class Cache:
     def cached_prefix(self, sequence: Sequence) -> int:
         """How many of the sequence's leading tokens need not be computed."""
         size = self._block_size
-        digests = self._digests(sequence, range(sequence.skippable // size))
+        digests = self.digests(sequence, range(sequence.skippable // size))
         points = self._resumable(digests)
         edge = next(blocks for blocks in points if not blocks or self._has_state(digests[blocks - 1])) * size
         # A sequence that has output may still find the tail that was left for its prompt.
@@ -82,9 +84,29 @@ class Cache:
                 return end
         return edge
 
+    def digests(self, sequence: Sequence, blocks: range) -> list[bytes]:
+        """The digests of these blocks of a sequence, hashing those that are not known yet.
+
+        A block's digest covers the salt, the adapter, and every token and image up to its end. Those of the prompt's
+        blocks are kept with the prompt, for all its choices, and the rest with the sequence.
+        """
+        if not (blocks and self._shares):
+            return []
+        size = self._block_size
+        shared = sequence.prompt.digests
+        own = sequence.digests
+        split = sequence.prompt_length // size  # the blocks before this one hold only the prompt
+        if (known := len(shared) + len(own)) < blocks.stop:
+            parent = (own or shared or [sequence.prompt.root])[-1]
+            digests = _chain(parent, sequence, known * size, blocks.stop * size, size)
+            in_prompt = max(split - known, 0)
+            shared += digests[:in_prompt]
+            own += digests[in_prompt:]
+        return shared[blocks.start : blocks.stop] + own[max(blocks.start - split, 0) : max(blocks.stop - split, 0)]
+
     def digests_up_to(self, sequence: Sequence, end: int) -> list[bytes]:
         """The digests of the blocks that hold the first `end` tokens, of which the last may be partly filled."""
-        digests = self._digests(sequence, range(end // self._block_size))
+        digests = self.digests(sequence, range(end // self._block_size))
         return [*digests, self._tail_digest(sequence, end)] if end % self._block_size else digests
 
     def behind(self, position: int) -> list[range]:
@@ -93,7 +115,7 @@ class Cache:
 
     def completed_by(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
         """The digests that computing tokens `start` to `end` publishes: of full blocks, then of a shared tail."""
-        digests = self._digests(sequence, range(start // self._block_size, end // self._block_size))
+        digests = self.digests(sequence, range(start // self._block_size, end // self._block_size))
         shared = sequence.job.shared_tokens
         if start < shared <= end and shared % self._block_size and self._shares:
             digests.append(self._tail_digest(sequence, shared))
@@ -112,13 +134,13 @@ class Cache:
 
     def attach(self, sequence: Sequence, cached: int) -> bool:
         """Give a sequence its cached prefix, unless the rest of its tokens would not fit beside the others."""
-        return self._attach(sequence, cached) or (self._give_way() and self._attach(sequence, cached))
+        return self._attach(sequence, cached) or (self.give_way() and self._attach(sequence, cached))
 
     def _attach(self, sequence: Sequence, cached: int) -> bool:
         if self.states and not self.states.has_room:
             return False
         whole, rest = divmod(cached, self._block_size)
-        digests = self._digests(sequence, range(whole))
+        digests = self.digests(sequence, range(whole))
         for number, group in enumerate(self._groups):
             if (wanted := self._wanted(group, sequence, cached, digests)) > group.pool.free:
                 sequence.shortage = Shortage(number, wanted, self._first_unshared(group, sequence, cached))
@@ -134,7 +156,7 @@ class Cache:
                 table.append(group.pool.take())
                 self._copies.append((number, source, table[whole]))
         if self.states:
-            fork = self._resumable(self._digests(sequence, range(sequence.skippable // self._block_size)))[0]
+            fork = self._resumable(self.digests(sequence, range(sequence.skippable // self._block_size)))[0]
             self.states.attach(sequence, self._digest_at(sequence, cached) if cached else None, fork * self._block_size)
         return True
 
@@ -148,7 +170,7 @@ class Cache:
 
     def grow(self, sequence: Sequence, count: int) -> bool:
         """Make room for `count` tokens after those in flight, in every group or in none."""
-        return self._grow(sequence, count) or (self._give_way() and self._grow(sequence, count))
+        return self._grow(sequence, count) or (self.give_way() and self._grow(sequence, count))
 
     def _grow(self, sequence: Sequence, count: int) -> bool:
         if self.states and not self.states.reserve(sequence):
@@ -180,6 +202,15 @@ class Cache:
             for index in range(group.behind(before).stop, group.behind(computed).stop):
                 group.pool.release([table[index]])
                 table[index] = NO_BLOCK
+        self.observers.published(sequence, range(before // size, computed // size))
+
+    def give_way(self) -> bool:
+        """End every hold, if there are any. Their blocks stay cached, and those of the oldest are evicted first."""
+        holds = list(self.holds)
+        for hold in holds:
+            hold.gave_way = True
+            hold.release()
+        return bool(holds)
 
     def release(self, sequence: Sequence) -> None:
         for group, table in zip(self._groups, sequence.tables, strict=True):
@@ -189,14 +220,6 @@ class Cache:
         sequence.tables = []
         sequence.computed = 0
 
-    def _give_way(self) -> bool:
-        """End every hold, if there are any. Their blocks stay cached, and those of the oldest are evicted first."""
-        holds = list(self.holds)
-        for hold in holds:
-            hold.gave_way = True
-            hold.release()
-        return bool(holds)
-
     def _has_tail(self, sequence: Sequence, end: int) -> bool:
         """Whether the sequence can copy the partly filled block in which its first `end` tokens end."""
         if not self._shares:
@@ -204,7 +227,7 @@ class Cache:
         tail = self._tail_digest(sequence, end)
         if not self._has_state(tail) or any(pool.find(tail) == NO_BLOCK for pool in self.pools):
             return False
-        digests = self._digests(sequence, range(end // self._block_size))
+        digests = self.digests(sequence, range(end // self._block_size))
         # The copy needs a block beside its source, and a sequence that is short of room must manage without.
         return all(group.pool.free > self._wanted(group, sequence, end, digests) for group in self._groups)
 
@@ -225,7 +248,7 @@ class Cache:
 
     def _first_unshared(self, group: _Group, sequence: Sequence, cached: int) -> bytes | None:
         """The digest of the first block that the sequence needs, could share, and finds held by nobody."""
-        digests = self._digests(sequence, range(sequence.skippable // self._block_size))
+        digests = self.digests(sequence, range(sequence.skippable // self._block_size))
         unshared = ~group.pool.are_held(group.found(digests, cached))
         behind = group.behind(cached)
         unshared[behind.start : behind.stop] = False
@@ -234,35 +257,15 @@ class Cache:
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
 
-    def _digests(self, sequence: Sequence, blocks: range) -> list[bytes]:
-        """The digests of these blocks of a sequence, hashing those that are not known yet.
-
-        A block's digest covers the salt, the adapter, and every token and image up to its end. Those of the prompt's
-        blocks are kept with the prompt, for all its choices, and the rest with the sequence.
-        """
-        if not (blocks and self._shares):
-            return []
-        size = self._block_size
-        shared = sequence.prompt.digests
-        own = sequence.digests
-        split = sequence.prompt_length // size  # the blocks before this one hold only the prompt
-        if (known := len(shared) + len(own)) < blocks.stop:
-            parent = (own or shared or [sequence.prompt.root])[-1]
-            digests = _chain(parent, sequence, known * size, blocks.stop * size, size)
-            in_prompt = max(split - known, 0)
-            shared += digests[:in_prompt]
-            own += digests[in_prompt:]
-        return shared[blocks.start : blocks.stop] + own[max(blocks.start - split, 0) : max(blocks.stop - split, 0)]
-
     def _digest_at(self, sequence: Sequence, tokens: int) -> bytes:
         """The digest of the block, full or not, in which the first `tokens` of a sequence end."""
         whole, rest = divmod(tokens, self._block_size)
-        return self._tail_digest(sequence, tokens) if rest else self._digests(sequence, range(whole - 1, whole))[0]
+        return self._tail_digest(sequence, tokens) if rest else self.digests(sequence, range(whole - 1, whole))[0]
 
     def _tail_digest(self, sequence: Sequence, tokens: int) -> bytes:
         """The digest of the partly filled block in which the first `tokens` of a sequence end."""
         whole = tokens // self._block_size
-        parent = self._digests(sequence, range(whole - 1, whole))[0] if whole else sequence.prompt.root
+        parent = self.digests(sequence, range(whole - 1, whole))[0] if whole else sequence.prompt.root
         return _chain(parent, sequence, whole * self._block_size, tokens, self._block_size)[0]
 
 

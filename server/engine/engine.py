@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from ...backends import Backend, BackendError, Limits, SlotResult
@@ -72,15 +72,23 @@ class Engine:
                 abort(index)
             del self._unfinished[stream]
 
-    @contextmanager
-    def prefix(self, job: Job) -> Iterator[Prefix]:
+    def prefix(self, job: Job) -> AbstractContextManager[Prefix]:
         """With `Limits.cache_identity`: a job's prompt in the cache, to be read or written. Its hold ends with this."""
         probe = Sequence(job, Prompt(job), Stream(0, lambda index: None), 0, self.end_ids)
-        prefix = Prefix(probe, self.scheduler.cache, self._backend, self.limits, self._work.set)
+        return self.prefix_of(probe, probe.prompt_length - 1)
+
+    @contextmanager
+    def prefix_of(self, sequence: Sequence, length: int) -> Iterator[Prefix]:
+        """The same for up to `length` tokens of a sequence that waits, which may include its output."""
+        prefix = Prefix(sequence, length, self.scheduler.cache, self._backend, self.limits, self.wake)
         try:
             yield prefix
         finally:
             prefix.release()
+
+    def wake(self) -> None:
+        """Have the scheduler look again at the sequences that wait."""
+        self._work.set()
 
     async def run(self) -> None:
         """Serve until cancelled, or until the backend fails for good. Either way, open streams get an error."""
@@ -88,7 +96,9 @@ class Engine:
         try:
             while True:
                 self._remove_ended()
-                if plan := self.scheduler.schedule(steps_in_flight=bool(self._in_flight)):
+                plan = self.scheduler.schedule(steps_in_flight=bool(self._in_flight))
+                self.scheduler.cache.observers.report_evictions()
+                if plan:
                     self._launch(plan)
                 else:
                     await self._wait_for_work()

@@ -39,15 +39,21 @@ class Prefix:
     """
 
     def __init__(
-        self, probe: sequence.Sequence, cache: Cache, backend: Backend, limits: Limits, wake: Callable[[], None]
+        self,
+        probe: sequence.Sequence,
+        length: int,
+        cache: Cache,
+        backend: Backend,
+        limits: Limits,
+        wake: Callable[[], None],
     ) -> None:
         self.job = probe.job
         self.limits = limits
         self.block_size = limits.block_size
-        self.length = min(probe.skippable, probe.prompt_length - 1)
+        self.length = min(probe.skippable, length)
         self.digests = cache.digests_up_to(probe, self.length)  # of each block, of which the last may be partly filled
         self.root = probe.prompt.root  # covers the salt and the adapter
-        self._probe = probe  # never scheduled
+        self._probe = probe  # only its tokens are used
         self._cache = cache
         self._backend = backend
         self._wake = wake
@@ -131,6 +137,7 @@ class Prefix:
         """Take, write, publish and hold. Only for the length of this call can its blocks not give way."""
         self._check_room(pool, len(indexes))
         blocks = [pool.take() for _ in indexes]
+        self._cache.observers.report_evictions()
         try:
             await asyncio.sleep(0)  # a step that was just launched may copy from one of them, so it must begin first
             await write(np.array(blocks, np.int32))
@@ -138,6 +145,8 @@ class Prefix:
             for block, index, digest in zip(blocks, indexes, digests, strict=True):
                 pool.publish(block, digest, full=(index + 1) * self.block_size <= self.length)
             self._hold.add(pool, indexes, digests)
+            full = range(indexes[0], min(indexes[-1] + 1, self.length // self.block_size))
+            self._cache.observers.published(self._probe, full)
         finally:
             pool.release(blocks)
             self._wake()  # a sequence may have found no room meanwhile

@@ -29,6 +29,8 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.preemptions = 0
+        # Whether more than so many tokens of the next sequence are on their way into the cache.
+        self.must_wait: Callable[[Sequence, int], bool] = lambda sequence, cached: False
         self._limits = limits
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._on_assign = on_assign  # called with each sequence that gets a slot
@@ -108,6 +110,8 @@ class Scheduler:
             cached = self.cache.cached_prefix(sequence)
             if filling.intersection(self.cache.completed_by(sequence, cached, sequence.skippable)):
                 return  # one step from now, more of its prompt will be cached
+            if self.must_wait(sequence, cached):
+                return
             count = self._chunk(sequence, cached, min(sequence.length - cached, budget))
             if (self._limits.whole_prompts and count < sequence.length) or not self.cache.attach(sequence, cached):
                 return

@@ -128,9 +128,10 @@ REFUSED = {
         offload-params=... offload-prefetch-step=1
     """,
     "the KV cache stays on its server's device; leave it out, and route by prefix (docs/deployment.md)": """
-        ec-events-config= ec-manager-config= ec-transfer-config= kv-events-config= kv-offloading-backend=native
-        kv-offloading-size= kv-transfer-config= max-async-kv-loads-per-step= max-num-inflight-kv-loads=
+        ec-events-config= ec-manager-config= ec-transfer-config=
+        kv-transfer-config= max-async-kv-loads-per-step= max-num-inflight-kv-loads=
     """,
+    "--kv-offloading-size keeps evicted blocks in this process's memory; leave it out": "kv-offloading-backend=native",
     "--kv-cache-dtype holds for every layer, with no scales; leave it out": """
         calculate-kv-scales kv-cache-dtype-skip-layers=...
     """,

@@ -53,6 +53,7 @@ class ModelGroup:
         for model in order:
             if model.shares_memory:
                 budgets[model.backend_name].weights.append(_stored_bytes(located[model][0]))
+                budgets[model.backend_name].host_cache_bytes += located[model][0].host_cache_bytes
             elif model.settings.kv_cache_tokens is None:
                 logger.warning("%s", self._about(model, "its backend shares no memory budget; set kv-cache-tokens"))
         for model in order:

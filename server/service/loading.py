@@ -1,6 +1,7 @@
 """From settings to a backend and what it is to load. Whatever can be refused is refused before weights are fetched."""
 
 import asyncio
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -134,6 +135,7 @@ class _Sources:
 
 def _unresolved_config(settings: LoadSettings, backend: Backend, processors: Sequence[LogitsProcessor]) -> LoadConfig:
     """The settings as a backend takes them, but with the operator's names still in place of folders."""
+    host_gib = settings.kv_offloading_size if isinstance(settings, ModelSettings) else None
     return LoadConfig(
         model=Path(settings.model),
         task=settings.task,
@@ -144,6 +146,7 @@ def _unresolved_config(settings: LoadSettings, backend: Backend, processors: Seq
         max_num_batched_tokens=settings.max_num_batched_tokens,
         max_model_len=settings.max_model_len,
         kv_cache_tokens=settings.kv_cache_tokens,
+        host_cache_bytes=math.ceil((host_gib or 0) * 2**30),
         attention_window=settings.attention_window,
         sink_tokens=settings.sink_tokens,
         gpu_weights_percent=settings.gpu_weights_percent,

@@ -15,6 +15,7 @@ from ...backends.machine import host
 from ...sampling import InvalidParameterError, LogitsProcessor
 from ..engine import Engine, Job, StoppedError, Stream
 from ..engine.beams import search_beams
+from ..engine.host_cache import HostCache
 from ..engine.job import Adapter
 from ..engine.prefix import Prefix
 from ..engine.watchdog import WatchedBackend
@@ -91,7 +92,9 @@ class Model:
         self.failure: str | None = None  # why it can serve nothing more
         self.settings = settings
         self.shares_memory = "cache_budget" in backend.honours
+        self.host_cache: HostCache | None = None
         self.sources: list[Source] = []  # of prefixes that the cache lacks, nearest first
+        self.batches_for_itself = backend.batches_for_itself
         self._processors = logits_processors
         self._backend = WatchedBackend(backend, settings.stall_timeout)
         self._images: ImageEncoder | None = None
@@ -165,6 +168,10 @@ class Model:
         pools = Capability.POOLING in limits.capabilities
         self.classifier = await asyncio.to_thread(read_classifier, config.model, config.task) if pools else None
         self.engine = Engine(self._backend, limits, self.text.end_ids(limits.vocab_size))
+        if config.host_cache_bytes:
+            self.host_cache = HostCache(self.engine, self._backend, config.host_cache_bytes)
+            self.sources.insert(0, self.host_cache.restore)
+            self.metrics.attach_host_cache(self.name, self.backend_name, self.host_cache)
         prompter = self._load_images(config) if Capability.IMAGES in limits.capabilities else None
         self._preparer = Preparer(
             self.text, limits, self.backend_name, settings.default_chat_template_kwargs or {}, prompter, self.classifier
@@ -191,6 +198,8 @@ class Model:
             await asyncio.wait(tasks)
         finally:
             self._pools.stop()
+            if self.host_cache:
+                await self.host_cache.close()
             await self._grammars.close()
 
     async def close(self) -> None:
