@@ -13,7 +13,7 @@ from .engine import Engine
 from .engine.host_cache import HostCache
 from .engine.job import MAX_ADAPTERS
 
-_SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 5)]
+SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 5)]
 _TOKENS = [base * 10**power for power in range(6) for base in (1, 2, 5)]
 
 
@@ -83,10 +83,10 @@ class RequestMetrics:
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
         self._cache_queries = counter("prefix_cache_queries", "Prompt tokens looked for in the prefix cache.")
         self._cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self._queued = histogram("request_queue_time_seconds", "From arrival to a slot.", _SECONDS)
-        self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.", _SECONDS)
-        self._between_tokens = histogram("inter_token_latency_seconds", "Between a stream's outputs.", _SECONDS)
-        self._end_to_end = histogram("e2e_request_latency_seconds", "From arrival to the last token.", _SECONDS)
+        self._queued = histogram("request_queue_time_seconds", "From arrival to a slot.", SECONDS)
+        self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.", SECONDS)
+        self._between_tokens = histogram("inter_token_latency_seconds", "Between a stream's outputs.", SECONDS)
+        self._end_to_end = histogram("e2e_request_latency_seconds", "From arrival to the last token.", SECONDS)
         self._prompt_lengths = histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
         self._reply_lengths = histogram("request_generation_tokens", "Tokens in a finished reply.", _TOKENS)
         ended = families.counter("request_success", "Requests ended.", "finished_reason")

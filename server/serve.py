@@ -61,12 +61,16 @@ class Server:
             if publisher := open_publisher(self._settings, group.models):
                 self.state.kv_events = publisher
                 stack.push_async_callback(publisher.close)
+            if self._settings.kv_transfer_secret and all(model.batches_for_itself for model in group.models):
+                raise StartupError(f"the {first.backend_name} backend does not support --kv-transfer-secret")
             self.url = await listen(self.state, stack)
             logger.info("listening on %s, and loading %s", self.url, ", ".join(m.settings.model for m in group.models))
             stack.push_async_callback(group.stop)
             await group.load()
             if publisher:
                 publish_first(publisher, group.models)
+            if self._settings.kv_transfer_secret:
+                self._start_transfer(group, stack)
             self.state.group = group
             self._cleanup = stack.pop_all()
         for model in group.models:
@@ -86,6 +90,13 @@ class Server:
         except ImportError:
             raise StartupError("--otlp-traces-endpoint needs `pip install 'slotserve[otel]'`") from None
         stack.push_async_callback(asyncio.to_thread, self.state.tracer.close)
+
+    def _start_transfer(self, group: ModelGroup, stack: AsyncExitStack) -> None:
+        from .transfer import Transfer
+
+        self.state.transfer = Transfer(self._settings, self.state.metrics.registry)
+        stack.push_async_callback(self.state.transfer.close)
+        self.state.transfer.attach(group.models)
 
     async def wait(self) -> None:
         """Serve until a backend fails, and then raise `BackendError`."""

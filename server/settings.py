@@ -10,10 +10,17 @@ from typing import Any
 
 from .text.reasoning import REASONING_PARSERS
 from .text.tools.formats import TOOL_CALL_PARSERS
-from .values import count, count_or_auto, json_object, like, number, one_of, seconds, switch, timeout, word
+from .values import count, count_or_auto, json_object, like, number, one_of, seconds, secret, switch, timeout, word
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BY_TEMPLATE = "; leave it out, and the template tells the format"
+
+# The other keys of vLLM's --kv-transfer-config tune its transport.
+KV_TRANSFER_CHOICES = {
+    "kv_connector": ("NixlConnector",),
+    "kv_role": ("kv_both", "kv_producer", "kv_consumer"),
+    "kv_load_failure_policy": ("recompute",),
+}
 
 MAX_IMAGES = 100
 MAX_BODY_BYTES = 8 * 2**20
@@ -212,6 +219,18 @@ class ServeSettings(ModelSettings):
     kv_events_config: Mapping[str, Any] | None = _setting(
         None, json_object, "tell routers what is cached, as vLLM's JSON; needs slotserve[kv-events]"
     )
+    kv_transfer_secret: str | None = _setting(
+        None, secret, "take part in a prefill and decode split with workers that have the same", section="KV transfer"
+    )
+    kv_transfer_url: str | None = _setting(
+        None,
+        like(r"https?://[^\s?#@]{1,512}", "an http or https URL, such as http://10.0.0.7:8000"),
+        "where peers reach this worker (default: the address that the router called)",
+    )
+    kv_transfer_timeout: float = _setting(30.0, timeout, "seconds that KV stays on offer, and that a fetch may take")
+    kv_transfer_config: Mapping[str, Any] | None = _setting(
+        None, json_object, "vLLM's JSON, whose kv_role can keep the worker to one side of the split"
+    )
     ssl_certfile: Path | None = _setting(None, Path, "serve HTTPS with this PEM certificate chain", section="TLS")
     ssl_keyfile: Path | None = _setting(None, Path, "its private key, if that is in another file")
     ssl_ca_certs: Path | None = _setting(None, Path, "the authorities that sign clients' certificates")
@@ -229,6 +248,15 @@ class ServeSettings(ModelSettings):
     log_format: str = _setting("text", one_of("text", "json"), "text, or json for an object on each line")
     access_log: bool = _setting(True, switch, "log a line for each request that succeeds, as for those that fail")
     otlp_traces_endpoint: str | None = _setting(None, word, "send OpenTelemetry traces here; needs slotserve[otel]")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.kv_transfer_secret and (self.kv_transfer_url or self.kv_transfer_config is not None):
+            name = "kv_transfer_url" if self.kv_transfer_url else "kv_transfer_config"
+            raise ValueError(f"{name}: needs --kv-transfer-secret, the same on every worker (docs/kv-transfer.md)")
+        for key, allowed in KV_TRANSFER_CHOICES.items():
+            if (self.kv_transfer_config or {}).get(key, allowed[0]) not in allowed:
+                raise ValueError(f"kv_transfer_config: {key} takes only {', '.join(allowed)}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -62,6 +62,13 @@ def word(text: str) -> str:
     return text
 
 
+def secret(text: str) -> str:
+    """A file's last newline is no part of it."""
+    if len(text.strip()) < 16:
+        raise argparse.ArgumentTypeError("must have at least 16 characters; `openssl rand -hex 32` makes one")
+    return text.strip()
+
+
 def count_or_auto(text: str) -> int | None:
     return None if text.lower() in ("auto", "-1") else int(count(text))
 

@@ -13,6 +13,7 @@ from .state import EXCHANGE, STATE
 
 # These are called by a pod's address.
 PROBE_PATHS = frozenset({"/health", "/livez", "/metrics", "/get_server_info", "/kv_event_sources"})
+SIGNED_ROUTE = "signed"  # the name of the route that peers call by address, which checks their signature itself
 OPEN_PATHS = PROBE_PATHS | {"/", "/openapi.json", "/version", *ASSET_PATHS}  # they need no key, and are not logged
 
 
@@ -20,6 +21,8 @@ OPEN_PATHS = PROBE_PATHS | {"/", "/openapi.json", "/version", *ASSET_PATHS}  # t
 async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Check the Host header, answer preflights, and require an API key or else refuse cross-site writes."""
     settings = request.app[STATE].settings
+    if request.match_info.route.name == SIGNED_ROUTE:
+        return await handler(request)
     if settings.allowed_hosts and request.path not in PROBE_PATHS and not _has_allowed_host(request):
         raise ApiError(403, "the Host header names none of the server's --allowed-hosts", code="host_not_allowed")
     if request.method == "OPTIONS" and allowed_origin(request):

@@ -74,6 +74,10 @@ def create_app(state: State) -> web.Application:
         for path in (route.path, *route.aliases)
     )
     app.add_routes(web.get(path, playground.page, expect_handler=_expect) for path in playground.ASSET_PATHS)
+    if state.settings.kv_transfer_secret:
+        from .kv_transfer import PATH, kv_transfer
+
+        app.router.add_post(PATH, kv_transfer, name=access.SIGNED_ROUTE, expect_handler=_expect)
     app.router.add_route("*", "/{path:(?s:.*)}", _unknown, name="unknown", expect_handler=_expect)
     return app
 

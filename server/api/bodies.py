@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -40,6 +41,10 @@ async def read_body(http: web.Request, kind: type[B]) -> B:
             decoded = await translate(http, lambda: reader.decode(data))
         except JsonError as error:
             raise InvalidParameterError(None, f"the body {error}") from None
+    if state.transfer and isinstance(decoded, dict):
+        params = decoded.pop("kv_transfer_params", None)
+        if leg := state.transfer.leg(params, http, exchange.id, streams=bool(decoded.get("stream"))):
+            exchange.leg = exchange.scope.enter_context(closing(leg))
     body = await translate(http, lambda: _typed(decoded, kind))
     exchange.field_names = getattr(body, "field_names", {})
     return body

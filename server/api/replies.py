@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from .state import STATE
+from .state import EXCHANGE, STATE
 
 CHUNK_BYTES = 64 * 1024
 _PIECES_PER_TURN = 32  # a short piece can take long too, as when it unpacks logprobs to pick one field
@@ -53,6 +53,8 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
 
 async def long_json_response(http: web.Request, body: Any) -> web.StreamResponse:
     """Send a body that grows with the request, and may hold lazy arrays, a chunk at a time."""
+    if leg := EXCHANGE.get().leg:
+        body = {**body, **leg.reply_fields()}
     async with aclosing(paced(pieces_of(body))) as chunks:
         first = await anext(chunks)
         if len(first) < CHUNK_BYTES:

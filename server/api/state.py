@@ -19,6 +19,7 @@ from .intake import Intake
 
 if TYPE_CHECKING:
     from ..kv_events.publisher import Publisher
+    from ..transfer import Leg, Transfer
     from .tracing import Tracer
 
 
@@ -32,6 +33,7 @@ class State:
     open_requests: int = 0
     tracer: "Tracer | None" = None
     kv_events: "Publisher | None" = None
+    transfer: "Transfer | None" = None  # with --kv-transfer-secret
 
     def __post_init__(self) -> None:
         self.intake = Intake(self.settings.max_body_bytes, self.settings.client_timeout)
@@ -62,6 +64,7 @@ class Exchange:
     body_scope: ExitStack = field(default_factory=ExitStack)  # closed once the body has been dropped
     scope: ExitStack = field(default_factory=ExitStack)  # closed once the response has been sent
     outcome: dict[str, Any] = field(default_factory=dict)  # for its line in the log
+    leg: "Leg | None" = None  # its part in a prefill and decode split
 
 
 # The sending of a reply, which a route returns unawaited. So the route's variables, and with them the body, are freed
@@ -102,7 +105,10 @@ async def tokens_of(http: web.Request, model: Model, request: Request) -> list[S
 async def admit(http: web.Request, model: Model, request: Request) -> Admitted:
     """`Model.admit`, with the API key as the caller."""
     exchange = EXCHANGE.get()
-    admitted = await model.admit(replace(request, caller=exchange.key_name or request.caller, size=exchange.size))
+    request = replace(request, caller=exchange.key_name or request.caller, size=exchange.size)
+    admitted = await (
+        exchange.leg.admit(model, request) if exchange.leg and not request.embed else model.admit(request)
+    )
     exchange.scope.enter_context(admitted.scope)
     keep(http, admitted.work.kept_bytes)
     return admitted

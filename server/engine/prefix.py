@@ -69,10 +69,14 @@ class Prefix:
         return self.digests[(end - 1) // self.block_size]
 
     def needed(self, end: int, margin: int = 0) -> list[list[int]]:
-        """For each group, the blocks that resuming at `end` takes, or at up to `margin` tokens before it."""
+        """For each group, the blocks that resuming at `end` takes, and `margin` tokens more at each side of a gap."""
         edge = max(end - margin, 0) // self.block_size * self.block_size
         count = -(-end // self.block_size)
-        return [[*range(min(gap.start, count)), *range(gap.stop, count)] for gap in self._cache.behind(edge)]
+        gaps = [gap[margin // self.block_size :] if gap.start else gap for gap in self._cache.behind(edge)]
+        return [[*range(min(gap.start, count)), *range(gap.stop, count)] for gap in gaps]
+
+    def has_blocks(self, group: int, indexes: Sequence[int]) -> bool:
+        return NO_BLOCK not in self._cache.pools[group].find_all(self.digests[index] for index in indexes)
 
     def lacks(self, end: int) -> Lack:
         """What must be written before a job can resume at `end`."""

@@ -127,9 +127,11 @@ REFUSED = {
         cpu-offload-gb=0|0.0 cpu-offload-params=... offload-backend=auto offload-group-size=0 offload-num-in-group=1
         offload-params=... offload-prefetch-step=1
     """,
-    "the KV cache stays on its server's device; leave it out, and route by prefix (docs/deployment.md)": """
+    "each worker encodes its own images; leave it out": """
         ec-events-config= ec-manager-config= ec-transfer-config=
-        kv-transfer-config= max-async-kv-loads-per-step= max-num-inflight-kv-loads=
+    """,
+    "KV is fetched over eight connections to each peer; leave it out": """
+        max-async-kv-loads-per-step= max-num-inflight-kv-loads=
     """,
     "--kv-offloading-size keeps evicted blocks in this process's memory; leave it out": "kv-offloading-backend=native",
     "--kv-cache-dtype holds for every layer, with no scales; leave it out": """

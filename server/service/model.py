@@ -57,6 +57,9 @@ class Admitted:
     work: Work
     ticket: Ticket
     scope: ExitStack  # holds the ticket and the adapter; close it if `Model.run` is never entered
+    sources: Sequence[Source] = ()  # its own, which are asked after the model's
+    # With any sources: called once a prompt is cached, and before any of it can be evicted.
+    on_prompt_read: Callable[[Prefix], None] = Prefix.release
 
 
 class Model:
@@ -274,11 +277,11 @@ class Model:
                 spans = await self._images.spans(work.images)
                 jobs = [replace(job, images=spans) for job in jobs]
             prefixes: list[Prefix] = []
-            if self.sources:
-                jobs, prefixes = await bring_in(self.engine, jobs, work.n, self.sources, scope)
+            if sources := [*self.sources, *admitted.sources]:
+                jobs, prefixes = await bring_in(self.engine, jobs, work.n, sources, scope)
             stream = scope.enter_context(self._submit(work, jobs))
             if prefixes:
-                stream.on_prompt_read = lambda index: prefixes[index // work.n].release()
+                stream.on_prompt_read = lambda index: admitted.on_prompt_read(prefixes[index // work.n])
             stream.on_scheduled = on_scheduled
             admitted.ticket.stream = stream
             reply = Reply(stream, work.choices, work.n, self._recorder, admitted.arrived)
