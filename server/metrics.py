@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -30,6 +30,15 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.http_requests = Counter(
             "slotserve:http_requests", "Requests answered.", ["route", "status"], registry=self.registry
+        )
+        self.declined_requests = Counter(
+            "slotserve:declined_requests",
+            "Requests sent on for the target's sake.",
+            _Labels._fields,
+            registry=self.registry,
+        )
+        self.expected_itl = Gauge(
+            "slotserve:expected_itl_seconds", "Between a new stream's tokens.", _Labels._fields, registry=self.registry
         )
         self._engines = _EngineCollector()
         self.registry.register(self._engines)

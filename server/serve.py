@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, suppress
 
 from ..backends import Backend, BackendError, StartupError
 from ..sampling import LogitsProcessor
+from .api.declines import Gate
 from .api.listener import listen
 from .api.state import State
 from .kv_events.start import open_publisher, publish_first
@@ -71,6 +72,8 @@ class Server:
                 publish_first(publisher, group.models)
             if self._settings.kv_transfer_secret:
                 self._start_transfer(group, stack)
+            if self._settings.target_itl_ms:
+                await self._open_gates(group, self._settings.target_itl_ms, stack)
             self.state.group = group
             self._cleanup = stack.pop_all()
         for model in group.models:
@@ -81,6 +84,16 @@ class Server:
 
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()
+
+    async def _open_gates(self, group: ModelGroup, target_ms: float, stack: AsyncExitStack) -> None:
+        """Measure each model before it is ready, so that even the first requests go by its speed."""
+        for model in group.models:
+            if model.task == "generate":
+                self.state.gates[model] = gate = Gate(model, target_ms, self.state.metrics)
+                stack.callback(gate.pacer.close)
+                await gate.pacer.probe()
+                idle_ms = gate.pacer.report().idle_pace
+                logger.info("%s takes %g ms a token when idle, and the target is %g", model.name, idle_ms, target_ms)
 
     def _start_tracing(self, endpoint: str, stack: AsyncExitStack) -> None:
         try:

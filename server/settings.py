@@ -216,6 +216,11 @@ class ServeSettings(ModelSettings):
     client_timeout: float = _setting(60.0, timeout, "seconds for a client to send its body, or to take more of a reply")
     shutdown_delay: float = _setting(0.0, seconds, "seconds to keep taking requests after SIGTERM fails readiness")
     drain_timeout: float = _setting(30.0, seconds, "seconds for open requests to finish after that")
+    target_itl_ms: float | None = _setting(
+        None,
+        number(float, 0.01, 1e6),
+        "milliseconds between tokens; decline requests that another worker serves better",
+    )
     kv_events_config: Mapping[str, Any] | None = _setting(
         None, json_object, "tell routers what is cached, as vLLM's JSON; needs slotserve[kv-events]"
     )

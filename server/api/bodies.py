@@ -21,6 +21,7 @@ T = TypeVar("T")
 # What a request holds while it is prepared: its text in a few forms, and an object for each value.
 _HELD_PER_BYTE = 4
 _HELD_PER_VALUE = 40
+_FINGERPRINTED = 2048  # bytes at each end
 _MAX_WARNINGS = 256
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ async def read_body(http: web.Request, kind: type[B]) -> B:
     reader = reader_for(kind, state.settings.max_body_bytes)
     async with state.intake.receive(http) as data:
         exchange.size = len(data)
+        exchange.fingerprint = hash((len(data), bytes(data[:_FINGERPRINTED]), bytes(data[-_FINGERPRINTED:])))
         try:
             await translate(http, lambda: reader.measure(data))
             held = _HELD_PER_BYTE * len(data) + _HELD_PER_VALUE * reader.values

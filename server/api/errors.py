@@ -46,6 +46,15 @@ class PromptTooLongError(ApiError):
         self.limit = error.limit
 
 
+class DeclinedError(ApiError):
+    """Another worker would serve the request better. Nothing has failed."""
+
+    def __init__(self, status: int, target_seconds: float) -> None:
+        message = f"this worker would miss its target of {1000 * target_seconds:g} ms between tokens; ask again"
+        super().__init__(status, message, code="too_slow")
+        self.headers["Retry-After"] = "1"
+
+
 def as_api_error(error: Exception, field_names: Mapping[str, str]) -> ApiError:
     """The status and body for an exception. Fields are renamed by `field_names` to what the client calls them."""
     match error:

@@ -8,6 +8,7 @@ import time
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from ..pace import REPORT_HEADER
 from .access import OPEN_PATHS, allowed_origin
 from .anthropic import error_body as anthropic_error_body
 from .errors import as_api_error
@@ -64,6 +65,8 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
     state = request.app[STATE]
     if exchange := EXCHANGE.get(None):
         response.headers["X-Request-Id"] = exchange.id
+        if exchange.gate:
+            response.headers[REPORT_HEADER] = exchange.gate.pacer.report().encode()
     response.headers["X-Content-Type-Options"] = "nosniff"
     if state.settings.allowed_origins:
         response.headers["Vary"] = "Origin"

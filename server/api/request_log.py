@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from aiohttp import web
 
 from ..logs import as_pairs
-from .errors import ApiError
+from .errors import ApiError, DeclinedError
 
 _MAX_REASON = 300  # characters
 # Our messages hold a client's text only as a Python literal, or after a colon, where a library's own message follows.
@@ -38,6 +38,8 @@ class Ended(NamedTuple):
 
 
 def failure_fields(error: ApiError) -> dict[str, str]:
+    if isinstance(error, DeclinedError):
+        return {"declined": str(error.code)}
     message = str(error).removeprefix(f"{error.status}: ")  # as aiohttp words its own
     reason = _QUOTED.sub("...", message[:_MAX_REASON]).partition(": ")[0]
     param = error.param if re.fullmatch(r"\w{1,64}", error.param or "", re.ASCII) else None
@@ -56,6 +58,8 @@ def header_fields(request: web.Request, is_unknown: bool) -> dict[str, str]:
 
 def log_request(ended: Ended) -> None:
     level = logging.ERROR if ended.final_status == 500 else logging.WARNING if ended.has_failed else logging.INFO
+    if "declined" in ended.outcome:
+        level = logging.DEBUG
     if logger.isEnabledFor(level):
         id_, _, route, status, seconds, outcome = ended
         fields = {"request_id": id_, "route": route, "status": status, "seconds": round(seconds, 3), **outcome}

@@ -14,6 +14,7 @@ from ..service import Admitted, Model, Reply, Request
 from ..service.group import ModelGroup
 from ..service.pools import ThreadPools
 from ..settings import ServeSettings
+from .declines import Gate
 from .errors import ApiError
 from .intake import Intake
 
@@ -34,6 +35,7 @@ class State:
     tracer: "Tracer | None" = None
     kv_events: "Publisher | None" = None
     transfer: "Transfer | None" = None  # with --kv-transfer-secret
+    gates: dict[Model, Gate] = field(default_factory=dict)  # of the models that have a target time between tokens
 
     def __post_init__(self) -> None:
         self.intake = Intake(self.settings.max_body_bytes, self.settings.client_timeout)
@@ -60,6 +62,8 @@ class Exchange:
     id: str
     key_name: str = ""  # which API key it came with; never the key itself
     size: int = 0  # of its body, in bytes
+    fingerprint: int = 0  # of its body, to know it again
+    gate: Gate | None = None  # of its model
     field_names: Mapping[str, str] = field(default_factory=dict)  # the client's name for a field, by ours
     body_scope: ExitStack = field(default_factory=ExitStack)  # closed once the body has been dropped
     scope: ExitStack = field(default_factory=ExitStack)  # closed once the response has been sent
@@ -103,8 +107,11 @@ async def tokens_of(http: web.Request, model: Model, request: Request) -> list[S
 
 
 async def admit(http: web.Request, model: Model, request: Request) -> Admitted:
-    """`Model.admit`, with the API key as the caller."""
+    """`Model.admit`, with the API key as the caller, unless the request is declined."""
     exchange = EXCHANGE.get()
+    exchange.gate = http.app[STATE].gates.get(model)
+    if exchange.gate and not exchange.leg:  # in a split, the router would choose the same workers again
+        exchange.gate.check(http, request, exchange.fingerprint)
     request = replace(request, caller=exchange.key_name or request.caller, size=exchange.size)
     admitted = await (
         exchange.leg.admit(model, request) if exchange.leg and not request.embed else model.admit(request)

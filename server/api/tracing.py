@@ -53,7 +53,7 @@ class Tracer:
             attributes,
             start_time=end - int(ended.seconds * 1e9),
         )
-        if ended.final_status >= 500:
+        if ended.final_status >= 500 and ended.has_failed:
             span.set_status(StatusCode.ERROR)
         span.end(end)
         ids = span.get_span_context()

@@ -37,6 +37,11 @@ class Admission:
         self._by_caller: Counter[str] = Counter()
         self._waiting = 0
 
+    @property
+    def waiting(self) -> int:
+        """Sequences that have yet to get a slot, those of requests still being prepared included."""
+        return self._waiting
+
     @contextmanager
     def place(self, priority: int, caller: str, sequences: int) -> Iterator[Ticket]:
         """Give a request its place in the queue for the scope, or raise `OverloadedError`."""

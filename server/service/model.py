@@ -101,7 +101,7 @@ class Model:
         self._processors = logits_processors
         self._backend = WatchedBackend(backend, settings.stall_timeout)
         self._images: ImageEncoder | None = None
-        self._admission = Admission(settings.max_queue)
+        self.admission = Admission(settings.max_queue)
         self._pools = ThreadPools("text")
         self._tasks: list[asyncio.Task[None]] = []  # the engine's loop and the backend's watch, from `load` to `stop`
         self._ended = asyncio.Event()  # by a failure, or by `stop`
@@ -247,7 +247,7 @@ class Model:
         with ExitStack() as scope, ExitStack() as reading:
             adapter = scope.enter_context(self.adapters.using(request.model))
             sequences = request.n * len(request.inputs)
-            ticket = scope.enter_context(self._admission.place(request.priority, request.caller, sequences))
+            ticket = scope.enter_context(self.admission.place(request.priority, request.caller, sequences))
             request = await self._with_images(request, reading)
             work = await self._pools.run(request.size, lambda: self._prepare(request, adapter))
             if self._images and work.images:
@@ -263,7 +263,7 @@ class Model:
 
         def on_scheduled() -> None:
             ahead.close()
-            self._admission.scheduled(admitted.ticket)
+            self.admission.scheduled(admitted.ticket)
             self._recorder.scheduled(time.monotonic() - admitted.arrived)
 
         async with AsyncExitStack() as scope:
