@@ -119,13 +119,11 @@ class Server:
         raise BackendError(self.state.failure)
 
     async def drain(self) -> None:
-        """Fail readiness, keep serving until routers have noticed, then refuse new work and finish the rest."""
-        self.state.draining = True
+        """Hand over what came through a relay, fail readiness, and finish the rest."""
         logger.info("draining")
-        await asyncio.sleep(self._settings.shutdown_delay)
-        self.state.refusing = True
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self.state.until_idle(), self._settings.drain_timeout)
+        if self._settings.hand_over:
+            self.state.hand_over()
+        await self.state.drain()
 
 
 async def serve_until_signalled(server: Server) -> None:

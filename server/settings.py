@@ -252,6 +252,9 @@ class ServeSettings(ModelSettings):
     )
     log_format: str = _setting("text", one_of("text", "json"), "text, or json for an object on each line")
     access_log: bool = _setting(True, switch, "log a line for each request that succeeds, as for those that fail")
+    hand_over: bool = _setting(
+        True, switch, "at SIGTERM, leave the requests that came through a relay to other workers"
+    )
     otlp_traces_endpoint: str | None = _setting(None, word, "send OpenTelemetry traces here; needs slotserve[otel]")
 
     def __post_init__(self) -> None:

@@ -19,8 +19,8 @@ class Generation:
         self._route = route
         self._request = request
         self._plan = LegPlan(route, abilities, request)
-        self._output: list[int] = []
-        self._legs = 0
+        self._output = list(request.output)
+        self._legs = len(request.output)  # past any number that an earlier worker's legs had, and so their seeds
         self._guard: GrammarGuard | None = None
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
@@ -41,7 +41,7 @@ class Generation:
                 if len(self._output) < len(leg.output) + leg.max_tokens and not self._must_redraw:
                     return
         except ContextFullError:
-            if not self._output:
+            if len(self._output) == len(self._request.output):
                 raise
 
     @property

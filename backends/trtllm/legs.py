@@ -39,6 +39,8 @@ class LegPlan:
             return f"a top_k above {max_top_k} with this sampler; lower it, or set it to 0"
         if request.grammar and (self.needs_logits or request.min_tokens or request.ignore_eos):
             return "structured output together with logprobs, min_tokens or ignore_eos"
+        if request.grammar and request.output and not (request.grammar.compiled and abilities.bias):
+            return "going on with another worker's structured output on this runtime"
         if self.needs_logits and not abilities.raw_logits:
             return "logprobs together with logit_bias, penalties or min_tokens on this runtime"
         if request.holds_back_stops:

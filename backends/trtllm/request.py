@@ -49,8 +49,8 @@ class Request:
     """One of our requests, or one leg of it."""
 
     prompt: list[int]
-    output: list[int] = field(default_factory=list)  # what earlier legs gave
-    max_tokens: int  # more to come
+    output: list[int] = field(default_factory=list)  # what earlier legs gave, or another worker
+    max_tokens: int  # in all; for a leg, more to come
     min_tokens: int = 0
     sampling: Sampling = field(default_factory=Sampling)
     bias: Mapping[int, float] = field(default_factory=dict)
@@ -94,6 +94,7 @@ def read_row(
     logprobs = slots.logprob_count.item(slot)
     return Request(
         prompt=slots.token_ids[slot, : slots.prompt_length.item(slot)].tolist(),
+        output=slots.token_ids[slot, slots.prompt_length.item(slot) : slots.length.item(slot)].tolist(),
         max_tokens=slots.max_tokens.item(slot),
         min_tokens=slots.min_tokens.item(slot),
         sampling=_sampling(slots, slot, vocab_size),

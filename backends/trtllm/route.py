@@ -103,6 +103,7 @@ def leg_tokens(config: LoadConfig, sequences: int) -> int:
 
 def route_capabilities(config: LoadConfig, *, logprobs: bool) -> frozenset[Capability]:
     offered = {Capability.SEED, Capability.MIN_P, Capability.PENALTIES, Capability.LOGIT_BIAS, Capability.CACHE_SALT}
+    offered.add(Capability.RESUMPTION)
     if logprobs:
         offered |= {Capability.LOGPROBS, Capability.TOP_LOGPROBS}
     if config.adapters:

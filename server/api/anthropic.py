@@ -1,7 +1,6 @@
 """POST /v1/messages: Anthropic's API."""
 
-import secrets
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -17,10 +16,11 @@ from ..text.chat import Conversation
 from ..text.grammars import ToolUse
 from ..text.json_reader import JsonError, JsonReader
 from ..text.reply_parser import Piece
-from . import sse
+from . import sse, streaming
 from .anthropic_blocks import ToolSpec, Turn
 from .bodies import read_body, translate
 from .errors import ApiError, PromptTooLongError
+from .journal import open_journal
 from .replies import json_response, long_json_response
 from .state import Answer, admit, generate, model_for, tokens_of
 
@@ -135,21 +135,16 @@ async def messages(http: web.Request) -> Answer:
     model = model_for(http, body.model)
     if body.max_tokens is None:
         raise InvalidParameterError("max_tokens", "max_tokens is required")
+    journal = await open_journal(http, body.stream)
     head = {
-        "id": f"msg_{secrets.token_hex(16)}",
+        "id": f"msg_{next(journal.origin.ids('reply'))}",
         "type": "message",
         "role": "assistant",
         "model": body.model or model.name,
     }
-    admitting = admit(http, model, await translate(http, body.to_request))
+    admitting = admit(http, model, journal.applied(await translate(http, body.to_request)))
     if body.stream:
-        return await sse.respond(
-            http,
-            admitting,
-            lambda admitted: _events(model, admitted, head),
-            lambda error: [sse.named_event(error_body(error))],
-            lambda: _PING,
-        )
+        return await streaming.respond(http, model, admitting, _Events(head), journal)
     return _whole(http, model, await admitting, head)
 
 
@@ -184,37 +179,42 @@ def error_body(error: ApiError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": message}}
 
 
-async def _events(model: Model, admitted: Admitted, head: dict[str, Any]) -> AsyncGenerator[bytes, None]:
-    """The reply as Anthropic's events. Each run of text or reasoning, and each call, is a content block."""
-    started = False
-    index = -1  # of the open content block
-    kind = ""  # of its pieces; empty before the first
-    async with generate(model, admitted) as reply:
-        async for (delta,) in reply:
-            events: list[dict[str, Any]] = []
-            if not started:
-                started = True
-                message: dict[str, Any] = {
-                    **head,
-                    "content": [],
-                    "stop_reason": None,
-                    "stop_sequence": None,
-                    "usage": _usage(reply.usage),
-                }
-                events.append({"type": "message_start", "message": message})
-            for piece in delta.pieces:
-                if piece.kind == "call" or piece.kind not in (kind, "arguments"):
-                    events += _block_end(kind, index)
-                    index = index + 1
-                    kind = piece.kind
-                    events.append({"type": "content_block_start", "index": index, "content_block": _block(piece, "")})
-                if piece.kind != "call":
-                    events.append({"type": "content_block_delta", "index": index, "delta": _block_delta(piece)})
-            if delta.finish_reason:
-                events += _block_end(kind, index)
-                events.append({"type": "message_delta", "delta": _ending(delta), "usage": _usage(reply.usage)})
-                events.append({"type": "message_stop"})
-            yield b"".join(map(sse.named_event, events))
+class _Events(streaming.EventWriter):
+    """Each run of text or reasoning, and each call, is a content block."""
+
+    def __init__(self, head: dict[str, Any]) -> None:
+        self._head = head
+        self._has_started = False
+        self._index = -1  # of the open content block
+        self._kind = ""  # of its pieces; empty before the first
+
+    def events(self, deltas: Sequence[Delta], usage: Usage) -> Iterable[bytes]:
+        events = [event for delta in deltas for event in self._of_delta(delta, usage)]
+        return map(sse.named_event, events)
+
+    def failed(self, error: ApiError) -> Iterable[bytes]:
+        return [sse.named_event(error_body(error))]
+
+    def keep_alive(self) -> Iterable[bytes]:
+        return [_PING]
+
+    def _of_delta(self, delta: Delta, usage: Usage) -> Iterator[dict[str, Any]]:
+        if not self._has_started:
+            self._has_started = True
+            empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
+            yield {"type": "message_start", "message": {**self._head, **empty, "usage": _usage(usage)}}
+        for piece in delta.pieces:
+            if piece.kind == "call" or piece.kind not in (self._kind, "arguments"):
+                yield from _block_end(self._kind, self._index)
+                self._index += 1
+                self._kind = piece.kind
+                yield {"type": "content_block_start", "index": self._index, "content_block": _block(piece, "")}
+            if piece.kind != "call":
+                yield {"type": "content_block_delta", "index": self._index, "delta": _block_delta(piece)}
+        if delta.finish_reason:
+            yield from _block_end(self._kind, self._index)
+            yield {"type": "message_delta", "delta": _ending(delta), "usage": _usage(usage)}
+            yield {"type": "message_stop"}
 
 
 def _block(piece: Piece, text: str) -> dict[str, Any]:

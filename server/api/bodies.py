@@ -23,6 +23,7 @@ _HELD_PER_BYTE = 4
 _HELD_PER_VALUE = 40
 _FINGERPRINTED = 2048  # bytes at each end
 _MAX_WARNINGS = 256
+JOURNAL_FIELD = "slotserve_journal"  # a relay adds it; see `open_journal`
 
 logger = logging.getLogger(__name__)
 _warnings: set[str] = set()
@@ -43,6 +44,8 @@ async def read_body(http: web.Request, kind: type[B]) -> B:
             decoded = await translate(http, lambda: reader.decode(data))
         except JsonError as error:
             raise InvalidParameterError(None, f"the body {error}") from None
+    if isinstance(decoded, dict):
+        exchange.journal = decoded.pop(JOURNAL_FIELD, None)
     if state.transfer and isinstance(decoded, dict):
         params = decoded.pop("kv_transfer_params", None)
         if leg := state.transfer.leg(params, http, exchange.id, streams=bool(decoded.get("stream"))):

@@ -11,7 +11,7 @@ from ..service.fields.custom_tools import input_of
 from ..text.reply_parser import Piece
 from ..text.tokenizer import Tokenizer
 from .bodies import read_body
-from .common import answer, envelope, token_label
+from .common import answer, token_label
 from .replies import LazyArray
 from .state import Answer, model_for
 
@@ -21,8 +21,8 @@ async def chat_completions(http: web.Request) -> Answer:
     body = await read_body(http, ChatBody)
     model = model_for(http, body.model)
     writer = _Writer(model.text.tokenizer, body)
-    head = envelope(model, body.model, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-    return await answer(http, model, body, head, writer.chunks if body.stream else writer.whole)
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    return await answer(http, model, body, "chatcmpl", kind, writer.chunks if body.stream else writer.whole)
 
 
 def logprob_entries(tokenizer: Tokenizer, scored: Iterable[ScoredToken]) -> LazyArray:

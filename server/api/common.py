@@ -1,8 +1,6 @@
 """What OpenAI's two completion routes share."""
 
-import secrets
-import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -10,8 +8,9 @@ from aiohttp import web
 
 from ..service import Admitted, Delta, Model, Usage
 from ..service.fields.generation import GenerationBody, StreamOptions
-from . import sse
+from . import sse, streaming
 from .bodies import translate
+from .journal import Origin, open_journal
 from .replies import LazyArray, long_json_response
 from .state import Answer, admit, generate
 from .token_details import TokenDetails
@@ -19,27 +18,27 @@ from .token_details import TokenDetails
 ChoiceWriter = Callable[[Delta], Sequence[dict[str, Any]]]  # in a stream, one for each chunk; otherwise just one
 
 
-def envelope(model: Model, requested_name: str | None, id_prefix: str, kind: str) -> dict[str, Any]:
+def _envelope(model: Model, requested_name: str | None, id_prefix: str, kind: str, origin: Origin) -> dict[str, Any]:
     """The fields that a reply, and each of its chunks, begins with."""
     return {
-        "id": f"{id_prefix}-{secrets.token_hex(16)}",
+        "id": f"{id_prefix}-{next(origin.ids('reply'))}",
         "object": kind,
-        "created": int(time.time()),
+        "created": origin.created,
         "model": requested_name or model.name,
         "system_fingerprint": f"slotserve-{model.backend_name}",
     }
 
 
 async def answer(
-    http: web.Request, model: Model, body: GenerationBody, head: dict[str, Any], write: ChoiceWriter
+    http: web.Request, model: Model, body: GenerationBody, id_prefix: str, kind: str, write: ChoiceWriter
 ) -> Answer:
+    journal = await open_journal(http, body.stream)
+    head = _envelope(model, body.model, id_prefix, kind, journal.origin)
     details = TokenDetails(model.text.tokenizer, body)
-    admitting = admit(http, model, await translate(http, body.to_request))
+    admitting = admit(http, model, journal.applied(await translate(http, body.to_request)))
     if body.stream:
-        options = body.stream_options or StreamOptions()
-        return await sse.respond(
-            http, admitting, lambda admitted: _chunks(model, admitted, options, head, write, details)
-        )
+        chunks = _Chunks(body.stream_options or StreamOptions(), head, write, details)
+        return await streaming.respond(http, model, admitting, chunks, journal)
     return _whole(http, model, await admitting, head, write, details)
 
 
@@ -59,29 +58,31 @@ async def _whole(
     return await long_json_response(http, whole)
 
 
-async def _chunks(
-    model: Model,
-    admitted: Admitted,
-    options: StreamOptions,
-    head: dict[str, Any],
-    write: ChoiceWriter,
-    details: TokenDetails,
-) -> AsyncGenerator[bytes, None]:
-    chunk = {**head, "usage": None} if options.include_usage else {**head}
-    async with generate(model, admitted) as reply:
-        async for deltas in reply:
-            if options.include_usage and options.continuous_usage_stats:
-                chunk["usage"] = _usage(reply.usage)
-            events = []
-            for delta in deltas:
-                once = details.for_reply(delta)
-                for choice in () if delta.is_empty else _written(write, details, delta):
-                    chunk["choices"] = [choice]
-                    events.append(sse.event(chunk | once if once else chunk))
-                    once = {}
-            yield b"".join(events)
-    totals = sse.event({**head, "choices": [], "usage": _usage(reply.usage)}) if options.include_usage else b""
-    yield totals + sse.DONE
+class _Chunks(streaming.EventWriter):
+    def __init__(
+        self, options: StreamOptions, head: dict[str, Any], write: ChoiceWriter, details: TokenDetails
+    ) -> None:
+        self._options = options
+        self._head = head
+        self._write = write
+        self._details = details
+
+    def events(self, deltas: Sequence[Delta], usage: Usage) -> Iterable[bytes]:
+        head = self._head
+        if self._options.include_usage:
+            head = {**head, "usage": _usage(usage) if self._options.continuous_usage_stats else None}
+        chunks = []
+        for delta in deltas:
+            once = self._details.for_reply(delta)
+            for choice in () if delta.is_empty else _written(self._write, self._details, delta):
+                chunks.append({**head, "choices": [choice], **once})
+                once = {}
+        return map(sse.event, chunks)
+
+    def last_events(self, usage: Usage) -> Iterable[bytes]:
+        if self._options.include_usage:
+            return [sse.event({**self._head, "choices": [], "usage": _usage(usage)}), sse.DONE]
+        return [sse.DONE]
 
 
 def _written(write: ChoiceWriter, details: TokenDetails, delta: Delta) -> Sequence[dict[str, Any]]:

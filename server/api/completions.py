@@ -10,7 +10,7 @@ from ..service import Delta, ScoredToken
 from ..service.fields.completion import CompletionBody
 from ..text.tokenizer import Tokenizer
 from .bodies import read_body
-from .common import answer, envelope, token_label
+from .common import answer, token_label
 from .replies import LazyArray
 from .state import Answer, model_for
 
@@ -20,7 +20,7 @@ async def completions(http: web.Request) -> Answer:
     body = await read_body(http, CompletionBody)
     model = model_for(http, body.model)
     write = partial(_choice, model.text.tokenizer, body.logprobs is not None)
-    return await answer(http, model, body, envelope(model, body.model, "cmpl", "text_completion"), write)
+    return await answer(http, model, body, "cmpl", "text_completion", write)
 
 
 def _choice(tokenizer: Tokenizer, with_logprobs: bool, delta: Delta) -> list[dict[str, Any]]:

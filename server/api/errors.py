@@ -12,6 +12,7 @@ from ...sampling import InvalidParameterError
 from ..engine import JobError, StoppedError
 from ..service import OverloadedError, UnknownModelError
 from ..service.checks import ContextLengthError
+from ..service.resumption import ResumeError
 
 _MAX_MESSAGE = 1000  # characters; some messages quote what the client sent
 
@@ -71,6 +72,8 @@ def as_api_error(error: Exception, field_names: Mapping[str, str]) -> ApiError:
             converted = ApiError(429, str(error), code="queue_full")
             converted.headers["Retry-After"] = "1"
             return converted
+        case ResumeError():
+            return ApiError(409, str(error), code="cannot_resume")
         case StoppedError():
             return ApiError(503, str(error))
         case JobError():

@@ -1,8 +1,6 @@
 """Builds a response of the Responses API, and the events that tell of each change to it."""
 
-import secrets
-import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -13,20 +11,27 @@ from ..text.tokenizer import Tokenizer
 from . import sse
 from .chat import logprob_entries
 from .errors import ApiError, PromptTooLongError
+from .journal import Origin
 from .response_tools import Callee, whole_object
+from .streaming import EventWriter
 
 _CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
-class ResponseBuilder:
-    def __init__(self, tokenizer: Tokenizer, settings: dict[str, Any], callees: Mapping[str, Callee]) -> None:
+class ResponseBuilder(EventWriter):
+    repeats_logprobs = True
+
+    def __init__(
+        self, tokenizer: Tokenizer, settings: dict[str, Any], callees: Mapping[str, Callee], origin: Origin
+    ) -> None:
+        self._ids = origin.ids("reply")
         self._callees = callees
         self._tokenizer = tokenizer
         self._output: list[dict[str, Any]] = []
         self.response: dict[str, Any] = {
-            "id": f"resp_{secrets.token_hex(16)}",
+            "id": f"resp_{next(self._ids)}",
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": origin.created,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -42,7 +47,32 @@ class ResponseBuilder:
         self._texts: list[str] = []
         self._scores: Packed[ScoredToken] = Packed()
 
-    def add(self, delta: Delta, usage: Usage) -> Iterator[bytes]:
+    def events(self, deltas: Sequence[Delta], usage: Usage) -> Iterator[bytes]:
+        for delta in deltas:
+            self._add(delta, usage)
+        return self._take_events()
+
+    def keep_alive(self) -> Iterable[bytes]:
+        """An event, and not a comment, since Codex gives up on a stream that has only those. It repeats no output."""
+        if self.response["status"] != "in_progress":  # the last event has gone
+            return ()
+        if self._sequence_number:
+            self._emit("response.in_progress", response={**self.response, "output": []})
+        else:
+            self._begin()
+        return chain([sse.COMMENT], self._take_events())
+
+    def failed(self, error: ApiError) -> Iterator[bytes]:
+        if self._output and not self._held:
+            self._store_text()
+        # By the code, Codex chooses whether to compact its history, give up or try again.
+        code = error.code if isinstance(error, PromptTooLongError) else _CODES.get(error.status, "server_error")
+        self.response.update(status="failed", error={"code": code, "message": str(error)})
+        self._emit("response.failed", response=self.response)
+        self._emit("error", code=error.code, message=str(error), param=error.param, **error.body())
+        return self._take_events()
+
+    def _add(self, delta: Delta, usage: Usage) -> None:
         if not self._sequence_number:
             self._begin()
         self._unshown.extend(delta.scored)
@@ -58,27 +88,6 @@ class ResponseBuilder:
             details = {"reason": "max_output_tokens"} if status == "incomplete" else None
             self.response.update(status=status, incomplete_details=details, usage=_usage(usage))
             self._emit(f"response.{status}", response=self.response)
-        return self._take_events()
-
-    def keep_alive(self) -> bytes:
-        """An event, and not a comment, since Codex gives up on a stream that has only those. It repeats no output."""
-        if self._events or self.response["status"] != "in_progress":  # those must come first, or have come last
-            return b""
-        if self._sequence_number:
-            self._emit("response.in_progress", response={**self.response, "output": []})
-        else:
-            self._begin()
-        return sse.COMMENT + b"".join(self._take_events())
-
-    def failed(self, error: ApiError) -> Iterator[bytes]:
-        if self._output and not self._held:
-            self._store_text()
-        # By the code, Codex chooses whether to compact its history, give up or try again.
-        code = error.code if isinstance(error, PromptTooLongError) else _CODES.get(error.status, "server_error")
-        self.response.update(status="failed", error={"code": code, "message": str(error)})
-        self._emit("response.failed", response=self.response)
-        self._emit("error", code=error.code, message=str(error), param=error.param, **error.body())
-        return self._take_events()
 
     def _begin(self) -> None:
         self._emit("response.created", response=self.response)
@@ -100,7 +109,7 @@ class ResponseBuilder:
             self._held = callee, piece.call_id
 
     def _add_item(self, prefix: str, fields: dict[str, Any]) -> None:
-        item = {**fields, "id": f"{prefix}_{secrets.token_hex(16)}", "status": "in_progress"}
+        item = {**fields, "id": f"{prefix}_{next(self._ids)}", "status": "in_progress"}
         self._output.append(item)
         self._emit("response.output_item.added", output_index=len(self._output) - 1, item=item)
 
@@ -177,8 +186,9 @@ class ResponseBuilder:
         self._sequence_number += 1
 
     def _take_events(self) -> Iterator[bytes]:
-        yield from chain.from_iterable(self._events)
+        events = self._events
         self._events = []
+        return chain.from_iterable(events)
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

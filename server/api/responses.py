@@ -1,6 +1,5 @@
 """POST /v1/responses, without stored state."""
 
-from collections.abc import AsyncGenerator
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -14,9 +13,10 @@ from ..service.fields.types import ITEMS, MESSAGES, TOOLS, Name, Object, Text
 from ..service.request import ImagePart
 from ..text.chat import Conversation
 from ..text.grammars import ToolUse
-from . import sse
+from . import streaming
 from .bodies import read_body, translate
-from .replies import long_json_response, paced
+from .journal import open_journal
+from .replies import long_json_response
 from .response_events import ResponseBuilder
 from .response_items import Item, messages_of
 from .response_tools import Toolbox, ToolSpec, function_name
@@ -145,28 +145,21 @@ async def responses(http: web.Request) -> Answer:
     """Make a response. Nothing is stored."""
     body = await read_body(http, ResponsesBody)
     model = model_for(http, body.model)
+    journal = await open_journal(http, body.stream)
     toolbox = await translate(http, body.to_toolbox)
     request = await translate(http, lambda: body.to_request(toolbox))
     echoed = await translate(http, body.echoed)
     keep(http, sum(map(len, echoed.values())))
-    builder = ResponseBuilder(model.text.tokenizer, {"model": body.model or model.name, **echoed}, toolbox.callees)
-    admitting = admit(http, model, request)
+    settings = {"model": body.model or model.name, **echoed}
+    builder = ResponseBuilder(model.text.tokenizer, settings, toolbox.callees, journal.origin)
+    admitting = admit(http, model, journal.applied(request))
     if body.stream:
-        return await sse.respond(
-            http, admitting, lambda admitted: _events(model, admitted, builder), builder.failed, builder.keep_alive
-        )
+        return await streaming.respond(http, model, admitting, builder, journal)
     return _whole(http, model, await admitting, builder)
 
 
 async def _whole(http: web.Request, model: Model, admitted: Admitted, builder: ResponseBuilder) -> web.StreamResponse:
     async with generate(model, admitted) as reply:
         (choice,) = await reply.whole()
-    builder.add(choice, reply.usage)
+    builder.events([choice], reply.usage)
     return await long_json_response(http, builder.response)
-
-
-async def _events(model: Model, admitted: Admitted, builder: ResponseBuilder) -> AsyncGenerator[bytes, None]:
-    async with generate(model, admitted) as reply:
-        async for (delta,) in reply:
-            async for chunk in paced(builder.add(delta, reply.usage)):
-                yield chunk

@@ -1,8 +1,8 @@
 """What the routes know of the running server, and of the request at hand."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -31,6 +31,7 @@ class State:
     group: ModelGroup | None = None  # None until every model has loaded
     draining: bool = False  # not ready
     refusing: bool = False  # and no longer taking work
+    handing_over: bool = False  # taking no work from a relay
     open_requests: int = 0
     tracer: "Tracer | None" = None
     kv_events: "Publisher | None" = None
@@ -40,6 +41,7 @@ class State:
     def __post_init__(self) -> None:
         self.intake = Intake(self.settings.max_body_bytes, self.settings.client_timeout)
         self.pools = ThreadPools("body")
+        self._relayed: dict[asyncio.Transport, Exchange] = {}
 
     @property
     def model(self) -> Model | None:
@@ -49,6 +51,32 @@ class State:
     @property
     def failure(self) -> str | None:
         return self.group.failure if self.group else None
+
+    @contextmanager
+    def relayed(self, http: web.Request) -> Iterator[None]:
+        """For the scope, a request can be handed over."""
+        if (transport := http.transport) is None:
+            raise ApiError(499, "the client has left")
+        self._relayed[transport] = EXCHANGE.get()
+        try:
+            yield
+        finally:
+            del self._relayed[transport]
+
+    def hand_over(self) -> None:
+        """Break off every request that came through a relay, which then asks another worker."""
+        self.handing_over = True
+        for transport, exchange in self._relayed.items():
+            exchange.outcome["handed_over"] = True
+            transport.abort()
+
+    async def drain(self) -> None:
+        """Fail readiness, keep serving until routers have noticed, then refuse new work and finish the rest."""
+        self.draining = True
+        await asyncio.sleep(self.settings.shutdown_delay)
+        self.refusing = True
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self.until_idle(), self.settings.drain_timeout)
 
     async def until_idle(self) -> None:
         while self.open_requests:  # noqa: ASYNC110  # once in a server's life
@@ -64,6 +92,8 @@ class Exchange:
     size: int = 0  # of its body, in bytes
     fingerprint: int = 0  # of its body, to know it again
     gate: Gate | None = None  # of its model
+    journal: object = None  # as the body had it, until `open_journal` takes it
+    is_relayed: bool = False  # it generates, and a relay will ask again if it is broken off or declined
     field_names: Mapping[str, str] = field(default_factory=dict)  # the client's name for a field, by ours
     body_scope: ExitStack = field(default_factory=ExitStack)  # closed once the body has been dropped
     scope: ExitStack = field(default_factory=ExitStack)  # closed once the response has been sent

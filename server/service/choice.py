@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from ...sampling import TokenLogprobs
@@ -15,6 +16,7 @@ from ..text.tokenizer import Prompt
 from ..text.tools.schemas import Signature
 from .preparation import Prepared
 from .request import Delta, Request, ScoredPrompt, ScoredToken
+from .resumption import ids_from
 
 PORTION = 512  # tokens and logprobs in one delta: a few milliseconds of work
 
@@ -39,7 +41,13 @@ class Choice:
     """
 
     def __init__(
-        self, request: Request, prepared: Prepared, text: ModelText, tools: Mapping[str, Signature], echo: Echo | None
+        self,
+        request: Request,
+        prepared: Prepared,
+        text: ModelText,
+        tools: Mapping[str, Signature],
+        echo: Echo | None,
+        index: int,
     ) -> None:
         self._prompt = prepared.prompt._replace(text=None)
         self._params = prepared.params
@@ -48,7 +56,7 @@ class Choice:
         self._scores_echo = bool(request.sampling.get("prompt_logprobs"))
         self._gives_prompt_logprobs = request.prompt_logprobs is not None
         self._gives_ids = request.return_token_ids
-        self._has_begun = False
+        self.has_begun = False
         source = request.inputs[0]
         use = request.tool_use
         form = text.chat.reply_format
@@ -61,8 +69,9 @@ class Choice:
         self._markers: dict[int, str] = {}  # which the parser has to see
         self._length = 0  # of the text so far
         if tools or (form.reasoning and isinstance(source, Conversation)):
+            new_id = partial(next, ids_from(request.nonce, f"calls of {index}"))
             self._parser = ReplyParser(
-                form, prepared.reasoning, tools, one_call=not use.parallel, required=use.required
+                form, prepared.reasoning, tools, one_call=not use.parallel, required=use.required, new_id=new_id
             )
             self._markers = text.chat.reasoning_markers | (text.chat.call_markers if tools else {})
         self._echo = echo  # until it has been given
@@ -82,7 +91,7 @@ class Choice:
         self._scored = []
         delta = Delta(output.index, scored=self._scored, parsed=None if self._parser is None else [])
         delta.token_ids = [] if self._gives_ids else None
-        if not self._has_begun:
+        if not self.has_begun:
             self._begin(output, delta)
         if self._echo is not None:
             self._read_echo(self._echo, output, delta)
@@ -115,7 +124,7 @@ class Choice:
         return delta, True
 
     def _begin(self, output: Output, delta: Delta) -> None:
-        self._has_begun = True
+        self.has_begun = True
         if self._gives_ids:
             delta.prompt_token_ids = self._prompt.tokens
         if self._gives_prompt_logprobs:
@@ -173,7 +182,7 @@ class Choice:
         for index in range(start, self._position):
             token = prompt.tokens[index]
             text = "" if index < prompt.added else self._detokenizer.push(token)
-            self._score(token, text, output.prompt_logprobs[index - 1] if index else None)
+            self._score(token, text, output.prompt_logprobs[index - 1] if index and output.prompt_logprobs else None)
         if self._position == scored:
             self._detokenizer = copy.copy(echo.detokenizer)
             self._offset = len(echo.text)

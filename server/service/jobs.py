@@ -1,9 +1,11 @@
 """From a request to the jobs that the engine runs, and the choices that read their outputs."""
 
+import secrets
 import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from ...backends import Limits
 from ...backends.machine.threads import check_interrupt
 from ..engine import Job
 from ..engine.job import Adapter
@@ -12,6 +14,7 @@ from ..text.model_text import ModelText
 from .choice import Choice, Echo
 from .preparation import Prepared
 from .request import Request
+from .resumption import ResumeError, resumed
 
 if TYPE_CHECKING:
     from .image_prompts import PlacedImage
@@ -29,10 +32,11 @@ class Work(NamedTuple):
     grammar: GrammarSource | None
     kept_bytes: int  # of an echo and of tools, which reading the reply needs
     images: list["PlacedImage"]  # of its one prompt, until they are encoded
+    finished: list[int]  # the choices that ended on another worker
 
 
 def plan_work(
-    request: Request, prompts: list[Prepared], adapter: Adapter, text: ModelText, writer: GrammarWriter
+    request: Request, prompts: list[Prepared], adapter: Adapter, text: ModelText, writer: GrammarWriter, limits: Limits
 ) -> Work:
     """Make a job and a choice for each of the request's choices, and write its grammar. Call it off the event loop."""
     tools = request.tool_use.signatures
@@ -57,12 +61,19 @@ def plan_work(
                     adapter=adapter,
                     shared_tokens=len(prepared.prompt.tokens) - 1 if request.n > 1 else 0,
                     second_start=prepared.prompt.second_start,
+                    drawn_seed=secrets.randbits(64),
                 )
             )
-            choices.append(
-                Choice(request, replace(prepared, images=()) if prepared.images else prepared, text, tools, echo)
-            )
+            without_images = replace(prepared, images=()) if prepared.images else prepared
+            choices.append(Choice(request, without_images, text, tools, echo, len(choices)))
+    for index, progress in request.progress.items():
+        if index >= len(jobs) or request.is_beam_search:
+            raise ResumeError("its journal is another request's")
+        jobs[index] = resumed(jobs[index], progress, limits)
+    finished = [index for index, progress in request.progress.items() if progress.is_finished]
     grammar = None
     if request.has_grammar:
         grammar = writer.write(request.output_format, request.tool_use, text.chat.reply_format, prompts[0].reasoning)
-    return Work(jobs, choices, request.n, request.length_penalty, grammar, kept_bytes, list(prompts[0].images))
+    return Work(
+        jobs, choices, request.n, request.length_penalty, grammar, kept_bytes, list(prompts[0].images), finished
+    )

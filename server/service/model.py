@@ -284,7 +284,7 @@ class Model:
                 stream.on_prompt_read = lambda index: admitted.on_prompt_read(prefixes[index // work.n])
             stream.on_scheduled = on_scheduled
             admitted.ticket.stream = stream
-            reply = Reply(stream, work.choices, work.n, self._recorder, admitted.arrived)
+            reply = Reply(stream, work, self._recorder, admitted.arrived)
             try:
                 yield reply
             finally:
@@ -333,7 +333,8 @@ class Model:
 
     def _prepare(self, request: Request, adapter: Adapter) -> Work:
         prompts = self._preparer.prepare(request)
-        return plan_work(request, prompts, adapter, self.text, GrammarWriter(self._grammars.special_id))
+        writer = GrammarWriter(self._grammars.special_id)
+        return plan_work(request, prompts, adapter, self.text, writer, self.engine.limits)
 
     def _submit(self, work: Work, jobs: list[Job]) -> AbstractContextManager[Stream]:
         if work.length_penalty is None:

@@ -6,13 +6,17 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from ...sampling import TokenLogprobs
 from ..engine import Output, Stream
 from ..engine.packed import Packed
 from ..metrics import RequestMetrics
-from .choice import PORTION, Choice
+from .choice import PORTION
+from .jobs import Work
 from .request import Delta, ScoredToken, Usage, joined
+from .resumption import Portion, ResumeError, seed_of
 
 _FOLDED_AT_ONCE = 64
+_SENT = TokenLogprobs(0.0)  # stands for a logprob that the client has had
 
 
 class Reply:
@@ -21,16 +25,23 @@ class Reply:
     A list has at most one delta for each choice, and is a bounded amount of work, however much has gone unread.
     """
 
-    def __init__(self, stream: Stream, choices: list[Choice], n: int, metrics: RequestMetrics, arrived: float) -> None:
+    def __init__(self, stream: Stream, work: Work, metrics: RequestMetrics, arrived: float) -> None:
         self._stream = stream
-        self._choices = choices
-        self._n = n
+        self._choices = work.choices
+        self._jobs = work.jobs
+        self._n = work.n
+        self.is_beam_search = work.length_penalty is not None
         self._metrics = metrics
         self._arrived = arrived
-        self._last_output = [0.0] * len(choices)
+        self._last_output = [0.0] * len(work.choices)
         self._cached_tokens = 0
         self._unread: deque[Output] = deque()
+        self._position = 0  # in the tokens of the first of those
+        self._portions: list[Portion] | None = None  # since they were last taken, if they are kept
+        self._keeps_logprobs = False
         self.finish_reasons: list[str] = []
+        for index in work.finished:
+            stream.abort(index)
 
     @property
     def usage(self) -> Usage:
@@ -52,7 +63,7 @@ class Reply:
         while self._unread and work < PORTION:
             output = self._unread[0]
             choice = self._choices[output.index]
-            delta, is_used_up = choice.read(output)
+            delta, is_used_up = choice.read(output) if self._portions is None else self._read(output, self._portions)
             deltas.append(delta)
             work += 1 + len(delta.text) // 4 + len(delta.scored) * choice.entries_per_token
             if delta.finish_reason:
@@ -70,6 +81,57 @@ class Reply:
                 choices[delta.index].add(delta)
         return (choice.joined() for choice in choices)
 
+    def keep_portions(self, *, with_logprobs: bool) -> None:
+        """From now on, note what each delta is read from, for `replay` on another worker."""
+        self._portions = []
+        self._keeps_logprobs = with_logprobs
+
+    def take_portions(self) -> list[Portion]:
+        portions = self._portions or []
+        self._portions = []
+        return portions
+
+    def replay(self, portions: Iterable[Portion]) -> list[Delta]:
+        """Read again what another worker read. All of that comes before any new output."""
+        deltas = []
+        for portion in portions:
+            choice = self._choices[portion.index]
+            if portion.index % self._n == 0:
+                self._cached_tokens += portion.cached_tokens
+            logprobs = portion.logprobs or [_SENT] * len(portion.tokens)
+            output = Output(
+                portion.index, tokens=portion.tokens, logprobs=logprobs, finish_reason=portion.finish_reason
+            )
+            expected = choice.token_count + len(portion.tokens), portion.finish_reason is not None
+            if len(logprobs) != len(portion.tokens):
+                raise ResumeError("its journal is damaged")
+            delta, _ = choice.read(output)
+            if (choice.token_count, delta.finish_reason is not None) != expected:
+                raise ResumeError("this model ends it at another token")
+            if delta.finish_reason:
+                self.finish_reasons.append(delta.finish_reason)
+            deltas.append(delta)
+        return deltas
+
+    def _read(self, output: Output, portions: list[Portion]) -> tuple[Delta, bool]:
+        """`Choice.read`, noting the portion that it takes."""
+        choice = self._choices[output.index]
+        portion = Portion(output.index, [])
+        if not choice.has_begun:
+            portion.seed = seed_of(self._jobs[output.index])
+            portion.cached_tokens = output.cached_tokens
+        before = choice.token_count
+        delta, is_used_up = choice.read(output)
+        end = self._position + choice.token_count - before
+        portion.tokens = output.tokens[self._position : end]
+        self._position = 0 if is_used_up else end
+        if delta.finish_reason:
+            portion.finish_reason = output.finish_reason or "stop"
+        if self._keeps_logprobs:
+            portion.logprobs = [token.logprobs for token in delta.scored if token.logprobs]
+        portions.append(portion)
+        return delta, is_used_up
+
     def _receive(self, outputs: Iterable[Output]) -> None:
         """Queue outputs for reading, and record their timing. Each prompt's cached tokens count once."""
         now = time.monotonic()
@@ -80,7 +142,7 @@ class Reply:
             else:
                 prompt_length = self._choices[index].prompt_length
                 self._metrics.first_tokens(len(output.tokens), now - self._arrived, prompt_length, output.cached_tokens)
-                if index % self._n == 0:
+                if index % self._n == 0 and not self._choices[index].has_begun:
                     self._cached_tokens += output.cached_tokens
             self._last_output[index] = now
             self._unread.append(output)

@@ -1,6 +1,6 @@
 """A request and its reply, in no API's terms."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +15,7 @@ from ..text.grammars import OutputFormat, ToolUse
 from ..text.infill import Infill
 from ..text.pairs import Pair
 from ..text.reply_parser import Piece
+from .resumption import Progress, new_nonce
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -67,6 +68,8 @@ class Request:
     budget_is_a_target: bool = False  # so a backend that cannot enforce it may still answer
     prompt_logprobs: int | None = None  # alternatives for each prompt token, reported apart from any echo
     return_token_ids: bool = False
+    nonce: str = field(default_factory=new_nonce)  # its calls' ids follow from it
+    progress: Mapping[int, Progress] = field(default_factory=dict)  # of the choices that began on another worker
 
     def __post_init__(self) -> None:
         if not self.inputs:

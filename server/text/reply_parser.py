@@ -3,7 +3,7 @@
 import math
 import re
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -48,7 +48,10 @@ class ReplyParser:
         *,
         one_call: bool = False,
         required: bool = False,
+        new_id: Callable[[], str] = lambda: secrets.token_hex(12),
     ) -> None:
+        """`new_id` gives hexadecimal digits for each call's id."""
+        self._new_id = new_id
         self._format = form
         self._tools = tools
         self._required = required
@@ -174,9 +177,8 @@ class ReplyParser:
 
     def _begin(self, name: str) -> None:
         is_short = self._format.calls.ids == "short"
-        self._pieces.append(
-            Piece("call", name, secrets.token_hex(5)[:9] if is_short else f"call_{secrets.token_hex(12)}")
-        )
+        digits = self._new_id()
+        self._pieces.append(Piece("call", name, digits[:9] if is_short else f"call_{digits[:24]}"))
 
     def _emit(self, kind: Kind, text: str) -> None:
         if text:

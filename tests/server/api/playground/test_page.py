@@ -7,7 +7,7 @@ from playwright.async_api import expect
 
 from slotserve.backends import CacheGroup, Capability
 from slotserve.backends.interface import GENERATION
-from slotserve.server.api import sse
+from slotserve.server.api import streaming
 from tests.support.http import CHAT, HI, until
 from tests.support.scripted import Scripted
 from tests.support.templates import THINKING, text_files_with
@@ -179,8 +179,10 @@ async def test_a_refusal_is_shown_and_the_message_can_be_sent_again(visit, real_
     ("fault", "message"), [("backend", "the backend raised"), ("connection", "The connection closed")]
 )
 async def test_a_failure_mid_stream_is_shown_under_the_text_so_far(visit, real_model, monkeypatch, fault, message):
-    backend, transports, respond = Stepped(real_model, "One two three"), [], sse.respond
-    monkeypatch.setattr(sse, "respond", lambda http, *rest: transports.append(http.transport) or respond(http, *rest))
+    backend, transports, respond = Stepped(real_model, "One two three"), [], streaming.respond
+    monkeypatch.setattr(
+        streaming, "respond", lambda http, *rest: transports.append(http.transport) or respond(http, *rest)
+    )
     async with visit(backend, refusals=("net::ERR_",)) as here:
         await here.ask(wait=False)
         backend.allow(1)
