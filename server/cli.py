@@ -12,7 +12,7 @@ from typing import Any
 
 from .bench import command as bench
 from .logs import set_up_log, start_logging
-from .settings import BatchSettings, LoadSettings, ServeSettings, VerifySettings
+from .settings import BatchSettings, LoadSettings, RelaySettings, ServeSettings, Settings, VerifySettings
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 class _Command(argparse.ArgumentParser):
     """A subcommand. One that takes settings only gathers its `words`, which `read_settings` reads."""
 
-    settings: type[LoadSettings] | None = None
+    settings: type[Settings] | None = None
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
         if self.settings is None:
@@ -73,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     add("serve", _serve, "serve a model").settings = ServeSettings
+    add("relay", _relay, "stand before a fleet, and move any stream whose worker stops").settings = RelaySettings
     add("run-batch", _run_batch, "answer a file of requests in OpenAI's batch format").settings = BatchSettings
     add("backends", _backends, "show each backend, and why it can or cannot run here")
     add("verify", _verify, "run the backend contract on this machine").settings = VerifySettings
@@ -100,6 +101,20 @@ def _serve(flags: argparse.Namespace) -> None:
     gc.freeze()
     gc.enable()
     uvloop.run(serve_until_signalled(Server(settings, more_models=more_models)))
+
+
+def _relay(flags: argparse.Namespace) -> None:
+    from .flags import read_relay
+
+    settings = read_relay(flags.words, os.environ, flags.parser.prog)
+    set_up_log(settings.log_level, settings.log_format)
+
+    import uvloop
+
+    from .relay.relay import Relay
+    from .serve import serve_until_signalled
+
+    uvloop.run(serve_until_signalled(Relay(settings)))
 
 
 def _run_batch(flags: argparse.Namespace) -> None:

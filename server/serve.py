@@ -8,9 +8,11 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING
 
 from ..backends import Backend, BackendError, StartupError
 from ..sampling import LogitsProcessor
+from .api.app import create_app
 from .api.declines import Gate
 from .api.listener import listen
 from .api.state import State
@@ -20,6 +22,9 @@ from .service import Model
 from .service.group import ModelGroup
 from .settings import ModelSettings, ServeSettings
 from .summary import summary
+
+if TYPE_CHECKING:
+    from .relay.relay import Relay
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +69,7 @@ class Server:
                 stack.push_async_callback(publisher.close)
             if self._settings.kv_transfer_secret and all(model.batches_for_itself for model in group.models):
                 raise StartupError(f"the {first.backend_name} backend does not support --kv-transfer-secret")
-            self.url = await listen(self.state, stack)
+            self.url = await listen(create_app(self.state), stack)
             logger.info("listening on %s, and loading %s", self.url, ", ".join(m.settings.model for m in group.models))
             stack.push_async_callback(group.stop)
             await group.load()
@@ -126,7 +131,7 @@ class Server:
         await self.state.drain()
 
 
-async def serve_until_signalled(server: Server) -> None:
+async def serve_until_signalled(server: "Server | Relay") -> None:
     """Run a server until it fails or is signalled. The first SIGTERM or SIGINT drains it, and a second stops it."""
     tune_process()
     task = asyncio.current_task()

@@ -37,6 +37,10 @@ def _setting(
     return field(default=default, metadata=metadata)
 
 
+def _url(text: str) -> str:
+    return text and like(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", "a URL, such as http://router:8000")(text)
+
+
 def _checked(setting: Field[Any], value: object) -> object:
     parse = setting.metadata["parse"]
     if value is None:
@@ -56,7 +60,18 @@ def _as_flag(value: object) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadSettings:
+class Settings:
+    def __post_init__(self) -> None:
+        """Check a program's values as flags are checked. Raises `ValueError`."""
+        for setting in fields(self):
+            try:
+                object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
+            except argparse.ArgumentTypeError as error:
+                raise ValueError(f"{setting.name}: {error}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSettings(Settings):
     """What a backend loads, and how. Every command that loads a model takes these."""
 
     model: str = _setting("", str, "a Hugging Face name, NAME:Q4_K_M, a folder or a GGUF file")
@@ -123,12 +138,7 @@ class LoadSettings:
     cp_kv_cache_interleave_size: int = _setting(1, count, "consecutive tokens that go to one of those devices")
 
     def __post_init__(self) -> None:
-        """Check a program's values as flags are checked. Raises `ValueError`."""
-        for setting in fields(self):
-            try:
-                object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
-            except argparse.ArgumentTypeError as error:
-                raise ValueError(f"{setting.name}: {error}") from None
+        super().__post_init__()
         for kind, most in (self.limit_mm_per_prompt or {}).items():
             if kind not in ("image", "video", "audio") or type(most) is not int or most < 0:
                 raise ValueError(f"limit_mm_per_prompt: {kind!r} must be image, video or audio, with a count from 0")
@@ -204,8 +214,8 @@ class ModelSettings(LoadSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeSettings(ModelSettings):
-    """A `Server`'s settings: its model's, and those for HTTP."""
+class HttpSettings(Settings):
+    """What a server and a relay share."""
 
     host: str = _setting("127.0.0.1", str, "the address to listen on", section="HTTP")
     port: int = _setting(8000, number(int, 0, 65535), "the port to listen on; 0 takes a free one")
@@ -252,10 +262,25 @@ class ServeSettings(ModelSettings):
     )
     log_format: str = _setting("text", one_of("text", "json"), "text, or json for an object on each line")
     access_log: bool = _setting(True, switch, "log a line for each request that succeeds, as for those that fail")
-    hand_over: bool = _setting(
-        True, switch, "at SIGTERM, leave the requests that came through a relay to other workers"
-    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(HttpSettings, ModelSettings):
+    """A `Server`'s settings: its model's, and those for HTTP."""
+
     otlp_traces_endpoint: str | None = _setting(None, word, "send OpenTelemetry traces here; needs slotserve[otel]")
+    hand_over: bool = _setting(
+        True, switch, "at SIGTERM, leave the requests that came through a relay to other workers", section="fleet"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelaySettings(HttpSettings):
+    upstream: str = _setting("", _url, "the router, or a Service of workers", section="relaying")
+    max_resumes: int = _setting(32, number(int, 0, 1000), "times that one reply may break off and be asked for again")
+    retry_timeout: float = _setting(30.0, seconds, "seconds to keep asking while no worker takes a request")
+    silence_timeout: float = _setting(30.0, timeout, "seconds of silence after which a stream's worker counts as lost")
+    max_held_bytes: int = _setting(2**30, count, "of all the long bodies that are kept to be sent again; beyond, 429")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,6 +15,7 @@ from .state import EXCHANGE, STATE
 PROBE_PATHS = frozenset({"/health", "/livez", "/metrics", "/get_server_info", "/kv_event_sources"})
 SIGNED_ROUTE = "signed"  # the name of the route that peers call by address, which checks their signature itself
 OPEN_PATHS = PROBE_PATHS | {"/", "/openapi.json", "/version", *ASSET_PATHS}  # they need no key, and are not logged
+PROOF = "slotserve-key="
 
 
 @web.middleware
@@ -45,12 +46,29 @@ def allowed_origin(request: web.Request) -> str | None:
     return "*" if origin and "*" in allowed else None
 
 
+def offered_keys(request: web.Request) -> list[str]:
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
+    return [key for key in dict.fromkeys(offered) if key]
+
+
+def proof_of(key: str) -> str:
+    """A member of the baggage header, by which a relay shows that its client had a key.
+
+    The router passes no other header on for most routes. Traces may record it, so it does not give the key away.
+    """
+    return PROOF + hmac.new(key.encode(errors="surrogateescape"), b"relay", "sha256").hexdigest()
+
+
 def _key_index(request: web.Request) -> int:
     """Which of the server's API keys the request carries. Raises a 401 for none."""
-    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-    offered = {bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")}
-    keys = request.app[STATE].settings.api_key
+    state = request.app[STATE]
+    keys = state.settings.api_key
+    offered = offered_keys(request)
     matches = [index for index, key in enumerate(keys) if any(_same(key, one) for one in offered)]
+    if not matches and state.takes_proofs:
+        proofs = request.headers.get("baggage", "").split(",")[:2]  # a relay puts them first
+        matches = [index for index, key in enumerate(keys) if any(_same(proof_of(key), one) for one in proofs)]
     if not matches:
         error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
         error.headers["WWW-Authenticate"] = "Bearer"

@@ -1,5 +1,6 @@
 """The routes."""
 
+from collections.abc import Sequence
 from functools import cache
 
 from aiohttp import HttpVersion11, web
@@ -8,6 +9,7 @@ from aiohttp.typedefs import Handler
 from ..service.fields.chat import ChatBody
 from ..service.fields.completion import CompletionBody
 from ..service.fields.scoring import ClassifyBody, RerankBody, ScoreBody
+from ..settings import ServeSettings
 from . import (
     access,
     adapters,
@@ -35,16 +37,27 @@ async def openapi(http: web.Request) -> web.Response:
     return json_response(_description())
 
 
+# The router rewrites the bodies of the routes that it knows. Under this prefix, a relay gets them past it as they are.
+RELAYED = "/relayed"
+
 ROUTES = [
-    Route("/v1/chat/completions", chat.chat_completions, ChatBody, streams=True),
-    Route("/v1/completions", completions.completions, CompletionBody, streams=True),
+    Route(
+        "/v1/chat/completions",
+        chat.chat_completions,
+        ChatBody,
+        streams=True,
+        aliases=[f"{RELAYED}/v1/chat/completions"],
+    ),
+    Route(
+        "/v1/completions", completions.completions, CompletionBody, streams=True, aliases=[f"{RELAYED}/v1/completions"]
+    ),
     Route("/v1/chat/completions/render", render.render_chat, ChatBody),
     Route("/v1/completions/render", render.render_completions, CompletionBody),
     Route("/v1/responses", responses.responses, responses.ResponsesBody, streams=True),
     Route("/v1/messages", anthropic.messages, anthropic.MessagesBody, streams=True),
     Route("/v1/messages/count_tokens", anthropic.count_tokens, anthropic.MessagesBody),
-    Route("/v1/embeddings", embeddings.embeddings, embeddings.EmbeddingBody),
-    Route("/v1/rerank", scoring.rerank, RerankBody, aliases=("/rerank", "/v2/rerank")),
+    Route("/v1/embeddings", embeddings.embeddings, embeddings.EmbeddingBody, aliases=[f"{RELAYED}/v1/embeddings"]),
+    Route("/v1/rerank", scoring.rerank, RerankBody, aliases=("/rerank", "/v2/rerank", f"{RELAYED}/v1/rerank")),
     Route("/v1/score", scoring.score, ScoreBody, aliases=("/score",)),
     Route("/classify", scoring.classify, ClassifyBody),
     Route("/v1/load_lora_adapter", adapters.load_adapter, adapters.LoadAdapterBody),
@@ -60,21 +73,20 @@ ROUTES = [
     Route("/kv_event_sources", kv_events.kv_event_sources),
     Route("/version", status.version),
     Route("/openapi.json", openapi),
-    Route("/", playground.page),
+    Route("/", playground.page, aliases=playground.ASSET_PATHS),
 ]
 
 
-def create_app(state: State) -> web.Application:
+def create_app(state: State, routes: Sequence[Route] = ROUTES) -> web.Application:
     app = web.Application(middlewares=[middleware.record, middleware.errors_as_json, access.guard])
     app[STATE] = state
     app.on_response_prepare.append(middleware.add_headers)
     app.add_routes(
         (web.post if route.body else web.get)(path, _handler(route), expect_handler=_expect)
-        for route in ROUTES
+        for route in routes
         for path in (route.path, *route.aliases)
     )
-    app.add_routes(web.get(path, playground.page, expect_handler=_expect) for path in playground.ASSET_PATHS)
-    if state.settings.kv_transfer_secret:
+    if isinstance(state.settings, ServeSettings) and state.settings.kv_transfer_secret:
         from .kv_transfer import PATH, kv_transfer
 
         app.router.add_post(PATH, kv_transfer, name=access.SIGNED_ROUTE, expect_handler=_expect)

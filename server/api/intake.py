@@ -43,13 +43,13 @@ class _Upload:
 class Intake:
     """The memory budgets for bodies. Long bodies have their own, apart from medium ones, which are done far sooner."""
 
-    def __init__(self, max_body_bytes: int, timeout: float) -> None:
+    def __init__(self, max_body_bytes: int, timeout: float, max_kept_bytes: int | None = None) -> None:
         self._max_body_bytes = max_body_bytes
         self._timeout = timeout
         scale = max(max_body_bytes, 8 * _MIB)
         self.medium = Budgets(Budget(16 * _MIB), Budget(32 * _MIB))
         self.long = Budgets(Budget(4 * scale), Budget(8 * scale))
-        self.kept = Budget(8 * scale)
+        self.kept = Budget(max_kept_bytes or 8 * scale)
 
     @asynccontextmanager
     async def receive(self, request: web.Request) -> AsyncIterator[bytes | bytearray]:

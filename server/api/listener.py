@@ -12,8 +12,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ...backends import StartupError
-from .app import create_app
-from .state import State
+from .state import STATE
 from .tls import tls_context
 
 _KEEP_ALIVE_SECONDS = 120  # longer than routers commonly keep an idle connection
@@ -24,15 +23,16 @@ logger = logging.getLogger(__name__)
 _protocol_logger = logging.getLogger(f"{__name__}.protocol")
 
 
-async def listen(state: State, stack: AsyncExitStack) -> str:
+async def listen(app: web.Application, stack: AsyncExitStack) -> str:
     """Serve until `stack` closes. Gives the server's URL."""
+    state = app[STATE]
     host = state.settings.host
     port = state.settings.port
     tls = tls_context(state.settings)
     if tls and state.settings.ssl_ca_certs and not state.settings.ssl_cert_reqs:
         logger.warning("--ssl-ca-certs has no effect without --ssl-cert-reqs, so any client may connect")
     runner = web.AppRunner(
-        create_app(state),
+        app,
         handler_cancellation=True,
         access_log=None,
         logger=_protocol_logger,

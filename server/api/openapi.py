@@ -18,7 +18,7 @@ class Route(NamedTuple):
     handler: Callable[[web.Request], Awaitable[web.StreamResponse | Answer]]
     body: type[msgspec.Struct] | None = None  # with one it is a POST
     streams: bool = False
-    aliases: tuple[str, ...] = ()  # other paths for the same, which are not described
+    aliases: Collection[str] = ()  # other paths for the same, which are not described
 
 
 def describe(routes: Sequence[Route], open_paths: Collection[str]) -> dict[str, Any]:

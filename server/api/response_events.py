@@ -10,7 +10,7 @@ from ..text.reply_parser import Piece
 from ..text.tokenizer import Tokenizer
 from . import sse
 from .chat import logprob_entries
-from .errors import ApiError, PromptTooLongError
+from .errors import ApiError
 from .journal import Origin
 from .response_tools import Callee, whole_object
 from .streaming import EventWriter
@@ -65,11 +65,8 @@ class ResponseBuilder(EventWriter):
     def failed(self, error: ApiError) -> Iterator[bytes]:
         if self._output and not self._held:
             self._store_text()
-        # By the code, Codex chooses whether to compact its history, give up or try again.
-        code = error.code if isinstance(error, PromptTooLongError) else _CODES.get(error.status, "server_error")
-        self.response.update(status="failed", error={"code": code, "message": str(error)})
-        self._emit("response.failed", response=self.response)
-        self._emit("error", code=error.code, message=str(error), param=error.param, **error.body())
+        for kind, fields in failure_of(self.response, error):
+            self._emit(kind, **fields)
         return self._take_events()
 
     def _add(self, delta: Delta, usage: Usage) -> None:
@@ -189,6 +186,18 @@ class ResponseBuilder(EventWriter):
         events = self._events
         self._events = []
         return chain.from_iterable(events)
+
+
+def failure_of(response: dict[str, Any], error: ApiError) -> list[tuple[str, dict[str, Any]]]:
+    """Mark a response as failed, and give the type and fields of each event that says so."""
+    # By the code, Codex chooses whether to compact its history, give up or try again.
+    is_too_long = error.code == "context_length_exceeded"
+    code = error.code if is_too_long else _CODES.get(error.status, "server_error")
+    response.update(status="failed", error={"code": code, "message": str(error)})
+    return [
+        ("response.failed", {"response": response}),
+        ("error", {"code": error.code, "message": str(error), "param": error.param, **error.body()}),
+    ]
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

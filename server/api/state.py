@@ -13,7 +13,7 @@ from ..metrics import Metrics
 from ..service import Admitted, Model, Reply, Request
 from ..service.group import ModelGroup
 from ..service.pools import ThreadPools
-from ..settings import ServeSettings
+from ..settings import HttpSettings
 from .declines import Gate
 from .errors import ApiError
 from .intake import Intake
@@ -26,12 +26,13 @@ if TYPE_CHECKING:
 
 @dataclass
 class State:
-    settings: ServeSettings
+    settings: HttpSettings
     metrics: Metrics = field(default_factory=Metrics)
     group: ModelGroup | None = None  # None until every model has loaded
     draining: bool = False  # not ready
     refusing: bool = False  # and no longer taking work
     handing_over: bool = False  # taking no work from a relay
+    takes_proofs: bool = True  # of a key, in its place. A relay, which faces the clients, takes none
     open_requests: int = 0
     tracer: "Tracer | None" = None
     kv_events: "Publisher | None" = None

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from ...backends import StartupError
-from ..settings import ServeSettings
+from ..settings import HttpSettings
 
 
-def tls_context(settings: ServeSettings) -> ssl.SSLContext | None:
+def tls_context(settings: HttpSettings) -> ssl.SSLContext | None:
     """What the --ssl flags describe, or None without them. Raises `StartupError`."""
     if settings.ssl_certfile is None:
         if settings.ssl_keyfile or settings.ssl_ca_certs or settings.ssl_cert_reqs or settings.ssl_ciphers:

@@ -7,7 +7,15 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from ...backends import registry
-from ..settings import BatchSettings, LoadSettings, ModelSettings, ServeSettings, VerifySettings
+from ..settings import (
+    BatchSettings,
+    LoadSettings,
+    ModelSettings,
+    RelaySettings,
+    ServeSettings,
+    Settings,
+    VerifySettings,
+)
 from ..values import closest
 from .line import Line
 from .words import FlagError, unlisted
@@ -15,7 +23,7 @@ from .words import FlagError, unlisted
 S = TypeVar("S", bound=LoadSettings)
 
 _PREFIX = "SLOTSERVE_"
-_KINDS = (ServeSettings, BatchSettings, VerifySettings)
+_KINDS = (ServeSettings, RelaySettings, BatchSettings, VerifySettings)
 _NEVER_SHARED = ("model", "revision", "served_model_name", "served_model_alias", "lora_modules")
 
 
@@ -45,7 +53,7 @@ def read_models(
         flag = line.model_follows
         warn(f"the last word after {flag} is taken as MODEL, over {_PREFIX}MODEL; if it is not, repeat {flag} for each")
     line.values.pop("config", None)
-    variables = dict(_variables(kind, environment, skipped=line.values))
+    variables = dict(variables_of(kind, environment, skipped=line.values))
     overruled = [name for name, value in variables.items() if file.values.get(name, value) != value]
     for note in (
         *dict.fromkeys(line.notes),
@@ -105,8 +113,8 @@ def _located(place: str) -> Iterator[None]:
         raise FlagError("\n".join(f"{place}: {problem}" for problem in str(error).split("\n"))) from None
 
 
-def _variables(
-    kind: type[LoadSettings], environment: Mapping[str, str], skipped: Iterable[str]
+def variables_of(
+    kind: type[Settings], environment: Mapping[str, str], skipped: Iterable[str]
 ) -> Iterator[tuple[str, Any]]:
     for setting in fields(kind):
         variable = _PREFIX + setting.name.upper()

@@ -43,7 +43,7 @@ def plan_work(
     names = [name for tool in tools.values() for key, one in tool.parameters.items() for name in (key, *one.strings)]
     kept_bytes = sum(_BYTES_PER_TOOL_PARAMETER + len(name) for name in names)
     jobs = []
-    choices = []
+    choices: list[Choice] = []
     for prepared in prompts:
         echo = Echo.of(prepared.prompt, text) if request.echo else None
         kept_bytes += sys.getsizeof(echo.text) if echo else 0

@@ -71,7 +71,7 @@ class Family:
         request = Request(inputs=[Conversation(messages=[HI])], input_field="messages", sampling={}, tool_use=use)
         prompt = self.prompt(variables=variables) if variables else self.asked
         prepared = Prepared(prompt, SamplingParams(), self.text.chat.reasoning_after(prompt))
-        choice = Choice(request, prepared, self.text, use.signatures, None)
+        choice = Choice(request, prepared, self.text, use.signatures, None, 0)
         output = Output(0, tokens=self.ids(reply) if isinstance(reply, str) else list(reply), finish_reason=finish)
         deltas, is_done = [], False
         while not is_done:

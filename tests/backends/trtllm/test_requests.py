@@ -196,6 +196,8 @@ async def test_http_serves_an_engine_directory_within_its_limits(install, tiny_m
 )
 async def test_the_checks_at_load_find_what_a_release_drops(install, tiny_model, name, lost):
     install("1.3").dropped.add(name)
-    everything = {Capability[name] for name in "SEED MIN_P PENALTIES LOGIT_BIAS LOGPROBS TOP_LOGPROBS".split()}
+    everything = {
+        Capability[name] for name in "SEED MIN_P PENALTIES LOGIT_BIAS LOGPROBS TOP_LOGPROBS RESUMPTION".split()
+    }
     async with loaded(tiny_model) as driver:
         assert driver.limits.capabilities == (everything | {Capability.GRAMMAR, Capability.CACHE_SALT}) - lost

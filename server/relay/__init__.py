@@ -1,0 +1,1 @@
+"""`slotserve relay`: a stateless front that asks again when a reply breaks off."""

@@ -1,0 +1,69 @@
+"""A client's request, as the relay sends it on, any number of times."""
+
+import codecs
+
+import msgspec
+from aiohttp import web
+
+from ...sampling import InvalidParameterError
+from ..api import access
+from ..api.bodies import JOURNAL_FIELD
+from ..api.state import EXCHANGE, STATE
+
+# Traces, and what routers keep a session together by. Any other header could steer the router itself.
+_PASSED_ON = ("traceparent", "tracestate", "X-Session-Id", "X-User-Id", "X-Tenant-Id", "X-Correlation-Id", "X-Trace-Id")
+
+
+class _Streams(msgspec.Struct):
+    stream: msgspec.Raw = msgspec.Raw(b"false")
+
+
+class Call:
+    def __init__(self, http: web.Request, path: str) -> None:
+        self.path = path
+        self.method = "POST" if http.method == "POST" else "GET"
+        self.headers = _headers(http)
+        self.streams = False
+        self.journal = bytearray()  # the entries of all that the client has had, with a space between them
+        self.fields: dict[str, object] = {}  # for the worker, beside the journal of a request that generates
+        self._body = b""
+        self._generates = False
+
+    def take_body(self, body: bytes, *, generates: bool) -> None:
+        """Nothing is built from it, and what it holds is for a worker to judge."""
+        body = body.removeprefix(codecs.BOM_UTF8).strip()
+        self.headers["Content-Type"] = "application/json"
+        self._generates = generates
+        self._body = body
+        if generates:
+            try:
+                self.streams = bytes(msgspec.json.decode(body, type=_Streams).stream) == b"true"
+            except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+                raise InvalidParameterError(None, f"the body is not a JSON object: {error}") from None
+
+    @property
+    def size(self) -> int:
+        return len(self._body) + len(self.journal)
+
+    def body(self) -> bytes:
+        """The client's bytes, with our fields last, where they win over any of the same name."""
+        if not self._generates:
+            return self._body
+        ours = msgspec.json.encode({**self.fields, JOURNAL_FIELD: self.journal.decode(errors="replace")})
+        theirs = self._body[:-1].rstrip()
+        return ours if theirs == b"{" else b"%b,%b" % (theirs, ours[1:])
+
+
+def _headers(http: web.Request) -> dict[str, str]:
+    headers = {name: value for name in _PASSED_ON if (value := http.headers.get(name)) and value.isascii()}
+    headers["X-Request-Id"] = EXCHANGE.get().id
+    offered = access.offered_keys(http)
+    keys = [key for key in http.app[STATE].settings.api_key if key in offered] or offered
+    baggage = [access.proof_of(key) for key in keys]
+    if (given := http.headers.get("baggage")) and given.isascii() and access.PROOF not in given:
+        baggage.append(given)
+    if baggage:
+        headers["baggage"] = ",".join(baggage)
+    if keys and keys[0].isascii():  # the router's calls to the render routes go with this
+        headers["Authorization"] = f"Bearer {keys[0]}"
+    return headers

@@ -1,0 +1,188 @@
+"""Asks the router or Service, and decides whether a failure is worth asking again."""
+
+import asyncio
+import io
+import math
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+from prometheus_client import CollectorRegistry, Counter
+from yarl import URL
+
+from ..api.app import RELAYED
+from ..api.errors import ApiError
+from ..api.state import EXCHANGE
+from ..settings import RelaySettings
+from .call import Call
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 5
+_FIRST_PAUSE = 0.02
+_LONGEST_PAUSE = 1.0
+_SURELY_TAKEN = 10.0  # seconds; an ask that fails after this long had reached a worker
+_MAX_ERROR_BYTES = 2**16
+_UNREACHED = (aiohttp.ClientError, asyncio.TimeoutError, OSError)
+
+
+class UnavailableError(Exception):
+    """No worker took the request."""
+
+
+class BrokenError(Exception):
+    """A worker took the request, and did not finish it."""
+
+
+class RefusalError(ApiError):
+    """An answer that is an error. A worker's is passed on as it is, and the router's plain text gets its shape."""
+
+    def __init__(self, response: aiohttp.ClientResponse, body: bytes) -> None:
+        try:
+            error = msgspec.json.decode(body, type=_ErrorBody).error
+            self.is_from_worker = True
+        except (msgspec.DecodeError, RecursionError, UnicodeError):
+            error = _Error(body.decode(errors="replace").strip() or f"status {response.status}")
+            self.is_from_worker = False
+        status = response.status if response.status >= 400 else 502
+        super().__init__(status, error.message, param=error.param, code=error.code)
+        self.headers = {name: response.headers[name] for name in _ERROR_HEADERS if name in response.headers}
+
+
+_ERROR_HEADERS = ("Retry-After", "WWW-Authenticate")
+
+
+class _Error(msgspec.Struct):
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+
+class _ErrorBody(msgspec.Struct):
+    error: _Error
+
+
+class Upstream:
+    def __init__(self, settings: RelaySettings, registry: CollectorRegistry) -> None:
+        self.url = settings.upstream.rstrip("/").removesuffix("/v1")
+        self._settings = settings
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=["Accept-Encoding"],
+        )
+        self._whole_timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
+        self._stream_timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=settings.silence_timeout)
+        retries = Counter("slotserve:relay_retries", "Requests that were asked again.", ["cause"], registry=registry)
+        self._after_break = retries.labels("broken")
+        self._after_refusal = retries.labels("unavailable")
+        self._lost = Counter("slotserve:relay_lost", "Requests that no worker finished.", registry=registry)
+        self._open: set[aiohttp.ClientResponse] = set()
+
+    async def close(self) -> None:
+        for response in self._open:
+            response.close()
+        await self._session.close()
+
+    async def ask(self, call: Call, read: Callable[[aiohttp.ClientResponse], Awaitable[T]]) -> T:
+        """Send a call, and have `read` take the answer, until that succeeds or the bounds are reached.
+
+        Breaks are bounded by their number, and each wait for a worker by its time.
+        """
+        breaks = 0
+        give_up = math.inf
+        pause = _FIRST_PAUSE
+        while not self._session.closed:
+            asked = time.monotonic()
+            journalled = len(call.journal)
+            try:
+                return await self._ask_once(call, read)
+            except (UnavailableError, BrokenError) as error:
+                cause = str(error)
+                is_break = isinstance(error, BrokenError) or time.monotonic() - asked > _SURELY_TAKEN
+            if is_break:
+                breaks += 1
+                give_up = math.inf
+            if len(call.journal) > journalled:
+                pause = _FIRST_PAUSE
+            give_up = min(give_up, time.monotonic() + self._settings.retry_timeout)
+            if breaks > self._settings.max_resumes:
+                raise self.lost(f"the reply broke off {breaks} times, which is over --max-resumes: {cause}")
+            if not is_break and time.monotonic() >= give_up:
+                raise self.lost(f"no worker took the request in {self._settings.retry_timeout:g} s: {cause}")
+            (self._after_break if is_break else self._after_refusal).inc()
+            outcome = EXCHANGE.get().outcome
+            outcome["retries"] = outcome.get("retries", 0) + 1
+            await asyncio.sleep(pause * random.uniform(0.5, 1))  # spread out, as a worker's streams break together
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
+        raise self.lost("the relay is shutting down")
+
+    def lost(self, why: str) -> ApiError:
+        self._lost.inc()
+        error = ApiError(503, why, code="reply_lost")
+        error.headers["Retry-After"] = "1"
+        return error
+
+    async def _ask_once(self, call: Call, read: Callable[[aiohttp.ClientResponse], Awaitable[T]]) -> T:
+        try:
+            response = await self._session.request(
+                call.method,
+                URL(self.url + call.path, encoded=True),
+                data=aiohttp.BytesIOPayload(io.BytesIO(call.body())) if call.method == "POST" else None,
+                headers=call.headers,
+                timeout=self._stream_timeout if call.streams else self._whole_timeout,
+                allow_redirects=False,
+            )
+        except _UNREACHED as error:
+            raise UnavailableError(_described(error)) from None
+        self._open.add(response)
+        try:
+            if response.status == 200:
+                return await read(response)
+            refusal = RefusalError(response, await _start_of(response))
+        finally:
+            self._open.discard(response)
+            response.release()
+        if refusal.status == 422 and not (refusal.is_from_worker or call.path.startswith(RELAYED)):
+            call.path = RELAYED + call.path  # the router knows fewer forms of a chat than the workers do
+            return await self._ask_once(call, read)
+        raise _judged(refusal, call)
+
+
+async def chunks_of(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """An answer's bytes as they come. Its errors are told apart from those of writing to the client."""
+    try:
+        while chunk := await response.content.readany():
+            yield chunk
+    except _UNREACHED as error:
+        raise BrokenError(_described(error)) from None
+
+
+async def _start_of(response: aiohttp.ClientResponse) -> bytes:
+    body = b""
+    async for chunk in chunks_of(response):
+        if len(body := body + chunk) >= _MAX_ERROR_BYTES:
+            break
+    return body
+
+
+def _judged(refusal: RefusalError, call: Call) -> Exception:
+    """What an error answer comes to. A worker's 500 is final, since the request may well cause it again."""
+    if refusal.status > 500 or (refusal.status == 500 and not refusal.is_from_worker):
+        return UnavailableError(refusal)
+    if not call.journal or refusal.status == 500:
+        return refusal
+    # The request was good enough for one worker, so another may take it.
+    return UnavailableError(refusal) if refusal.status == 429 else BrokenError(refusal)
+
+
+def _described(error: Exception) -> str:
+    """With no address, since clients read it."""
+    if isinstance(error, aiohttp.SocketTimeoutError):
+        return "the worker fell silent"
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        return "the relay cannot connect to its upstream"
+    return "the connection was lost"
