@@ -226,26 +226,6 @@ class HttpSettings(Settings):
     client_timeout: float = _setting(60.0, timeout, "seconds for a client to send its body, or to take more of a reply")
     shutdown_delay: float = _setting(0.0, seconds, "seconds to keep taking requests after SIGTERM fails readiness")
     drain_timeout: float = _setting(30.0, seconds, "seconds for open requests to finish after that")
-    target_itl_ms: float | None = _setting(
-        None,
-        number(float, 0.01, 1e6),
-        "milliseconds between tokens; decline requests that another worker serves better",
-    )
-    kv_events_config: Mapping[str, Any] | None = _setting(
-        None, json_object, "tell routers what is cached, as vLLM's JSON; needs slotserve[kv-events]"
-    )
-    kv_transfer_secret: str | None = _setting(
-        None, secret, "take part in a prefill and decode split with workers that have the same", section="KV transfer"
-    )
-    kv_transfer_url: str | None = _setting(
-        None,
-        like(r"https?://[^\s?#@]{1,512}", "an http or https URL, such as http://10.0.0.7:8000"),
-        "where peers reach this worker (default: the address that the router called)",
-    )
-    kv_transfer_timeout: float = _setting(30.0, timeout, "seconds that KV stays on offer, and that a fetch may take")
-    kv_transfer_config: Mapping[str, Any] | None = _setting(
-        None, json_object, "vLLM's JSON, whose kv_role can keep the worker to one side of the split"
-    )
     ssl_certfile: Path | None = _setting(None, Path, "serve HTTPS with this PEM certificate chain", section="TLS")
     ssl_keyfile: Path | None = _setting(None, Path, "its private key, if that is in another file")
     ssl_ca_certs: Path | None = _setting(None, Path, "the authorities that sign clients' certificates")
@@ -272,15 +252,26 @@ class ServeSettings(HttpSettings, ModelSettings):
     hand_over: bool = _setting(
         True, switch, "at SIGTERM, leave the requests that came through a relay to other workers", section="fleet"
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class RelaySettings(HttpSettings):
-    upstream: str = _setting("", _url, "the router, or a Service of workers", section="relaying")
-    max_resumes: int = _setting(32, number(int, 0, 1000), "times that one reply may break off and be asked for again")
-    retry_timeout: float = _setting(30.0, seconds, "seconds to keep asking while no worker takes a request")
-    silence_timeout: float = _setting(30.0, timeout, "seconds of silence after which a stream's worker counts as lost")
-    max_held_bytes: int = _setting(2**30, count, "of all the long bodies that are kept to be sent again; beyond, 429")
+    target_itl_ms: float | None = _setting(
+        None,
+        number(float, 0.01, 1e6),
+        "milliseconds between tokens; decline requests that another worker serves better",
+    )
+    kv_events_config: Mapping[str, Any] | None = _setting(
+        None, json_object, "tell routers what is cached, as vLLM's JSON; needs slotserve[kv-events]"
+    )
+    kv_transfer_secret: str | None = _setting(
+        None, secret, "take part in a prefill and decode split with workers that have the same", section="KV transfer"
+    )
+    kv_transfer_url: str | None = _setting(
+        None,
+        like(r"https?://[^\s?#@]{1,512}", "an http or https URL, such as http://10.0.0.7:8000"),
+        "where peers reach this worker (default: the address that the router called)",
+    )
+    kv_transfer_timeout: float = _setting(30.0, timeout, "seconds that KV stays on offer, and that a fetch may take")
+    kv_transfer_config: Mapping[str, Any] | None = _setting(
+        None, json_object, "vLLM's JSON, whose kv_role can keep the worker to one side of the split"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -290,6 +281,15 @@ class RelaySettings(HttpSettings):
         for key, allowed in KV_TRANSFER_CHOICES.items():
             if (self.kv_transfer_config or {}).get(key, allowed[0]) not in allowed:
                 raise ValueError(f"kv_transfer_config: {key} takes only {', '.join(allowed)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelaySettings(HttpSettings):
+    upstream: str = _setting("", _url, "the router, or a Service of workers", section="relaying")
+    max_resumes: int = _setting(32, number(int, 0, 1000), "times that one reply may break off and be asked for again")
+    retry_timeout: float = _setting(30.0, seconds, "seconds to keep asking while no worker takes a request")
+    silence_timeout: float = _setting(30.0, timeout, "seconds of silence after which a stream's worker counts as lost")
+    max_held_bytes: int = _setting(2**30, count, "of all the long bodies that are kept to be sent again; beyond, 429")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -67,7 +67,7 @@ def _key_index(request: web.Request) -> int:
     offered = offered_keys(request)
     matches = [index for index, key in enumerate(keys) if any(_same(key, one) for one in offered)]
     if not matches and state.takes_proofs:
-        proofs = request.headers.get("baggage", "").split(",")[:2]  # a relay puts them first
+        proofs = re.findall(rf"{PROOF}\w+", request.headers.get("baggage", ""))[:2]
         matches = [index for index, key in enumerate(keys) if any(_same(proof_of(key), one) for one in proofs)]
     if not matches:
         error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")

@@ -60,7 +60,9 @@ def _headers(http: web.Request) -> dict[str, str]:
     offered = access.offered_keys(http)
     keys = [key for key in http.app[STATE].settings.api_key if key in offered] or offered
     baggage = [access.proof_of(key) for key in keys]
-    if (given := http.headers.get("baggage")) and given.isascii() and access.PROOF not in given:
+    if (
+        (given := http.headers.get("baggage")) and given.isascii() and "slotserve" not in given
+    ):  # ours are not for clients
         baggage.append(given)
     if baggage:
         headers["baggage"] = ",".join(baggage)
