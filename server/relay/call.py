@@ -25,15 +25,14 @@ class Call:
         self.headers = _headers(http)
         self.streams = False
         self.journal = bytearray()  # the entries of all that the client has had, with a space between them
-        self.fields: dict[str, object] = {}  # for the worker, beside the journal of a request that generates
         self._body = b""
-        self._generates = False
+        self.generates = False
 
     def take_body(self, body: bytes, *, generates: bool) -> None:
         """Nothing is built from it, and what it holds is for a worker to judge."""
         body = body.removeprefix(codecs.BOM_UTF8).strip()
         self.headers["Content-Type"] = "application/json"
-        self._generates = generates
+        self.generates = generates
         self._body = body
         if generates:
             try:
@@ -46,10 +45,10 @@ class Call:
         return len(self._body) + len(self.journal)
 
     def body(self) -> bytes:
-        """The client's bytes, with our fields last, where they win over any of the same name."""
-        if not self._generates:
+        """The client's bytes, with our field last, where it wins over any of the same name."""
+        if not self.generates:
             return self._body
-        ours = msgspec.json.encode({**self.fields, JOURNAL_FIELD: self.journal.decode(errors="replace")})
+        ours = msgspec.json.encode({JOURNAL_FIELD: self.journal.decode(errors="replace")})
         theirs = self._body[:-1].rstrip()
         return ours if theirs == b"{" else b"%b,%b" % (theirs, ours[1:])
 

@@ -6,6 +6,7 @@ import math
 import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import aiohttp
@@ -18,6 +19,7 @@ from ..api.errors import ApiError
 from ..api.state import EXCHANGE
 from ..settings import RelaySettings
 from .call import Call
+from .paces import Paces, Search
 
 T = TypeVar("T")
 
@@ -79,6 +81,8 @@ class Upstream:
         retries = Counter("slotserve:relay_retries", "Requests that were asked again.", ["cause"], registry=registry)
         self._after_break = retries.labels("broken")
         self._after_refusal = retries.labels("unavailable")
+        self._after_decline = retries.labels("declined")
+        self._paces = Paces()
         self._lost = Counter("slotserve:relay_lost", "Requests that no worker finished.", registry=registry)
         self._open: set[aiohttp.ClientResponse] = set()
 
@@ -95,11 +99,12 @@ class Upstream:
         breaks = 0
         give_up = math.inf
         pause = _FIRST_PAUSE
+        search = Search(self._paces)
         while not self._session.closed:
             asked = time.monotonic()
             journalled = len(call.journal)
             try:
-                return await self._ask_once(call, read)
+                return await self._ask_once(call, search, read)
             except (UnavailableError, BrokenError) as error:
                 cause = str(error)
                 is_break = isinstance(error, BrokenError) or time.monotonic() - asked > _SURELY_TAKEN
@@ -126,18 +131,32 @@ class Upstream:
         error.headers["Retry-After"] = "1"
         return error
 
-    async def _ask_once(self, call: Call, read: Callable[[aiohttp.ClientResponse], Awaitable[T]]) -> T:
+    async def _send(self, call: Call, headers: dict[str, str]) -> aiohttp.ClientResponse:
         try:
-            response = await self._session.request(
+            return await self._session.request(
                 call.method,
                 URL(self.url + call.path, encoded=True),
                 data=aiohttp.BytesIOPayload(io.BytesIO(call.body())) if call.method == "POST" else None,
-                headers=call.headers,
+                headers=headers,
                 timeout=self._stream_timeout if call.streams else self._whole_timeout,
                 allow_redirects=False,
             )
         except _UNREACHED as error:
             raise UnavailableError(_described(error)) from None
+
+    async def _place(self, call: Call, search: Search) -> aiohttp.ClientResponse:
+        """The first answer that is not a decline."""
+        while True:
+            response = await self._send(call, search.marked(call.headers))
+            if not search.was_declined(response.status, response.headers):
+                return response
+            self._after_decline.inc()
+            async with response:
+                with suppress(BrokenError):
+                    await _start_of(response)  # so that the connection can be used again
+
+    async def _ask_once(self, call: Call, search: Search, read: Callable[[aiohttp.ClientResponse], Awaitable[T]]) -> T:
+        response = await (self._place(call, search) if call.generates else self._send(call, call.headers))
         self._open.add(response)
         try:
             if response.status == 200:
@@ -148,7 +167,7 @@ class Upstream:
             response.release()
         if refusal.status == 422 and not (refusal.is_from_worker or call.path.startswith(RELAYED)):
             call.path = RELAYED + call.path  # the router knows fewer forms of a chat than the workers do
-            return await self._ask_once(call, read)
+            return await self._ask_once(call, search, read)
         raise _judged(refusal, call)
 
 

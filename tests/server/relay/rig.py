@@ -45,6 +45,7 @@ class Cutter:
         url = next(self._workers).server.url + request.path
         async with self._session.post(url, data=self.bodies[-1], headers=request.headers) as answer:
             response = web.StreamResponse(status=answer.status, headers={"Content-Type": answer.content_type})
+            response.headers.update({name: value for name, value in answer.headers.items() if name.startswith("X-")})
             await response.prepare(request)
             async for line in _lines(answer):
                 if entries <= 0 and (extra := extra - len(line)) < 0:
