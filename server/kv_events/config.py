@@ -37,7 +37,7 @@ class EventsConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def read_config(fields: Mapping[str, Any] | None) -> EventsConfig | None:
     """None if the fields turn no events on. Raises `StartupError`."""
     try:
-        config = msgspec.convert(fields or {}, EventsConfig, strict=False)
+        config = msgspec.convert(fields or {}, EventsConfig)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise StartupError(f"--kv-events-config: {error}") from None
     if fields and "enable_kv_cache_events" not in fields and config.publisher != "null":

@@ -1,13 +1,12 @@
 """Turns the tree's changes into events, by comparing them with what subscribers have been told."""
 
-import zlib
 from array import array
-from collections import defaultdict
 from collections.abc import Mapping
+from hashlib import blake2b
 
 from ..engine.job import BASE_MODEL, Adapter
 from .tree import Node, PrefixTree
-from .wire import DEVICE, AllBlocksCleared, BlockRemoved, BlockStored, Event
+from .wire import DEVICE, HOST, AllBlocksCleared, BlockRemoved, BlockStored, Event
 
 # Of one message. They bound a turn of the event loop, and with `hwm` the memory that a stalled subscriber takes.
 _MOST_TOKENS = 2048
@@ -15,62 +14,85 @@ _MOST_BLOCKS = 128
 
 
 class Reporter:
-    """Reports each of the cache's blocks as one or more of `reported_size`, so that unlike backends share an index."""
+    """Reports each of the cache's blocks as one or more parts of `part_size`, so that unlike backends share an index.
 
-    def __init__(self, tree: PrefixTree, block_size: int, reported_size: int) -> None:
+    Blocks that begin alike share their first parts. Each is stored once, and removed with the last such block.
+    """
+
+    def __init__(self, tree: PrefixTree, block_size: int, part_size: int) -> None:
         self.adapters: Mapping[str, Adapter] = {}
         self._tree = tree
-        self._size = reported_size
-        self._parts = block_size // reported_size
+        self._part_size = part_size
         self._at_once = min(max(_MOST_TOKENS // block_size, 1), _MOST_BLOCKS)
-        self._names: dict[bytes, str] = {BASE_MODEL.digest: ""}  # by the adapter's digest
-        self._told: dict[bytes, tuple[str, tuple[str, ...]]] = {}  # each block's adapter, and its media
-        self._clears = False
+        self._names: dict[bytes, str] = {}  # by the adapter's digest
+        self._told: dict[bytes, tuple[tuple[int, ...], tuple[str, ...]]] = {}  # each block's parts' hashes, and media
+        self._counts: dict[str, dict[int, int]] = {}  # for each medium, how many blocks have each part
+        self._events: list[Event] = []  # of the next message
+        self._runs: dict[str, BlockStored] = {}  # the last of those for each medium
 
     def start_over(self, adapters: Mapping[str, Adapter]) -> None:
-        """Have the next events clear subscribers' pictures, and then tell all that is cached."""
+        """Have the next events clear subscribers' pictures, and then tell all that is cached. Call this first."""
         self.adapters = dict(adapters)
-        self._names = {adapter.digest: name for name, adapter in reversed(self.adapters.items())}
-        self._names[BASE_MODEL.digest] = ""
+        self._names = {adapter.digest: name for name, adapter in reversed([("", BASE_MODEL), *adapters.items()])}
         self._told = {}
-        self._clears = True
+        self._counts = {DEVICE: {}, HOST: {}}
+        self._events = [AllBlocksCleared()]
         self._tree.mark_all()
 
     def take_events(self) -> list[Event]:
         """Those of one message. There may be none, even though more changes wait."""
-        events: list[Event] = [AllBlocksCleared()] if self._clears else []
-        self._clears = False
-        runs: dict[str, BlockStored] = {}  # the latest of each medium
-        removed: dict[str, list[int]] = defaultdict(list)
+        gone: dict[str, list[int]] = {DEVICE: [], HOST: []}
         for digest, node, media in self._tree.take_changes(self._at_once):
-            name, told = self._told.pop(digest, (None, ()))
-            if node and node.adapter in self._names:  # no request can name an adapter that has been unloaded
-                added = [medium for medium in media if medium not in told]
-                if name is None and not media:
-                    # Routers pass over a block whose parent they never saw, so a missing one is stored and removed.
-                    added = [DEVICE]
-                name = self._names[node.adapter]
+            hashes, told = self._told.pop(digest, ((), ()))
+            if node and (name := self._names.get(node.adapter)) is not None:  # else its adapter has been unloaded
+                # Routers pass over a block whose parent they never saw, so a missing one is stored and removed.
+                added = [medium for medium in media if medium not in told] if hashes or media else [DEVICE]
+                hashes = hashes or self._hashes(digest, node, name)
                 for medium in added:
-                    self._store(digest, node, name, medium, runs, events)
+                    self._store(node, name, hashes, medium)
                 told = (*told, *added)
-                self._told[digest] = (name, media)
+                self._told[digest] = (hashes, media)
             for medium in told:
                 if medium not in media:
-                    removed[medium] += self._hashes(digest, name or "")
-        return events + [BlockRemoved(hashes, medium) for medium, hashes in removed.items()]
+                    gone[medium] += hashes
+        for medium, parts in gone.items():
+            self._remove(parts, medium)
+        events = self._events
+        self._events = []
+        self._runs = {}
+        return events
 
-    def _store(
-        self, digest: bytes, node: Node, name: str, medium: str, runs: dict[str, BlockStored], events: list[Event]
-    ) -> None:
-        parent = None if node.parent is None else self._hashes(node.parent, name)[-1]
-        if medium not in runs or runs[medium].block_hashes[-1] != parent:
+    def _store(self, node: Node, name: str, hashes: tuple[int, ...], medium: str) -> None:
+        counts = self._counts[medium]
+        shared = sum(part in counts for part in hashes)  # these are the first
+        for part in hashes:
+            counts[part] = counts.get(part, 0) + 1
+        parent = hashes[shared - 1] if shared else None if node.parent is None else _hash(name, node.parent)
+        if medium not in self._runs or self._runs[medium].block_hashes[-1] != parent:
             number = self.adapters[name].number if name else None
-            runs[medium] = BlockStored([], parent, [], self._size, number, medium, name or None)
-            events.append(runs[medium])
-        runs[medium].block_hashes += self._hashes(digest, name)
-        runs[medium].token_ids += array("i", node.tokens)
+            self._runs[medium] = BlockStored([], parent, [], self._part_size, number, medium, name or None)
+            self._events.append(self._runs[medium])
+        self._runs[medium].block_hashes += hashes[shared:]
+        self._runs[medium].token_ids += array("i", node.tokens)[shared * self._part_size :]
 
-    def _hashes(self, digest: bytes, name: str) -> range:
-        """To a router a hash means one path for good, and the adapter's name is part of the path."""
-        first = int.from_bytes(digest[:8], "big") >> 1 ^ zlib.crc32(name.encode())
-        return range(first, first + self._parts)
+    def _remove(self, parts: list[int], medium: str) -> None:
+        counts = self._counts[medium]
+        removed = []
+        for part in parts:
+            counts[part] -= 1
+            if not counts[part]:
+                del counts[part]
+                removed.append(part)
+        if removed:
+            self._events.append(BlockRemoved(removed, medium))
+
+    def _hashes(self, digest: bytes, node: Node, name: str) -> tuple[int, ...]:
+        width = self._part_size * array("i").itemsize
+        before = node.parent or node.adapter
+        inner = (_hash(name, before + node.tokens[:end]) for end in range(width, len(node.tokens), width))
+        return (*inner, _hash(name, digest))
+
+
+def _hash(name: str, content: bytes) -> int:
+    """To a router a hash means one path for good, and the adapter's name is part of the path."""
+    return int.from_bytes(blake2b(f"{name}\0".encode() + content, digest_size=8).digest(), "big")
