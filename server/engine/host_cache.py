@@ -14,7 +14,7 @@ from ...backends import Backend, StartupError
 from ...backends.kv import KV_DTYPES, Rows
 from .blocks import NO_BLOCK, Eviction
 from .engine import Engine
-from .prefix import NoRoomError, Prefix
+from .prefix import EvictedError, NoRoomError, Prefix
 from .sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -163,8 +163,12 @@ class HostCache:
 
     async def _write(self, prefix: Prefix, wanted: _Wanted, entries: dict[_Key, Rows | _Saving]) -> None:
         async def rows_of(key: _Key) -> Rows:
-            entry = entries[key]
-            return (await asyncio.shield(entry))[key] if isinstance(entry, asyncio.Task) else entry
+            if not isinstance(entry := entries[key], asyncio.Task):
+                return entry
+            await asyncio.wait([entry])
+            if entry.cancelled() or key not in entry.result():
+                raise EvictedError("a block was never saved")
+            return entry.result()[key]
 
         *groups, state = wanted.keys
         step = prefix.limits.max_num_batched_tokens // prefix.block_size  # computing as many would hold others longer

@@ -78,6 +78,17 @@ async def test_salts_and_adapters_keep_their_own_blocks(plain_model, tmp_path):
         assert [await answer(model, **kind) for kind in kinds] == [(192, tokens) for _, tokens in first]
 
 
+@pytest.mark.parametrize("fields", [{"n": 2, "seed": 1}, {"n": 2, "use_beam_search": True}])
+async def test_choices_and_beams_share_what_comes_back(plain_model, fields):
+    settings = SMALL | {"max_num_seqs": 2, "kv_offloading_size": 0.1}
+    async with Model(ModelSettings(model=str(plain_model), backend="cpu", **settings)) as model:
+        first = await model.generate(prompt_of(0), max_tokens=8, **fields)
+        await evict(model)
+        again = await model.generate(prompt_of(0), max_tokens=8, **fields)
+        assert [choice.text for choice in again.choices] == [choice.text for choice in first.choices]
+        assert model.host_cache.hit_tokens == 192
+
+
 async def test_the_metrics_show_it(plain_model):
     async with serving(plain_model, kv_offloading_size=0.5, **SMALL) as api:
         for seed in (0, 1, 2, 0):
