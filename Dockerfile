@@ -1,4 +1,5 @@
 # One target for each backend, and one for the router: docker build --target cpu --tag slotserve:cpu .
+# The relay runs from the cpu image.
 # A vendor's base brings its framework, so slotserve goes into that base's own Python.
 ARG CPU_BASE=docker.io/library/python:3.12-slim-bookworm
 ARG TORCH_BASE=docker.io/pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime

@@ -9,6 +9,7 @@ x-worker: &worker
     SLOTSERVE_API_KEY: ${SLOTSERVE_API_KEY:-}
     SLOTSERVE_KV_TRANSFER_SECRET: ${SLOTSERVE_KV_TRANSFER_SECRET:-}
     SLOTSERVE_TARGET_ITL_MS: ${SLOTSERVE_TARGET_ITL_MS:-}
+    SLOTSERVE_HAND_OVER: ${SLOTSERVE_HAND_OVER:-false}  # a lone worker has nobody to hand its streams to
     HF_TOKEN: ${HF_TOKEN:-}
   volumes: ["models:/models"]
   shm_size: 2gb

@@ -8,8 +8,13 @@ from tests.support.plain import save_plain
 from tests.support.processes import COMMAND
 
 SMALL = {"SLOTSERVE_BACKEND": "cpu", "SLOTSERVE_THREADS": 1, "SLOTSERVE_KV_CACHE_TOKENS": 16384}
-# What the cpu image sets, and the relay has no use for.
-IMAGE = {"SLOTSERVE_BACKEND": "cpu", "HF_HOME": "/models"}
+
+# Each of these brings metrics of its own.
+FEATURES = {
+    "SLOTSERVE_TARGET_ITL_MS": 50,
+    "SLOTSERVE_KV_OFFLOADING_SIZE": 0.01,
+    "SLOTSERVE_KV_TRANSFER_SECRET": "sixteen-or-more-letters",
+}
 
 
 class Programs(ExitStack):
@@ -21,10 +26,16 @@ class Programs(ExitStack):
 
     def worker(self, address, arguments, env):
         env = {**env, **SMALL, "SLOTSERVE_MODEL": self.model}
+        env = {name: str(value).replace("//*:", f"//{address}:") for name, value in env.items()}
         return self._start(address, self.worker_port, arguments, env)
 
     def relay(self, arguments, env):
-        return self._start("127.0.0.1", free_port(), arguments, {**IMAGE, **env})
+        return self._start("127.0.0.1", free_port(), arguments, env)
+
+    def with_every_metric(self):
+        """A worker and its relay."""
+        worker = self.worker("127.0.0.1", ["serve"], FEATURES)
+        return worker, self.relay(["relay", worker.url], {})
 
     def _start(self, address, port, arguments, env):
         env = {**env, "SLOTSERVE_HOST": address, "SLOTSERVE_PORT": port}
@@ -58,10 +69,9 @@ async def check_every_route_needs_and_takes_the_key(url, model):
 
 
 async def check_the_prompt_is_computed_by_prefill_alone(url, model, prefill, decode):
-    before = [total(worker, "vllm:generation_tokens_total") for worker in (prefill, decode)]
+    """Both workers must be fresh."""
     async with connect(url) as api:
         body = {"model": model, "prompt": list(range(10, 210)), "max_tokens": 8, "ignore_eos": True}
-        usage = (await api.post(COMPLETIONS, headers=AUTHORIZED, **body))["usage"]
-    assert usage["prompt_tokens_details"]["cached_tokens"] >= 200 - 16
-    after = [total(worker, "vllm:generation_tokens_total") for worker in (prefill, decode)]
-    assert [now - then for now, then in zip(after, before, strict=True)] == [1, 8]
+        await api.post(COMPLETIONS, headers=AUTHORIZED, **body)
+    assert total(decode, "vllm:external_prefix_cache_hits_total") >= 200 - 16
+    assert [total(worker, "vllm:generation_tokens_total") for worker in (prefill, decode)] == [1, 8]

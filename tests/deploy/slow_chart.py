@@ -23,8 +23,8 @@ from tests.deploy.chart import (
     variables,
 )
 from tests.deploy.fleet import CHART, background, free_port, get, wait_until
+from tests.deploy.programs import Programs
 from tests.support.http import COMPLETIONS, connect
-from tests.support.processes import server_process
 
 STANDBY = {"relay": {**RELAY["relay"], "standby": True}}
 GUARDED = {"networkPolicy": {"enabled": True}}
@@ -240,7 +240,7 @@ def test_scaling_reports_workers_that_are_not_scraped(mixed):
     assert "release" in mixed["PodMonitor", "llm"]["metadata"]["labels"]
 
 
-async def test_prometheus_answers_every_query_of_keda_and_the_dashboard(mixed, tiny_model, tmp_path):
+async def test_prometheus_answers_every_query_of_keda_and_the_dashboard(mixed, tmp_path):
     dashboard = json.loads(mixed["ConfigMap", "llm-dashboard"]["data"]["slotserve.json"])
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     queries = [query.replace("$model", ".*").replace("$__rate_interval", "1m") for query in queries]
@@ -258,14 +258,19 @@ async def test_prometheus_answers_every_query_of_keda_and_the_dashboard(mixed, t
         assert status != 400, body
         return json.loads(body)["data"]["result"] if status == 200 else []
 
-    with server_process(tiny_model, "--backend", "cpu", "--kv-cache-tokens", 1024) as server:
-        async with connect(server.url) as api:
+    with Programs(tmp_path / "model") as programs:
+        worker, relay = programs.with_every_metric()
+        async with connect(relay.url) as api:
             await api.post(COMPLETIONS, prompt="Hello")
-        target = {"targets": [server.url.removeprefix("http://")], "labels": labels}
-        job = {"job_name": "workers", "scrape_interval": "1s", "static_configs": [target]}
+        targets = [
+            {"targets": [urlsplit(worker.url).netloc], "labels": labels},
+            {"targets": [urlsplit(relay.url).netloc]},
+        ]
+        job = {"job_name": "fleet", "scrape_interval": "1s", "static_configs": targets}
         config.write_text(json.dumps({"scrape_configs": [job]}))
         flags = (f"--config.file={config}", f"--storage.tsdb.path={tmp_path}/data", f"--web.listen-address={address}")
         with background("prometheus", *flags) as prometheus:
             wait_until(lambda: all(map(answer, [scaling, *queries])), explain=lambda: prometheus.log)
             assert len(answer(scaling)) == 1
-            assert {series["metric"]["backend"] for query in queries for series in answer(query)} == {"cpu"}
+            by_backend = [query for query in queries if "slotserve:relay_" not in query]
+            assert {series["metric"]["backend"] for query in by_backend for series in answer(query)} == {"cpu"}

@@ -91,6 +91,13 @@ def user_of(pid):
     return int(Path(f"/proc/{pid}/status").read_text().partition("Uid:")[2].split()[0])
 
 
+async def check_a_stream_ends_after_sigterm(url, pid):
+    body = {"prompt": "Hello", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    async with connect(url) as api, api.session.post(COMPLETIONS, json=body) as response:
+        os.kill(pid, signal.SIGTERM)
+        assert (await response.text()).endswith("data: [DONE]\n\n")
+
+
 @pytest.fixture(scope="module")
 def buildah(tmp_path_factory):
     folder = tmp_path_factory.mktemp("buildah")
@@ -135,17 +142,15 @@ async def test_the_cpu_image_serves_as_non_root_and_drains_on_sigterm(cpu, optio
         async with connect(url) as api:
             reply = await api.post(COMPLETIONS, prompt="Hello", max_tokens=4, ignore_eos=True)
             assert (reply["usage"]["completion_tokens"], reply["system_fingerprint"]) == (4, "slotserve-cpu")
-            body = {"prompt": "Hello", "max_tokens": 1000, "ignore_eos": True, "stream": True}
-            async with api.session.post(COMPLETIONS, json=body) as response:
-                os.kill(pid, signal.SIGTERM)
-                assert (await response.text()).endswith("data: [DONE]\n\n")
+        await check_a_stream_ends_after_sigterm(url, pid)
         assert run.process.wait(60) == 0
         assert "draining" in run.log
 
 
-def test_the_cpu_image_has_its_kernels_no_compiler_and_a_writable_model_folder(cpu):
+def test_the_cpu_image_has_its_kernels_and_zmq_no_compiler_and_a_writable_model_folder(cpu):
     kernels = "from slotserve.backends.cpu.library import built_levels; assert built_levels()"
     assert cpu.status_of("python3", "-c", kernels) == 0
+    assert cpu.status_of("python3", "-c", "import zmq") == 0
     assert cpu.status_of("sh", "-c", "! command -v gcc && touch $HF_HOME/file") == 0
     assert list(cpu.config["Volumes"]) == ["/models"]
 
@@ -173,12 +178,21 @@ async def test_the_router_image_routes_to_the_cpu_image(buildah, cpu, options):
         with router.started(*flags) as (run, pid):
             wait_until(lambda: get(f"http://127.0.0.1:{port}/readiness")[0] == 200, explain=lambda: run.log)
             assert user_of(pid) == 10001
-            async with connect(f"http://127.0.0.1:{port}") as api:
-                body = {"prompt": "Hello", "max_tokens": 1000, "ignore_eos": True, "stream": True}
-                async with api.session.post(COMPLETIONS, json=body) as response:
-                    os.kill(pid, signal.SIGTERM)
-                    assert (await response.text()).endswith("data: [DONE]\n\n")
+            await check_a_stream_ends_after_sigterm(f"http://127.0.0.1:{port}", pid)
             run.process.wait(60)
+
+
+async def test_the_relay_runs_from_the_cpu_image_and_drains_on_sigterm(cpu, options):
+    with cpu.started(options=options) as (worker, _):
+        upstream = worker.wait_for_log(r"ready: \S+ at (\S+)/v1")[1]
+        settings = {"UPSTREAM": upstream, "HOST": "127.0.0.1", "PORT": free_port()}
+        variables = [f"--env=SLOTSERVE_{name}={value}" for name, value in settings.items()]
+        with cpu.started("relay", options=variables) as (run, pid):
+            url = run.wait_for_log(r"ready: the relay at (\S+)/v1")[1]
+            assert user_of(pid) == 10001
+            assert cpu.status_of(*cpu.config["Healthcheck"]["Test"][1:], options=variables) == 0
+            await check_a_stream_ends_after_sigterm(url, pid)
+            assert run.process.wait(60) == 0
 
 
 @pytest.fixture(scope="module")

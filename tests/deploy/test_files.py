@@ -10,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from tests.deploy.fleet import CHART, samples, shipped_router_flags
+from tests.deploy.programs import Programs
 from tests.support.processes import ROOT
 
 DOCKERFILE = ROOT / "Dockerfile"
@@ -55,14 +56,17 @@ def test_the_router_that_ships_is_the_one_that_is_tested():
     assert command.rpartition("}")[2].split() == shipped_router_flags()
 
 
-def test_the_server_exports_every_metric_that_is_queried(real_server):
-    exported = {one.name for one in samples(real_server.url) if {"backend", "model_name"} <= one.labels.keys()}
+def test_a_worker_or_the_relay_exports_every_metric_that_is_queried(tmp_path):
+    with Programs(tmp_path) as programs:
+        worker, relay = (samples(program.url) for program in programs.with_every_metric())
+    exported = {one.name for one in worker if {"backend", "model_name"} <= one.labels.keys()}
+    exported |= {one.name for one in relay if one.name.startswith("slotserve:relay_")}
     dashboard = json.loads((CHART / "files/dashboard.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-    assert all("by (backend" in query for query in queries)
+    assert all("by (backend" in query or "slotserve:relay_" in query for query in queries)
     queries += re.findall(r"query: (.*)", (CHART / "templates/autoscaling.yaml").read_text())
     assert len(queries) > len(dashboard["panels"])
     for query in queries:
-        names = set(re.findall(r"([\w:]+){", query))
+        names = set(re.findall(r"\w+:\w+", query))
         assert names, query
         assert names <= exported, query
