@@ -121,9 +121,9 @@ async def test_it_works_without_prefix_caching_and_then_shares_nothing(plain_mod
 
 @pytest.mark.slow
 async def test_a_hybrid_model_moves_its_state(plain_model, tmp_path):
-    from tests.support.checkpoints import add_text_files, save_tiny
+    from tests.support.checkpoints import FAMILIES, add_text_files, save_tiny
 
-    save_tiny(tmp_path, "qwen3_next", vocab_size=1024, head_dim=16)
+    save_tiny(tmp_path, "qwen3_next", vocab_size=1024, **FAMILIES["qwen3_next"])
     add_text_files(tmp_path, plain_model)
     body = {"prompt": fresh(77), "logprobs": 0, **GREEDY}
     async with pair(tmp_path, max_num_seqs=4) as (prefiller, decoder):
