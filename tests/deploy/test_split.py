@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from typing import NamedTuple
@@ -11,12 +12,19 @@ from aiohttp import web
 
 from slotserve.server.transfer.wire import PATH
 from tests.deploy.fleet import AUTHORIZED, KEY, router_process, samples
-from tests.server.transfer.pairs import SECRET, fetches, stand_in, worker
+from tests.server.relay.rig import cut_relay
+from tests.server.transfer.pairs import SECRET, fetches, pair, stand_in, worker
 from tests.support.http import CHAT, COMPLETIONS, connect, until
 from tests.support.processes import ServerProcess, server_process
+from tests.support.streams import GENERATING, MESSAGES, RESPONSES, folded_reply
 
-MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
-words = random.Random(0)
+words = random.Random()
+
+
+@pytest.fixture(autouse=True)
+def same_prompts_in_any_order(request):
+    """Unlike backends may part at a near-tie, so no run gets to try new prompts."""
+    words.seed(request.node.name)
 
 
 class Split(NamedTuple):
@@ -94,7 +102,7 @@ async def text_of(api, path, body, *, stream=False):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, MESSAGES, RESPONSES])
+@pytest.mark.parametrize("path", GENERATING)
 async def test_it_gives_one_workers_text_and_the_decoder_computes_one_token(split, api, alone, path, stream):
     body = asking(path)
     before = computed_by(split.decoder)
@@ -154,7 +162,7 @@ async def routed(prefiller, decoder):
     """The router starts in a thread, since it waits for workers that live in this loop."""
     async with AsyncExitStack() as stack:
         router = await asyncio.to_thread(stack.enter_context, split_router(prefiller.server.url, decoder.server.url))
-        yield await stack.enter_async_context(connect(router.url))
+        yield await stack.enter_async_context(connect(router.url, router))
 
 
 async def test_a_forged_or_truncated_transfer_changes_no_output(plain_model):
@@ -188,3 +196,21 @@ async def test_a_clients_own_ticket_is_not_believed(plain_model):
         reply = await api.post(CHAT, **body, kv_transfer_params=forged)
         assert reply["choices"] == (await decoder.post(CHAT, **body, cache_salt="apart"))["choices"]
         assert (fetches(decoder, "untrusted"), fetches(decoder, "fetched")) == (1, 0)
+
+
+async def test_a_stream_that_breaks_is_resumed_through_the_split(plain_model):
+    """With no prefix cache, each attempt fetches the prompt again. The router's own key is not the workers'."""
+    async with (
+        pair(plain_model, enable_prefix_caching=False, api_key="own") as (prefiller, decoder),
+        routed(prefiller, decoder) as router,
+        cut_relay(router, api_key="own") as api,
+    ):
+        api.session.headers["Authorization"] = "Bearer own"
+        for path in GENERATING:
+            body = asking(path) | {"stream": True, "temperature": 1, "seed": 3}
+            api.cutter.cut = lambda: (math.inf, 0)
+            undisturbed = await folded_reply(api.session, path, body)
+            cuts = iter([(2, 5)])  # after the first tokens
+            api.cutter.cut = lambda cuts=cuts: next(cuts, (math.inf, 0))
+            assert await folded_reply(api.session, path, body) == undisturbed
+        assert (api.cutter.cuts, fetches(decoder, "fetched")) == (4, 12)

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import logging
 import random
+import socket
 
 import msgspec
 import pytest
@@ -50,6 +51,14 @@ def opened(params):
 def altered(params, secret=SECRET, **changes):
     sealed = Signer(secret).seal(msgspec.structs.replace(opened(params), **changes))
     return {**params, "ticket": base64.b64encode(sealed).decode()}
+
+
+@pytest.fixture
+def closed_port():
+    """Bound, so that it is nobody else's, and not listening."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield unused.getsockname()[1]
 
 
 async def refuse(http, order):
@@ -129,7 +138,7 @@ async def test_damaged_data_changes_no_output(plain_model, monkeypatch):
             assert await falls_back(decoder, body, params, "corrupt") == 100 - 32 * whole_pieces
 
 
-async def test_a_peer_that_is_dead_slow_or_redirects(plain_model):
+async def test_a_peer_that_is_dead_slow_or_redirects(plain_model, closed_port):
     woken = asyncio.Event()
 
     async def trickle(http, order):
@@ -150,8 +159,7 @@ async def test_a_peer_that_is_dead_slow_or_redirects(plain_model):
         stand_in(redirect) as (redirecting, _),
         stand_in(trickle) as (slow, asked),
     ):
-        async with stand_in(refuse) as (dead, _):
-            pass
+        dead = f"http://127.0.0.1:{closed_port}"
         for url, api, outcome in [
             (dead, decoder, "unreachable"),
             (redirecting, decoder, "unreachable"),
@@ -176,6 +184,22 @@ async def test_a_peer_that_is_dead_slow_or_redirects(plain_model):
         leaving.cancel()
         await until(lambda: holds_nothing(decoder))
         woken.set()
+
+
+async def test_blocks_that_are_evicted_midway_end_the_data(plain_model, monkeypatch):
+    monkeypatch.setattr(fetching, "PIECE_BYTES", 1)
+    read = offers.Offer.read
+
+    async def read_after_a_large_request(offer, piece):
+        if piece.start:
+            await prefiller.post(COMPLETIONS, **fresh_body(500))
+        return await read(offer, piece)
+
+    monkeypatch.setattr(offers.Offer, "read", read_after_a_large_request)
+    async with pair(plain_model, kv_cache_tokens=512) as (prefiller, decoder):
+        body = fresh_body()
+        assert await falls_back(decoder, body, await ticket_from(prefiller, **body), "corrupt") == 100 - 32
+        await until(lambda: holds_nothing(prefiller))
 
 
 async def test_other_weights_are_not_believed(plain_model, tmp_path):

@@ -1,13 +1,15 @@
 """What arrives is what the decoder would have computed."""
 
 import random
+from contextlib import AsyncExitStack
 
 import pytest
 
 from slotserve.sampling import SamplingParams
 from slotserve.server.transfer import fetching
+from tests.server.api.test_tls import pki, session  # noqa: F401
 from tests.support.engines import cpu
-from tests.support.http import CHAT, COMPLETIONS, until
+from tests.support.http import CHAT, COMPLETIONS, Api, until
 from tests.support.ledger import VOCABULARY, expected_output
 from tests.support.moving import moving_ledger
 from tests.support.plain import save_plain_adapter
@@ -16,7 +18,13 @@ from .pairs import computed, fetches, holds_nothing, metric, pair, split, ticket
 
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
 ROW_BYTES = 2 * 2 * 2 * 12 * 4  # layers, keys and values, heads, features, float32
-tokens = random.Random(0)
+tokens = random.Random()
+
+
+@pytest.fixture(autouse=True)
+def same_prompts_in_any_order(request):
+    """Unlike backends may part at a near-tie, so no run gets to try new prompts."""
+    tokens.seed(request.node.name)
 
 
 def fresh(length, vocabulary=200):
@@ -148,3 +156,19 @@ async def test_a_ticket_serves_only_its_own_image(tmp_path):
         reply = await decoder.post(CHAT, **about(1), logprobs=True, kv_transfer_params=ticket)
         assert computed(reply) == 1
         assert reply["choices"] == (await decoder.post(CHAT, **about(1), logprobs=True, cache_salt="a"))["choices"]
+
+
+async def test_a_window_is_held_while_later_prompts_pass_through_its_few_blocks(plain_model):
+    sender = moving_ledger(blocks=400, windows=(None, 8), window_spare=12, sequences=1)
+    receiver = moving_ledger(blocks=400, windows=(None, 8))
+    async with pair(plain_model, [sender, receiver]) as (prefiller, decoder):
+        reply = await split(prefiller, decoder, prompt=[fresh(9, VOCABULARY), fresh(300, VOCABULARY)], **GREEDY)
+        assert computed(reply) == 2
+
+
+async def test_peers_that_require_each_others_certificates(plain_model, pki):  # noqa: F811
+    tls = {"ssl_certfile": pki.cert, "ssl_keyfile": pki.key, "ssl_ca_certs": pki.ca, "ssl_cert_reqs": 2}
+    async with pair(plain_model, **tls) as workers, AsyncExitStack() as stack:
+        sessions = [session(one.server.url, pki, pki.authority.issue_cert("router.example")) for one in workers]
+        prefiller, decoder = [Api(await stack.enter_async_context(one)) for one in sessions]
+        assert computed(await split(prefiller, decoder, prompt=fresh(100), **GREEDY)) == 1
