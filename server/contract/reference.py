@@ -1,5 +1,6 @@
 """What a correct backend computes: the NumPy model and the shared sampler, on the host."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -30,10 +31,11 @@ class Reference:
         self._config = config
         architecture, self._pooling, _ = plan_model(replace(config, max_model_len=None))
         with open_weights(config.model) as weights:
-            # One block holds a whole sequence.
-            self._model = architecture.build(Loader(weights, NumpyOps(block_size=length), length, architecture.windows))
+            self._model = architecture.build(Loader(weights, NumpyOps(block_size=_CHUNK), length, architecture.windows))
         self.windows = architecture.windows
-        self._model.allocate([1] * len(self.windows) + [2] * architecture.is_recurrent)  # the empty state, and its own
+        self._table = np.arange(math.ceil(length / _CHUNK), dtype=np.int32)
+        states = [2] * architecture.is_recurrent  # the empty one, and its own
+        self._model.allocate([len(self._table)] * len(self.windows) + states)
 
     @property
     def has_experts(self) -> bool:
@@ -52,12 +54,22 @@ class Reference:
         chunks = [self._hidden(inputs[at : at + _CHUNK], adapter, at) for at in range(0, len(inputs), _CHUNK)]
         return np.array(self._model.head(np.concatenate(chunks)[first - 1 :]), np.float32)
 
+    def kv(self, tokens: Sequence[int]) -> tuple[list[Floats], Floats]:
+        """Each cache group's rows for the tokens, and the row of the recurrent state after them, which may be empty."""
+        for at in range(0, len(tokens), _CHUNK):
+            self._hidden(tokens[at : at + _CHUNK], 0, at)
+        assert self._model.stores
+        *groups, states = self._model.stores
+        blocks = self._table[: math.ceil(len(tokens) / _CHUNK)]
+        rows = [group.start_read(blocks, "float32")()[: len(tokens)] for group in groups]
+        return rows, states.start_read(np.array([1], np.int32), "float32")()
+
     def vector(self, tokens: Sequence[int]) -> Floats:
         assert self._pooling is not None
         return self._pooling.pool(self._model.head(self._hidden(tokens, 0)))
 
     def _hidden(self, tokens: Sequence[int], adapter: int, position: int = 0) -> Any:
-        batch = synthetic_batch([(position, len(tokens))], [[0]], len(self.windows), tokens)
+        batch = synthetic_batch([(position, len(tokens))], [self._table], len(self.windows), tokens)
         if adapter:
             return self._adapted(replace(batch, adapters=np.array([adapter], np.int32)))
         return self._model.forward(batch, {})

@@ -16,6 +16,7 @@ from .failures import FailingOnCue, abort_beside_others, failed_row, failed_step
 from .features import embeddings, feature_checks
 from .reference import Reference
 from .rig import BreachError, NotApplicableError, Rig
+from .transfer import kv_transfer
 
 _TOKENS_PER_STEP = 48  # unless set, so that a short prompt is enough to be chunked
 
@@ -87,6 +88,7 @@ def _checks_for(rig: Rig) -> dict[str, Check]:
         "abort beside others": abort_beside_others,
         "failed row": failed_row,
         "failed step": failed_step,
+        **({"KV transfer": kv_transfer} if rig.limits.cache_identity else {}),
     }
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from slotserve.backends import Capability, LoadConfig
 from slotserve.backends.cpu import CpuBackend
+from slotserve.backends.cpu.recurrence import KernelScan
 from slotserve.sampling import TokenLogprobs
 from slotserve.server.contract import verify_backend
 from slotserve.server.contract.checks import CHECKS
@@ -186,3 +187,33 @@ async def test_planted_failures_leave_the_log_clean(plain_model, caplog):
     checks = await results(cpu(), plain_model, FAILURES)
     assert [check.outcome for check in checks] == ["pass"] * 3
     assert caplog.messages == []
+
+
+class Scrambling(CpuBackend):
+    """Moves KV in a form of its own, in which the features run backwards."""
+
+    def __init__(self, reads, writes):
+        super().__init__()
+        self.reads, self.writes = reads, writes
+
+    async def read_blocks(self, group, blocks):
+        return (await super().read_blocks(group, blocks))[:, :: self.reads]
+
+    def write_blocks(self, group, blocks, rows):
+        return super().write_blocks(group, blocks, rows[:, :: self.writes])
+
+
+@pytest.mark.parametrize(
+    ("reads", "writes", "problem"), [(-1, -1, "that was read is off"), (1, -1, "changed on its way")]
+)
+async def test_kv_in_another_form(plain_model, reads, writes, problem):
+    (check,) = await results(Scrambling(reads, writes), plain_model, ["KV transfer"])
+    assert check.outcome == "fail"
+    assert problem in check.detail
+
+
+async def test_a_recurrent_state_that_is_not_written(tmp_path, monkeypatch):
+    save_tiny(tmp_path, "qwen3_next", **FAMILIES["qwen3_next"])
+    assert [check.outcome for check in await results(cpu(), tmp_path, ["KV transfer"])] == ["pass"]
+    monkeypatch.setattr(KernelScan, "write", lambda *args: None)
+    assert await failed(cpu(), tmp_path, ["KV transfer"]) == ["KV transfer"]
