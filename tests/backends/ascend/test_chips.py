@@ -78,7 +78,8 @@ class Watched(AscendBackend):
 @pytest.mark.parametrize(("chip", "dtype"), [("A2", "float16"), ("A3", "bfloat16"), ("310P", "float16")])
 async def test_contract(npu, chip, dtype, fusable, fallbacks):
     await assert_contract(Watched(npu), fusable[0], dtype=dtype)
-    assert set(npu.calls) == OPERATORS[chip]
+    reading_kv = {"empty_with_format"} if chip == "310P" else set()
+    assert set(npu.calls) == OPERATORS[chip] | reading_kv
     assert fallbacks() == []
 
 

@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from slotserve.backends import Speculation
+from slotserve.backends import LoadConfig, Speculation
 from slotserve.backends.checkpoint.fingerprint import fingerprint
 from slotserve.backends.kv import KV_DTYPES, common_dtype, convert, is_finite
 from slotserve.backends.model import reference
+from slotserve.server.contract import verify_backend
 from tests.support.checkpoints import FAMILIES, edit_json, save_tiny
 from tests.support.engines import cpu
 from tests.support.plain import save_plain
@@ -162,3 +163,16 @@ async def test_a_draft_model_keeps_nothing_of_a_blocks_last_owner(plain_model, t
         assert runner.start_read(0, driver.blocks, "float32")().any()
         await driver.write(kv)
         assert not runner.start_read(0, driver.blocks, "float32")().any()
+
+
+@pytest.mark.parametrize("kind", ["draft", pytest.param("medusa", marks=pytest.mark.slow)])
+async def test_speculation_goes_on_rightly_from_an_imported_prefix(plain_model, tmp_path, kind):
+    path = plain_model
+    if kind == "medusa":
+        from .test_speculation import save_medusa
+
+        head = load_file(plain_model / "model.safetensors")["lm_head.weight"]
+        path = save_medusa(tmp_path / "heads", [head], head.shape[1])
+    config = LoadConfig(model=plain_model, speculation=Speculation(kind, path), threads=1, max_num_seqs=2)
+    (check,) = (await verify_backend(cpu(), config, only=["KV transfer"])).checks
+    assert check.outcome == "pass", check.detail
