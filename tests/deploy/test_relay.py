@@ -1,0 +1,168 @@
+"""The relay, the real router and real workers, with a key."""
+
+import asyncio
+import itertools
+import random
+import signal
+import sys
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.fleet import AUTHORIZED, KEY, background, get, router_process, samples, shipped_router_flags
+from tests.server.relay.test_resuming import BASES, FORMAT, SCHEMA, TOOLS, without_cached
+from tests.support.http import CHAT, COMPLETIONS, HI, connect, serving, until
+from tests.support.plain import save_plain
+from tests.support.processes import COMMAND, server_process
+from tests.support.streams import GENERATING, MESSAGES, RESPONSES, events_of, folded, folded_reply
+
+DYING = (sys.executable, Path(__file__).with_name("dying_worker.py"))
+STRUCTURED = {
+    CHAT: {"response_format": FORMAT},
+    COMPLETIONS: {"structured_outputs": {"json": SCHEMA}},
+    RESPONSES: {"text": {"format": {"type": "json_schema", "name": "trip", "schema": SCHEMA}}},
+    MESSAGES: {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}},
+}
+
+
+class Fleet(ExitStack):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.workers = model, []
+
+    def open(self, *backends, **how):
+        self.workers = [self.started(backend, **how) for backend in backends]
+        for worker in self.workers:
+            worker.wait_for_log("ready: ")
+        urls = [worker.url for worker in self.workers]
+        router = self.enter_context(router_process(*shipped_router_flags(), "--worker-urls", *urls))
+        flags = ("--port", 0, "--api-key", KEY, "--retry-timeout", 110)  # a framework can be slow to import
+        self.relay = self.enter_context(background(*COMMAND, "relay", router.url, *flags))
+        self.relay.url = self.relay.wait_for_log(r"ready: .* at (\S+)/v1")[1]
+
+    def started(self, backend, port=0, **how):
+        flags = ("--backend", backend, "--port", port, "--served-model-name", "tiny", "--dtype", "float32")
+        flags += ("--threads", 1, "--kv-cache-tokens", 65536, "--max-num-seqs", 32, "--api-key", KEY)
+        return self.enter_context(server_process(self.model, *flags, ready=False, **how))
+
+    @property
+    def breaks(self):
+        retries = [one for one in samples(self.relay.url) if one.name == "slotserve:relay_retries_total"]
+        return sum(one.value for one in retries if one.labels["cause"] == "broken")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_plain(tmp_path_factory.mktemp("relayed"), max_position_embeddings=8192)
+
+
+@contextmanager
+def fleet_of(model, *backends, **how):
+    with Fleet(model) as fleet:
+        fleet.open(*backends, **how)
+        yield fleet
+
+
+@asynccontextmanager
+async def authorized(url):
+    async with connect(url) as api:
+        api.session.headers.update(AUTHORIZED)
+        yield api
+
+
+def running(worker):
+    return sum(one.value for one in samples(worker.url) if one.name == "vllm:num_requests_running")
+
+
+def requests():
+    """Seeded, tool-calling and structured ones, on each route. Their prompts differ, so they spread over workers."""
+    for number, path in enumerate(GENERATING):
+        kinds = [{}, {"stream": False, "stream_options": None}, STRUCTURED[path]]
+        if path in TOOLS:
+            kinds.append({"tools": TOOLS[path], "tool_choice": {"type": "any"} if path == MESSAGES else "required"})
+        for kind, fields in enumerate(kinds):
+            text = f"{kind}{number} " * 20
+            asked = {COMPLETIONS: {"prompt": text}, RESPONSES: {"input": text}}
+            body = {**BASES[path], **asked.get(path, {"messages": [{"role": "user", "content": text}]})}
+            length = {"max_output_tokens" if path == RESPONSES else "max_tokens": 150}
+            yield path, {**body, **length, "stream": True, "seed": kind, **fields}
+
+
+async def test_no_client_notices_killed_workers(model):
+    await kill_under_load(model, 4)
+
+
+async def kill_under_load(model, times):
+    with fleet_of(model, "cpu", "cpu", "cpu") as fleet:
+        async with authorized(fleet.workers[0].url) as direct:
+            cases = [(*one, without_cached(await folded_reply(direct.session, *one))) for one in requests()]
+        draws, answered, is_killing = random.Random(0), 0, True
+
+        async def client(api, turns):
+            nonlocal answered
+            while is_killing:
+                (path, body, expected), is_seeded = next(turns)
+                reply = await folded_reply(api.session, path, body if is_seeded else {**body, "seed": None})
+                assert without_cached(reply) == expected or not is_seeded
+                answered += 1
+
+        async with authorized(fleet.relay.url) as api:
+            turns = itertools.cycle(itertools.product(cases, (True, False)))
+            clients = asyncio.gather(*(client(api, turns) for _ in range(4)))
+            kills = 0
+            while kills < times and not clients.done():
+                ready = [worker for worker in fleet.workers if "ready: " in worker.log]
+                victim = draws.choice(ready)
+                if len(ready) > 1 and await asyncio.to_thread(running, victim):
+                    victim.process.kill()
+                    victim.process.wait()
+                    kills += 1
+                    restarted = await asyncio.to_thread(fleet.started, "cpu", victim.url.rpartition(":")[2])
+                    fleet.workers[fleet.workers.index(victim)] = restarted
+                await asyncio.sleep(draws.uniform(0, 0.1))
+            await until(lambda: answered >= 2 * len(cases) or clients.done(), seconds=120)
+            is_killing = False
+            await clients
+        assert fleet.breaks >= times / 4  # a request may just have ended
+
+
+@pytest.mark.parametrize(("backend", "how"), [("torch", signal.SIGKILL), ("paddle", signal.SIGTERM)])
+async def test_a_stream_begun_on_cpu_ends_with_the_same_text_on_another_backend(model, backend, how):
+    """The second worker takes the first's address, once that has stopped."""
+    body = {"messages": HI, "stream": True, "seed": 3, "frequency_penalty": 0.5, "max_tokens": 200, "ignore_eos": True}
+    async with serving(model, served_model_name="tiny", dtype="float32", kv_cache_tokens=8192) as undisturbed:
+        expected = await folded_reply(undisturbed.session, CHAT, body)
+    with fleet_of(model, "cpu", command=DYING, env={"SIGNAL": int(how)}) as fleet:
+        (first,) = fleet.workers
+        async with authorized(fleet.relay.url) as api, api.session.post(CHAT, json=body) as response:
+            assert await asyncio.to_thread(first.process.wait, 60) == (0 if how == signal.SIGTERM else -how)
+            await asyncio.to_thread(fleet.started, backend, first.url.rpartition(":")[2])
+            text = await response.read()
+        assert text.index(b"slotserve-cpu") < text.index(f"slotserve-{backend}".encode())
+        assert folded(CHAT, events_of(text.decode())) == expected
+        assert ("handed_over=True" in first.log) == (how == signal.SIGTERM)
+
+
+async def test_every_route_works_with_either_header_and_none_without(model):
+    custom = {"tools": [{"type": "custom", "custom": {"name": "run"}}], "messages": HI, "max_tokens": 2}
+    calls = [(path, {**BASES[path], "stream_options": None, "seed": 1}) for path in GENERATING]
+    calls += [(CHAT, {**custom, "seed": 1}), ("/v1/messages/count_tokens", {"messages": HI})]
+    calls += [("/tokenize", {"prompt": "a b"}), ("/detokenize", {"tokens": [70]})]
+    with fleet_of(model, "cpu") as fleet:
+        async with authorized(fleet.workers[0].url) as direct, connect(fleet.relay.url) as api:
+            for path, body in calls:
+                await api.post(path, status=401, **body)
+            for headers in (AUTHORIZED, {"X-Api-Key": KEY}):
+                api.session.headers.clear()
+                api.session.headers.update(headers)
+                for call in calls:
+                    replies = [without_cached(await folded_reply(one.session, *call)) for one in (api, direct)]
+                    assert replies[0] == replies[1]
+                for path in ("/v1/models", "/v1/models/tiny"):
+                    assert get(fleet.relay.url + path, headers) == get(fleet.workers[0].url + path, headers)
+            # This model has none of these tasks, and only a worker that took the key and every field would say so.
+            for path, body in (("/v1/embeddings", {"input": "a"}), ("/v1/rerank", {"query": "a", "documents": ["b"]})):
+                for fields in ({}, {"truncate_prompt_tokens": "many"}):
+                    assert await api.error(path, **body, **fields) == await direct.error(path, **body, **fields)
+        assert get(f"{fleet.relay.url}/workers", AUTHORIZED)[0] == 404
