@@ -54,6 +54,7 @@ ROUTES = [
     Route("/v1/chat/completions/render", render.render_chat, ChatBody),
     Route("/v1/completions/render", render.render_completions, CompletionBody),
     Route("/v1/responses", responses.responses, responses.ResponsesBody, streams=True),
+    Route("/v1/responses/render", render.render_responses, responses.ResponsesBody),
     Route("/v1/messages", anthropic.messages, anthropic.MessagesBody, streams=True),
     Route("/v1/messages/count_tokens", anthropic.count_tokens, anthropic.MessagesBody),
     Route("/v1/embeddings", embeddings.embeddings, embeddings.EmbeddingBody, aliases=[f"{RELAYED}/v1/embeddings"]),

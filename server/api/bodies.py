@@ -24,6 +24,7 @@ _HELD_PER_VALUE = 40
 _FINGERPRINTED = 2048  # bytes at each end
 _MAX_WARNINGS = 256
 JOURNAL_FIELD = "slotserve_journal"  # a relay adds it; see `open_journal`
+ORIGINALS_FIELD = "slotserve_originals"  # and this, for fields that a router would damage
 
 logger = logging.getLogger(__name__)
 _warnings: set[str] = set()
@@ -46,6 +47,8 @@ async def read_body(http: web.Request, kind: type[B]) -> B:
             raise InvalidParameterError(None, f"the body {error}") from None
     if isinstance(decoded, dict):
         exchange.journal = decoded.pop(JOURNAL_FIELD, None)
+        if isinstance(originals := decoded.pop(ORIGINALS_FIELD, None), dict):
+            decoded |= {name: originals[name] for name in originals.keys() & decoded.keys()}
     if state.transfer and isinstance(decoded, dict):
         params = decoded.pop("kv_transfer_params", None)
         if leg := state.transfer.leg(params, http, exchange.id, streams=bool(decoded.get("stream"))):

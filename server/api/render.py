@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions/render and /v1/completions/render
+"""POST /v1/chat/completions/render, /v1/completions/render and /v1/responses/render
 
 Routers call these before each request, to send it where its prefix is cached. So they only tokenize.
 """
@@ -9,6 +9,7 @@ from ..service.fields.chat import ChatBody
 from ..service.fields.completion import CompletionBody
 from .bodies import read_body, translate
 from .replies import lazy_ids, long_json_response
+from .responses import ResponsesBody
 from .state import Answer, model_for, tokens_of
 
 
@@ -24,3 +25,11 @@ async def render_completions(http: web.Request) -> Answer:
     body = await read_body(http, CompletionBody)
     prompts = await tokens_of(http, model_for(http, body.model), await translate(http, body.to_request))
     return long_json_response(http, [{"token_ids": lazy_ids(prompt)} for prompt in prompts])
+
+
+async def render_responses(http: web.Request) -> Answer:
+    """The tokens that this request for a response would run."""
+    body = await read_body(http, ResponsesBody)
+    request = await translate(http, lambda: body.to_request(body.to_toolbox()))
+    (prompt,) = await tokens_of(http, model_for(http, body.model), request)
+    return long_json_response(http, {"token_ids": lazy_ids(prompt)})

@@ -7,15 +7,21 @@ from aiohttp import web
 
 from ...sampling import InvalidParameterError
 from ..api import access
-from ..api.bodies import JOURNAL_FIELD
+from ..api.bodies import JOURNAL_FIELD, ORIGINALS_FIELD
 from ..api.state import EXCHANGE, STATE
 
 # Traces, and what routers keep a session together by. Any other header could steer the router itself.
 _PASSED_ON = ("traceparent", "tracestate", "X-Session-Id", "X-User-Id", "X-Tenant-Id", "X-Correlation-Id", "X-Trace-Id")
 
 
-class _Streams(msgspec.Struct):
-    stream: msgspec.Raw = msgspec.Raw(b"false")
+# The router drops these members of a completion's fields, so a field that has one is sent twice.
+_DROPPED = {"tools": b'"strict"', "stream_options": b'"continuous_usage_stats"'}
+
+
+class _Fields(msgspec.Struct):
+    stream: msgspec.Raw = msgspec.Raw()
+    stream_options: msgspec.Raw = msgspec.Raw()
+    tools: msgspec.Raw = msgspec.Raw()
 
 
 class Call:
@@ -24,8 +30,10 @@ class Call:
         self.method = "POST" if http.method == "POST" else "GET"
         self.headers = _headers(http)
         self.streams = False
+        self.has_failed = False
         self.journal = bytearray()  # the entries of all that the client has had, with a space between them
         self._body = b""
+        self._originals: dict[str, msgspec.Raw] = {}
         self.generates = False
 
     def take_body(self, body: bytes, *, generates: bool) -> None:
@@ -34,21 +42,29 @@ class Call:
         self.headers["Content-Type"] = "application/json"
         self.generates = generates
         self._body = body
-        if generates:
-            try:
-                self.streams = bytes(msgspec.json.decode(body, type=_Streams).stream) == b"true"
-            except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-                raise InvalidParameterError(None, f"the body is not a JSON object: {error}") from None
+        if not generates:
+            return
+        try:
+            fields = msgspec.json.decode(body, type=_Fields)
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            raise InvalidParameterError(None, f"the body is not a JSON object: {error}") from None
+        self.streams = bytes(fields.stream) == b"true"
+        if self.path.endswith("/completions"):
+            given = msgspec.structs.asdict(fields)
+            self._originals = {name: given[name] for name, member in _DROPPED.items() if member in bytes(given[name])}
 
     @property
     def size(self) -> int:
         return len(self._body) + len(self.journal)
 
     def body(self) -> bytes:
-        """The client's bytes, with our field last, where it wins over any of the same name."""
+        """The client's bytes, with our fields last, where they win over any of the same name."""
         if not self.generates:
             return self._body
-        ours = msgspec.json.encode({JOURNAL_FIELD: self.journal.decode(errors="replace")})
+        fields: dict[str, object] = {JOURNAL_FIELD: self.journal.decode(errors="replace")}
+        if self._originals:
+            fields[ORIGINALS_FIELD] = self._originals
+        ours = msgspec.json.encode(fields)
         theirs = self._body[:-1].rstrip()
         return ours if theirs == b"{" else b"%b,%b" % (theirs, ours[1:])
 
@@ -59,9 +75,8 @@ def _headers(http: web.Request) -> dict[str, str]:
     offered = access.offered_keys(http)
     keys = [key for key in http.app[STATE].settings.api_key if key in offered] or offered
     baggage = [access.proof_of(key) for key in keys]
-    if (
-        (given := http.headers.get("baggage")) and given.isascii() and "slotserve" not in given
-    ):  # ours are not for clients
+    given = http.headers.get("baggage", "")
+    if given and given.isascii() and "slotserve" not in given:  # our own members are not for clients to set
         baggage.append(given)
     if baggage:
         headers["baggage"] = ",".join(baggage)

@@ -106,6 +106,7 @@ class Upstream:
             try:
                 return await self._ask_once(call, search, read)
             except (UnavailableError, BrokenError) as error:
+                call.has_failed = True
                 cause = str(error)
                 is_break = isinstance(error, BrokenError) or time.monotonic() - asked > _SURELY_TAKEN
             if is_break:
@@ -192,10 +193,11 @@ def _judged(refusal: RefusalError, call: Call) -> Exception:
     """What an error answer comes to. A worker's 500 is final, since the request may well cause it again."""
     if refusal.status > 500 or (refusal.status == 500 and not refusal.is_from_worker):
         return UnavailableError(refusal)
-    if not call.journal or refusal.status == 500:
-        return refusal
-    # The request was good enough for one worker, so another may take it.
-    return UnavailableError(refusal) if refusal.status == 429 else BrokenError(refusal)
+    if refusal.status == 429 and call.has_failed:  # a worker may have accepted it, so it is not turned away now
+        return UnavailableError(refusal)
+    if refusal.status != 500 and call.journal:  # it was good enough for one worker, so another may take it
+        return BrokenError(refusal)
+    return refusal
 
 
 def _described(error: Exception) -> str:

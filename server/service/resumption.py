@@ -86,4 +86,4 @@ def resumed(job: Job, progress: Progress, limits: Limits) -> Job:
         if longest is not None and len(job.prompt) + made > longest:
             raise ResumeError(f"the backend reads at most {longest} tokens")
         params = replace(params, prompt_logprobs=False)  # they were sent before any token
-    return replace(job, params=params, output=progress.tokens, drawn_seed=progress.seed)
+    return replace(job, params=params, output=progress.tokens, drawn_seed=progress.seed, resumes=True)

@@ -144,25 +144,51 @@ async def test_a_stream_begun_on_cpu_ends_with_the_same_text_on_another_backend(
         assert ("handed_over=True" in first.log) == (how == signal.SIGTERM)
 
 
-async def test_every_route_works_with_either_header_and_none_without(model):
+@pytest.fixture(scope="module")
+def pair(model):
+    with fleet_of(model, "cpu", "cpu") as fleet:
+        yield fleet
+
+
+async def test_fields_that_the_router_drops_reach_the_worker(pair):
+    strict = [{"type": "function", "function": {"name": "f", "parameters": {"not": {}}, "strict": True}}]
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    async with authorized(pair.relay.url) as api:
+        assert (await api.error(CHAT, messages=HI, tools=strict, max_tokens=1))["param"] == "tools"
+        chunks = await api.stream(COMPLETIONS, prompt="a", max_tokens=3, stream_options=options)
+        assert all(chunk["usage"] for chunk in chunks)
+
+
+async def test_the_router_can_render_a_response_to_find_its_prefix(pair):
+    async with authorized(pair.relay.url) as api:
+        body = {"input": "so it begins " * 200, "max_output_tokens": 1}
+        await api.post(RESPONSES, **body)
+        reply = await api.post(RESPONSES, **body)
+    async with authorized(pair.workers[1].url) as direct:
+        assert len((await direct.post(f"{RESPONSES}/render", **body))["token_ids"]) == reply["usage"]["input_tokens"]
+    assert reply["usage"]["input_tokens_details"]["cached_tokens"]
+    rendered = [one for one in samples(pair.workers[0].url) if one.labels.get("route") == "/v1/responses/render"]
+    assert {one.labels["status"] for one in rendered} == {"200"}
+
+
+async def test_every_route_works_with_either_header_and_none_without(pair):
     custom = {"tools": [{"type": "custom", "custom": {"name": "run"}}], "messages": HI, "max_tokens": 2}
     calls = [(path, {**BASES[path], "stream_options": None, "seed": 1}) for path in GENERATING]
     calls += [(CHAT, {**custom, "seed": 1}), ("/v1/messages/count_tokens", {"messages": HI})]
     calls += [("/tokenize", {"prompt": "a b"}), ("/detokenize", {"tokens": [70]})]
-    with fleet_of(model, "cpu") as fleet:
-        async with authorized(fleet.workers[0].url) as direct, connect(fleet.relay.url) as api:
-            for path, body in calls:
-                await api.post(path, status=401, **body)
-            for headers in (AUTHORIZED, {"X-Api-Key": KEY}):
-                api.session.headers.clear()
-                api.session.headers.update(headers)
-                for call in calls:
-                    replies = [without_cached(await folded_reply(one.session, *call)) for one in (api, direct)]
-                    assert replies[0] == replies[1]
-                for path in ("/v1/models", "/v1/models/tiny"):
-                    assert get(fleet.relay.url + path, headers) == get(fleet.workers[0].url + path, headers)
-            # This model has none of these tasks, and only a worker that took the key and every field would say so.
-            for path, body in (("/v1/embeddings", {"input": "a"}), ("/v1/rerank", {"query": "a", "documents": ["b"]})):
-                for fields in ({}, {"truncate_prompt_tokens": "many"}):
-                    assert await api.error(path, **body, **fields) == await direct.error(path, **body, **fields)
-        assert get(f"{fleet.relay.url}/workers", AUTHORIZED)[0] == 404
+    async with authorized(pair.workers[0].url) as direct, connect(pair.relay.url) as api:
+        for path, body in calls:
+            await api.post(path, status=401, **body)
+        for headers in (AUTHORIZED, {"X-Api-Key": KEY}):
+            api.session.headers.clear()
+            api.session.headers.update(headers)
+            for call in calls:
+                replies = [without_cached(await folded_reply(one.session, *call)) for one in (api, direct)]
+                assert replies[0] == replies[1]
+            for path in ("/v1/models", "/v1/models/tiny"):
+                assert get(pair.relay.url + path, headers) in [get(one.url + path, headers) for one in pair.workers]
+        # This model has none of these tasks, and only a worker that took the key and every field would say so.
+        for path, body in (("/v1/embeddings", {"input": "a"}), ("/v1/rerank", {"query": "a", "documents": ["b"]})):
+            for fields in ({}, {"truncate_prompt_tokens": "many"}):
+                assert await api.error(path, **body, **fields) == await direct.error(path, **body, **fields)
+    assert get(f"{pair.relay.url}/workers", AUTHORIZED)[0] == 404

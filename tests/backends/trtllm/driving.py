@@ -24,9 +24,13 @@ class Driver:
         self.slots = SlotBuffer.allocate(4, limits.max_model_len)
         self._changed, self._grammars, self._salts = [], {}, {}
 
-    def seat(self, slot, prompt=PROMPT, *, adapter=0, grammar=None, salt=None, end_ids=(), choice=0, **values):
+    def seat(
+        self, slot, prompt=PROMPT, *, adapter=0, grammar=None, salt=None, end_ids=(), choice=0, output=(), **values
+    ):
         params = SamplingParams(**{"temperature": 0, "max_tokens": 8, **values})
-        self.slots.assign(slot, params, prompt, end_ids=frozenset(end_ids), choice=choice)
+        self.slots.assign(
+            slot, params, [*prompt, *output], prompt_length=len(prompt), end_ids=frozenset(end_ids), choice=choice
+        )
         self.slots.adapter[slot] = adapter
         self._changed.append(slot)
         self._grammars |= {slot: grammar} if grammar else {}

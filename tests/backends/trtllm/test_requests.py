@@ -50,6 +50,15 @@ async def test_min_tokens_holds_back_every_stop_id_and_then_lets_go(route, small
     assert reply.tokens == [*expected, 70]
 
 
+async def test_it_goes_on_from_another_workers_output(route):
+    _, model, options = route
+    values = {"max_tokens": 12, "frequency_penalty": 2, "min_tokens": 9, "logit_bias": {50: 100.0}, "end_ids": [50]}
+    async with loaded(model, options) as driver:
+        whole = await driver.reply(**values)
+        rest = await driver.reply(output=whole.tokens[:5], **values)
+    assert (len(whole.tokens), rest.tokens) == (10, whole.tokens[5:])
+
+
 async def test_a_request_in_many_legs_keeps_its_penalties_and_raw_logprobs(route, small):
     bench, model, options = route
     oracle, tokens = load_model(small), list(PROMPT)
@@ -155,6 +164,9 @@ async def test_grammars(install, tiny_model):
         assert json.loads(await text("json", json.dumps(schema))) in ({"ok": True}, {"ok": False})
         assert re.fullmatch(r"[0-9]{3}-[ab]", await text("regex", "[0-9]{3}-[ab]"))
         assert await text("lark", 'start: "yes" | "no"') in ("yes", "no")
+        begun = await driver.reply(grammar=Grammar("regex", "[0-9]{3}"), max_tokens=1)
+        late = await driver.reply(grammar=Grammar("regex", "[0-9]{3}"), output=begun.tokens)
+        assert "another worker's structured output" in late.error  # it has no compiled grammar to hold it to
         assert "LLGuidance" in (await driver.reply(grammar=Grammar("regex", "("))).error
         assert "together with" in (await driver.reply(grammar=Grammar("regex", "a"), logprobs=0)).error
 

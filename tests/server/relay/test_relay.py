@@ -180,6 +180,11 @@ async def test_which_answers_are_final(answer, is_asked_again):
             assert response.headers["Retry-After"] == "7"
 
 
+async def test_a_request_that_was_handed_over_waits_for_room():
+    async with scripted((502, ""), workers_error(429), (200, "{}")) as api:
+        assert await api.post(CHAT) == {}
+
+
 async def test_a_chat_that_the_router_cannot_read_goes_past_it():
     async with scripted((422, "unknown variant"), (200, "{}")) as api:
         await api.post(CHAT)
