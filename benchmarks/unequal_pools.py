@@ -22,6 +22,7 @@ import aiohttp
 import numpy as np
 import uvloop
 import yaml
+from numpy.typing import NDArray
 
 from slotserve.backends import Batch, SlotResult
 from slotserve.sampling import HostSlots
@@ -87,7 +88,7 @@ class Load:
         self.errors += failed
         self.gaps += np.diff(times[1:]).tolist()
 
-    async def saturate(self, clients: int, workers: Sequence[str]) -> list[float]:
+    async def saturate(self, clients: int, workers: Sequence[str]) -> NDArray[np.float64]:
         """Each worker's tokens a second, while that many clients each keep a stream open."""
 
         async def client() -> None:
@@ -96,36 +97,32 @@ class Load:
 
         tasks = [asyncio.create_task(client()) for _ in range(clients)]
         await asyncio.sleep(self.flags.warm_up)
-        start, before = time.monotonic(), await asyncio.to_thread(_generated, workers)
+        start, before = time.monotonic(), await asyncio.to_thread(_counts, workers)
         await asyncio.sleep(self.flags.seconds)
-        end, after = time.monotonic(), await asyncio.to_thread(_generated, workers)
+        end, after = time.monotonic(), await asyncio.to_thread(_counts, workers)
         for task in tasks:
             task.cancel()
         self.errors += sum(isinstance(one, Exception) for one in await asyncio.gather(*tasks, return_exceptions=True))
-        return ((after - before) / (end - start)).tolist()  # type: ignore[no-any-return]
+        return (after - before) / (end - start)
 
-    async def trickle(self, rate: float, workers: Sequence[str]) -> list[float]:
+    async def trickle(self, rate: float, workers: Sequence[str]) -> NDArray[np.float64]:
         """Each worker's tokens, from requests that arrive at random, `rate` a second."""
-        before = await asyncio.to_thread(_generated, workers)
-        tasks = []
-        for at in itertools.takewhile(self.flags.seconds.__gt__, self._arrivals(rate)):
-            tasks.append(self._later(at, self.draws.random()))
-        await asyncio.gather(*tasks)
-        return (await asyncio.to_thread(_generated, workers) - before).tolist()  # type: ignore[no-any-return]
-
-    def _arrivals(self, rate: float) -> Iterator[float]:
-        return itertools.accumulate(self.draws.expovariate(rate) for _ in itertools.count())
+        before = await asyncio.to_thread(_counts, workers)
+        arrivals = itertools.accumulate(self.draws.expovariate(rate) for _ in itertools.count())
+        times = itertools.takewhile(lambda at: at < self.flags.seconds, arrivals)
+        await asyncio.gather(*(self._later(at, self.draws.random()) for at in times))
+        return await asyncio.to_thread(_counts, workers) - before
 
     async def _later(self, delay: float, seed: float) -> None:
         await asyncio.sleep(delay)
         await self.stream(seed)
 
 
-def _generated(workers: Sequence[str]) -> "np.typing.NDArray[np.float64]":
+def _counts(workers: Sequence[str], name: bytes = b"vllm:generation_tokens_total") -> NDArray[np.float64]:
     counts = []
     for url in workers:
         with urllib.request.urlopen(f"{url}/metrics") as response:
-            counts += [float(line.split()[-1]) for line in response if line.startswith(b"vllm:generation_tokens_total")]
+            counts += [float(line.split()[-1]) for line in response if line.startswith(name)]
     return np.array(counts)
 
 
@@ -217,7 +214,6 @@ def main() -> None:
 
     fast = Device(flags.step_ms, flags.row_ms)
     alone = [fast] * flags.fast_workers
-    # The slow ones come first, as the router gives the first of its idle workers every request.
     both = [Device(*(flags.slowdown * ms for ms in fast))] * flags.slow_workers + alone
     fleets = [("the fast pool", alone, True), ("both pools", both, True), ("both, with no target", both, False)]
     results = []
@@ -227,6 +223,8 @@ def main() -> None:
             print(name)
             with _fleet(Path(folder), devices, has_target, flags) as (url, *workers):
                 results.append(uvloop.run(_measure(url, workers, fast, flags)))
+                if has_target:
+                    print("  declines, by worker:", *_counts(workers, b"slotserve:declined_requests_total").astype(int))
             if len(results) > 1:
                 throughput, p95 = np.divide(results[-1], results[0])
                 print(f"  against the fast pool: throughput x{throughput:.2f}, time between tokens x{p95:.2f}")

@@ -30,6 +30,7 @@ class Report(msgspec.Struct, frozen=True, array_like=True):
     idle_pace: float  # the same, if it had no other work
     can_meet_target: bool  # then
     backlog: int  # sequences beyond those that it can serve within the target, if it has had them for some time
+    gain: float  # the tokens a second that the stream would add to its throughput
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -20,7 +20,7 @@ _PACE_SECONDS = 3.0
 _BACKLOG_SECONDS = 15.0
 _WORKER_SECONDS = 60.0
 # Exploring where there is nobody else shuts the fleet's last circuit breaker for a moment, so it is done ever less.
-_FIRST_REST, _LONGEST_REST = 30.0, 1800.0
+_FIRST_REST, _LONGEST_REST = 60.0, 3600.0
 # A request insists after this many declines by one worker, which is past vllm-router's default threshold of 10.
 MAX_DECLINES = 12
 MAX_SEARCH_SECONDS = 5.0
@@ -64,7 +64,7 @@ class Paces:
         self._reports.clear()
         if self.clock() >= self._explores_from:
             self._explores_from = self.clock() + self._rest
-            self._rest = min(2 * self._rest, _LONGEST_REST)
+            self._rest = min(4 * self._rest, _LONGEST_REST)
 
     def _relieve(self, report: Report) -> None:
         pace = report.pace if report.backlog > 1 else report.idle_pace

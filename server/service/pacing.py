@@ -53,8 +53,16 @@ class Pacer:
 
     def report(self) -> Report:
         idle = self._times.alone()
-        backlog = max(min(self._excess.value, self._excess_now()), 0)
-        return Report(self._worker, self._model, self._pace(1), round(1000 * idle, 2), idle <= self.target, backlog)
+        turns = max((self._sequences + 1) / self._slots, 1)  # sequences beyond the slots count as if all took turns
+        return Report(
+            self._worker,
+            self._model,
+            pace=round(1000 * self.between_tokens() * turns, 2),
+            idle_pace=round(1000 * idle, 2),
+            can_meet_target=idle <= self.target,
+            backlog=max(min(self._excess.value, self._excess_now()), 0),
+            gain=round(max(self._throughput(1) - self._throughput(0), 0), 3),
+        )
 
     def declines(self, sequences: int, outlook: Outlook | None) -> bool:
         """Whether a request for that many sequences had better go elsewhere. With no relay, there is no `outlook`."""
@@ -68,10 +76,11 @@ class Pacer:
         if outlook is None:
             return misses or own.backlog > 0
         others = [other for other in outlook.reports if other.model == own.model and other.worker != own.worker]
-        # A worker with a backlog is glad of any help, but not of a second queue that moves more slowly than its own.
-        if any(other.pace * _MARGIN < own.pace and (must_wait or not other.backlog) for other in others):
+        if any(_is_better(other, own) for other in others):
             return True
-        return outlook.explores and not any(one.can_meet_target for one in (own, *others))
+        # While workers are idle the router keeps choosing one of them, so the relay may have heard of no other.
+        is_idle = not self._sequences or self._is_probing
+        return outlook.explores and is_idle and not any(one.can_meet_target for one in (own, *others))
 
     async def probe(self) -> None:
         """Measure the device on a few short sequences of its own, in ever wider batches until they miss the target."""
@@ -100,9 +109,12 @@ class Pacer:
 
     def _probe_again(self) -> None:
         """A worker that declines everything runs no steps, and would never learn that it has become fast enough."""
-        if self._clock() - self._probed_at > _PROBE_INTERVAL:
-            self._probed_at = math.inf
+        if not self._is_probing and self._clock() - self._probed_at > _PROBE_INTERVAL:
             self._probing = asyncio.create_task(self.probe())
+
+    @property
+    def _is_probing(self) -> bool:
+        return self._probing is not None and not self._probing.done()
 
     @property
     def _sequences(self) -> int:
@@ -117,13 +129,18 @@ class Pacer:
         is_full = scheduler.waiting and scheduler.cache.still_lacks_room(scheduler.waiting.peek())
         return max(len(scheduler.running), 1) if is_full else self._engine.limits.max_num_seqs
 
-    def _pace(self, joining: int) -> float:
-        """In milliseconds. Sequences beyond the slots count as if all took turns."""
-        return round(1000 * self.between_tokens(joining) * max((self._sequences + joining) / self._slots, 1), 2)
+    def _throughput(self, joining: int) -> float:
+        seconds = self.between_tokens(joining)
+        return min(self._sequences + joining, self._slots) / seconds if seconds else 0.0
 
     def _excess_now(self) -> int:
         """Its sequences, less as many as can run within the target."""
         return self._sequences - bisect_right(range(1, self._slots + 1), self.target, key=self._times.among)
+
+
+def _is_better(other: Report, own: Report) -> bool:
+    """Of a faster worker's backlog, a slower one takes only as much as raises their throughput together."""
+    return other.pace * _MARGIN < own.pace and (not other.backlog or other.gain >= own.gain)
 
 
 class _Standing:

@@ -2,12 +2,21 @@
 
 import asyncio
 import itertools
+from contextvars import ContextVar
 from types import SimpleNamespace
 
 from slotserve.backends import SlotResult
 from slotserve.server.engine import stats
 
+from .http import CHAT, COMPLETIONS, HI
 from .scripted import Scripted
+
+BODIES = {  # a short request for each route that generates
+    CHAT: {"messages": HI, "max_tokens": 3},
+    COMPLETIONS: {"prompt": "Hi", "max_tokens": 3},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 16},
+    "/v1/messages": {"messages": HI, "max_tokens": 3},
+}
 
 
 class Clock:
@@ -18,8 +27,14 @@ class Clock:
         return self.now
 
 
+_CLOCK = ContextVar("clock")
+
+
 class Paced(Scripted):
-    """A step takes `step_ms`, and more for each sequence, each token of their contexts, and each token of a prompt."""
+    """A step takes `step_ms`, and more for each sequence, each token of their contexts, and each token of a prompt.
+
+    An engine goes by the clock of the last one that was made before it started.
+    """
 
     def __init__(self, model, patch, step_ms, *, row_ms=0.0, context_ms=0.0, prompt_ms=0.0, **limits):
         super().__init__(model, "one two three", **limits)
@@ -31,7 +46,13 @@ class Paced(Scripted):
         self._moved = asyncio.Condition()
         self._free_at = 0.0
         self.is_held = False
-        patch.setattr(stats, "time", SimpleNamespace(monotonic=self.clock))
+        _CLOCK.set(self.clock)
+        patch.setattr(stats, "time", SimpleNamespace(monotonic=lambda: _CLOCK.get().now))
+
+    @property
+    def served(self):
+        """Sequences, less a probe's, whose prompts are one token."""
+        return sum(1 for row in self.rows if row.prompt_length > 1)
 
     async def advance(self, steps):
         """Run that many more steps, and then hold the next. There must be work for them all."""

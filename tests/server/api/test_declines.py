@@ -11,14 +11,8 @@ from slotserve.server.api.declines import Returns
 from slotserve.server.pace import OUTLOOK_KEY, REPORT_HEADER, Outlook, Report
 from slotserve.server.service import Model
 from tests.support.http import CHAT, COMPLETIONS, HI, serving, until
-from tests.support.paced import Clock, Paced
+from tests.support.paced import BODIES, Clock, Paced
 
-BODIES = {
-    CHAT: {"messages": HI, "max_tokens": 3},
-    COMPLETIONS: {"prompt": "Hi", "max_tokens": 3},
-    "/v1/responses": {"input": "Hi", "max_output_tokens": 16},
-    "/v1/messages": {"messages": HI, "max_tokens": 3},
-}
 EXPLORES = {"baggage": f"user=1,{Outlook(explores=True).as_baggage()}"}
 INSISTS = {"baggage": Outlook().as_baggage()}
 
@@ -87,6 +81,17 @@ async def test_with_no_target_nothing_is_measured_or_declined(plain_model, monke
         async with api.session.post(CHAT, json=BODIES[CHAT], headers=EXPLORES) as response:
             assert response.status == 200
             assert REPORT_HEADER not in response.headers
+
+
+async def test_a_real_model_is_measured_and_gives_the_same_text(plain_model):
+    texts = []
+    for target in (None, 0.01):
+        async with serving(plain_model, target_itl_ms=target) as api:
+            reply = await api.post(COMPLETIONS, headers=INSISTS, prompt="Hi", max_tokens=12, seed=1)
+            texts.append(reply["choices"][0]["text"])
+            if target:
+                await api.post(COMPLETIONS, status=429, prompt="Hi")
+    assert texts[0] == texts[1]
 
 
 def test_declining_pauses_once_requests_only_come_back():

@@ -8,9 +8,9 @@ from tests.server.relay.rig import cut_relay, relaying
 from tests.support.http import CHAT, HI, serving
 from tests.support.paced import Clock, Paced
 
-FAST = Report("fast", "model", pace=12, idle_pace=10, can_meet_target=True, backlog=0)
-BEHIND = Report("fast", "model", pace=45, idle_pace=10, can_meet_target=True, backlog=3)
-SLOW = Report("slow", "model", pace=50, idle_pace=50, can_meet_target=False, backlog=0)
+FAST = Report("fast", "model", pace=12, idle_pace=10, can_meet_target=True, backlog=0, gain=80)
+BEHIND = Report("fast", "model", pace=45, idle_pace=10, can_meet_target=True, backlog=3, gain=0)
+SLOW = Report("slow", "model", pace=50, idle_pace=50, can_meet_target=False, backlog=0, gain=20)
 NO_WORKER_LEFT = 503, {"Content-Type": "text/plain; charset=utf-8"}
 
 
@@ -50,10 +50,10 @@ def test_nobody_counts_on_a_worker_that_has_declined(paces):
 
 def test_a_large_fleet_fits_in_a_header_with_the_best_of_each_model(paces):
     for index in range(1000):
-        paces.note(Report(f"{index:08}", f"{index % 2:08}", 2000.25 - index, 10.25, True, 0), declined=False)
+        paces.note(Report(f"{index:08}", f"{index % 2:08}", 2000.25 - index, 10.25, True, 0, 1.125), declined=False)
     assert [int(report.worker) for report in paces.outlook().reports] == list(range(999, 991, -1))
     for index in range(1000):
-        paces.note(Report(f"{index:08}", f"{index:08}", 2000.25, 1000.25, True, 1000), declined=False)
+        paces.note(Report(f"{index:08}", f"{index:08}", 2000.25, 1000.25, True, 1000, 1.125), declined=False)
     assert len(paces.outlook().as_baggage()) < 4096
 
 
@@ -78,7 +78,7 @@ def test_a_search_ends_by_insisting(paces, cause):
 
 
 def test_exploring_in_vain_is_done_ever_less(paces):
-    for rest in (30, 60, 120):
+    for rest in (60, 240, 960):
         paces.forget()
         paces.forget()  # by another request of the same moment
         paces.clock.now += rest - 1
@@ -100,17 +100,13 @@ async def test_a_lone_worker_that_can_never_meet_the_target_serves_everyone(plai
 
 
 async def test_a_broken_stream_goes_on_where_the_target_can_be_met(plain_model, monkeypatch):
-    slow, fast = Paced(plain_model, monkeypatch, 50), Paced(plain_model, monkeypatch, 10)
-    slow.clock = fast.clock
     async with (
-        serving(plain_model, slow, target_itl_ms=25) as first,
-        serving(plain_model, fast, target_itl_ms=25) as second,
+        serving(plain_model, slow := Paced(plain_model, monkeypatch, 50), target_itl_ms=25) as first,
+        serving(plain_model, fast := Paced(plain_model, monkeypatch, 10), target_itl_ms=25) as second,
         cut_relay(first, second) as api,
     ):
-        slow.rows.clear()
-        fast.rows.clear()
         fast.delay = 0.005
         api.cutter.cut = lambda: (3 if len(api.cutter.bodies) == 2 else 10**6, 0)
         chunks = await api.stream(CHAT, messages=HI, max_tokens=30, stream_options={"include_usage": True})
     assert chunks[-1]["usage"]["completion_tokens"] == 30
-    assert (api.cutter.cuts, len(api.cutter.bodies), len(slow.rows), len(fast.rows)) == (1, 4, 0, 2)
+    assert (api.cutter.cuts, len(api.cutter.bodies), slow.served, fast.served) == (1, 4, 0, 2)

@@ -44,7 +44,7 @@ class Worker:
 
     def beside(self, pace, **fields):
         """What a relay says that has heard of one other worker."""
-        fields = {"worker": "other", "can_meet_target": True, "backlog": 0, **fields}
+        fields = {"worker": "other", "can_meet_target": True, "backlog": 0, "gain": 0, **fields}
         return Outlook((replace(self.pacer.report(), pace=pace, **fields),), explores=True)
 
 
@@ -163,6 +163,15 @@ async def test_a_slow_worker_declines_only_for_one_that_would_do_better(working)
         assert not worker.pacer.declines(1, replace(worker.beside(10, worker=own), explores=False))
         await worker.run(8, steps=2)
         assert worker.pacer.declines(1, worker.beside(15, backlog=4))  # its own slots are full now
+
+
+async def test_a_slow_worker_takes_of_a_backlog_only_what_adds_throughput(working):
+    async with working(50, row_ms=50) as worker:
+        behind = worker.beside(40, backlog=10, gain=1.0)
+        await worker.run(2, steps=10)
+        assert not worker.pacer.declines(1, behind)  # from 13.3 tokens a second to 15
+        await worker.run(2, steps=10)
+        assert worker.pacer.declines(1, behind)  # from 16 to 16.7
 
 
 async def test_a_crowded_worker_that_knows_of_no_other_takes_the_request(working):
