@@ -118,7 +118,9 @@ class StepTimes:
 
 def _relative_loads(samples: Sequence[_Sample]) -> NDArray[np.float64]:
     """Each sample's load over its time, so that a line which fits it gives 1, and errors count in proportion."""
-    return np.array([(1, *sample.load) for sample in samples]) / np.array([[sample.seconds] for sample in samples])
+    loads = np.array([(1, *sample.load) for sample in samples], np.float64)
+    loads /= np.array([[sample.seconds] for sample in samples])
+    return loads
 
 
 def _fit(loads: NDArray[np.float64], weights: NDArray[np.float64]) -> NDArray[np.float64]:
