@@ -20,6 +20,7 @@ class Adapter(NamedTuple):
 
 BASE_MODEL = Adapter(0, b"")
 MAX_ADAPTERS = 64
+IMAGE_SALT_BYTES = 16  # an image's digest ends in this many that stand for its job's `cache_salt`
 
 
 @dataclass(frozen=True, slots=True)

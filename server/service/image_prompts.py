@@ -13,6 +13,7 @@ from ...backends.machine.threads import check_interrupt
 from ...backends.model.vision import read_vision
 from ...backends.model.vision.spec import Layout, Text
 from ...sampling import InvalidParameterError
+from ..engine.job import IMAGE_SALT_BYTES
 from ..text.chat import Conversation
 from ..text.image_marks import MARK
 from ..text.model_text import ModelText
@@ -73,13 +74,15 @@ class ImagePrompter:
 
     def place(self, request: Request, prompt: Prompt) -> list[PlacedImage]:
         """The images of what `encode` gave, in its order, with their digests."""
+        # So that a quick reply tells nothing of another tenant's pictures.
+        salt = blake2b(repr(request.cache_salt).encode(), digest_size=IMAGE_SALT_BYTES).digest()
         placed = []
         for index, starts in prompt.images:
             image = request.images[index]
-            digest = _digest(image, request.cache_salt)
+            digest = _digest(image)
             grids = map(self.spec.grid, self.spec.layout(image.size).views)
             views = [
-                View(start, grid, digest + number.to_bytes(4, "little"))
+                View(start, grid, digest + number.to_bytes(4, "little") + salt)
                 for number, (start, grid) in enumerate(zip(starts, grids, strict=True))
             ]
             placed.append(PlacedImage(image, views))
@@ -103,9 +106,8 @@ class ImagePrompter:
         return "".join(map(str, pieces))
 
 
-def _digest(image: Image, salt: str) -> bytes:
-    """It covers the salt, so that a quick reply tells nothing of another tenant's pictures."""
-    digest = blake2b(repr((salt, image.size)).encode(), digest_size=32)
+def _digest(image: Image) -> bytes:
+    digest = blake2b(repr(image.size).encode(), digest_size=32)
     for top in range(0, image.height, _HASHED_ROWS):
         check_interrupt()
         digest.update(image.crop((0, top, image.width, min(top + _HASHED_ROWS, image.height))).tobytes())

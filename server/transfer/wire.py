@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from ..engine import Job
+from ..engine.job import IMAGE_SALT_BYTES
 
 PATH = "/kv_transfer"
 TAG_BYTES = 32
@@ -80,8 +81,11 @@ class Signer:
         return self._tag("Piece", order.nonce, number.to_bytes(4, "little"), data)
 
     def fingerprint(self, job: Job, salt: str) -> bytes:
-        """Covers all that the cache's digests do, whatever the block size. `salt` is the one that the client gave."""
-        images = [part for span in job.images for part in (span.start.to_bytes(4, "little"), span.digest)]
+        """Covers all that the cache's digests do, whatever the block size.
+
+        `salt` is the one that the client gave. Without prefix caching, each worker makes up the job's own.
+        """
+        images = [span.start.to_bytes(4, "little") + span.digest[:-IMAGE_SALT_BYTES] for span in job.images]
         tokens = np.asarray(job.prompt, "<i4").tobytes()
         return self._tag("Prompt", salt.encode(errors="surrogatepass"), job.adapter.digest, tokens, *images)
 

@@ -141,7 +141,8 @@ async def test_a_hybrid_model_moves_its_state(plain_model, tmp_path):
 
 
 @pytest.mark.slow
-async def test_a_ticket_serves_only_its_own_image(tmp_path):
+@pytest.mark.parametrize("caches", [True, False])
+async def test_a_ticket_serves_only_its_own_image(tmp_path, caches):
     from tests.support.image_files import asking, data_url, saved
     from tests.support.vision import picture, save_tiny_vision
 
@@ -149,7 +150,7 @@ async def test_a_ticket_serves_only_its_own_image(tmp_path):
         return {"messages": asking(data_url(saved(picture(seed, 64, 48)))), **GREEDY}
 
     save_tiny_vision(tmp_path, "qwen3_vl")
-    async with pair(tmp_path) as (prefiller, decoder):
+    async with pair(tmp_path, enable_prefix_caching=caches) as (prefiller, decoder):
         ticket = await ticket_from(prefiller, CHAT, **about(1))
         other = await decoder.post(CHAT, **about(2), kv_transfer_params=ticket)
         assert computed(other) == other["usage"]["prompt_tokens"]
