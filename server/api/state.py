@@ -80,7 +80,8 @@ class State:
             await asyncio.wait_for(self.until_idle(), self.settings.drain_timeout)
 
     async def until_idle(self) -> None:
-        while self.open_requests:  # noqa: ASYNC110  # once in a server's life
+        # Polls, once in a server's life.
+        while self.open_requests or (self.transfer and self.transfer.offers.expects_peer):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
 

@@ -120,6 +120,7 @@ class _Search:
         started.unfinished = len(jobs)
         if first:
             started.on_scheduled = self._report_scheduled
+            started.on_prompt_read = lambda _: self.stream.on_prompt_read(self._first)
 
     def end_round(self) -> None:
         """Extend the beams by the round's logprobs, then start another round or report the result."""

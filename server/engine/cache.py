@@ -66,6 +66,7 @@ class Cache:
         self.pools = [group.pool for group in self._groups]
         self.observers = Observers([*self.pools, self.states.pool] if self.states else self.pools)
         self.holds: dict[Hold, None] = {}  # oldest first; they all give way before a sequence goes short
+        self.claims: dict[Hold, int] = {}  # with their jobs' priorities; they bind only each other, and no sequence
 
     @property
     def usage(self) -> float:

@@ -10,6 +10,7 @@ class Hold:
 
     def __init__(self, holds: "dict[Hold, None]") -> None:
         self.gave_way = False
+        self.wanted: dict[BlockPool, int] = {}  # how many blocks of each pool its owner has claimed
         self._holds = holds
         self._blocks: dict[BlockPool, dict[int, int]] = {}  # for each pool: each block's index in its prefix
 
@@ -21,6 +22,10 @@ class Hold:
             pool.hold(list(new))
             held.update(new)
             self._holds[self] = None
+
+    def lacking(self, pool: BlockPool) -> int:
+        """Of the blocks that it wants: those that are not written yet, or have given way."""
+        return max(self.wanted.get(pool, 0) - len(self._blocks.get(pool, ())), 0)
 
     def release(self) -> None:
         """The blocks stay cached, as the most recently used."""

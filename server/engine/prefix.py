@@ -17,6 +17,8 @@ from .blocks import NO_BLOCK, BlockPool
 from .cache import Cache
 from .holds import Hold
 
+_SPARE_BLOCKS = 2  # what admission wants free before it copies a partly filled block
+
 
 class NoRoomError(Exception):
     """The running sequences need the blocks that a prefix would take."""
@@ -94,6 +96,26 @@ class Prefix:
         if self._cache.states and end:
             self._hold.add(self._cache.states.pool, [0], [self.digest_at(end)])
 
+    def claim(self, end: int) -> bool:
+        """Have later claims leave room for the tokens up to `end`, until `release`. False if there is none yet.
+
+        So one import never evicts what another has brought, even once that has given way.
+        """
+        needs = [
+            (pool, [self.digests[index] for index in indexes], _SPARE_BLOCKS)
+            for pool, indexes in zip(self._cache.pools, self.needed(end), strict=True)
+        ]
+        if self._cache.states:
+            needs.append((self._states, [self.digest_at(end)], 1))
+        ahead = [hold for hold, priority in self._cache.claims.items() if priority <= self.job.priority]
+        for pool, digests, spare in needs:
+            unheld = len(digests) - int(pool.are_held(list(pool.find_all(digests))).sum())
+            if pool.free < min(unheld + spare, pool.size) + sum(hold.lacking(pool) for hold in ahead):
+                return False
+        self._hold.wanted = {pool: len(digests) + spare for pool, digests, spare in needs}
+        self._cache.claims[self._hold] = self.job.priority
+        return True
+
     def reserve(self, end: int) -> Lack:
         """Begin to bring in the tokens up to `end`. Gives what to write, or raises `NoRoomError`."""
         self._hold.gave_way = False
@@ -107,6 +129,7 @@ class Prefix:
 
     def release(self) -> None:
         self._hold.release()
+        self._cache.claims.pop(self._hold, None)
 
     async def read_blocks(self, group: int, indexes: Sequence[int]) -> Rows:
         """The rows of those blocks, in rising order, with none past `length`. Raises `EvictedError`."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...backends.kv import KV_DTYPES
 from ..engine.prefix import Lack, NoRoomError, Prefix
+from .room import Room
 from .wire import MAX_PIECES, PATH, STATE, TAG_BYTES, Order, Piece, Signer, Ticket, TransferError
 
 PIECE_BYTES = 4 * 2**20  # or one block, or one state. Steps wait while a piece is read or written
@@ -40,14 +41,19 @@ class Fetcher:
         await asyncio.gather(*self._notices, return_exceptions=True)
         await self._session.close()
 
-    async def fetch(self, ticket: Ticket, fingerprint: bytes, prefix: Prefix, received: Callable[[int], None]) -> bool:
+    async def fetch(
+        self, ticket: Ticket, fingerprint: bytes, prefix: Prefix, received: Callable[[int], None], room: Room | None
+    ) -> bool:
         """Bring in what is on offer. False if none of it is needed. Raises `TransferError`, and sets no time limit.
 
         Pieces that came whole before a failure stay in the cache, since each was checked by itself.
         """
         end = _usable_end(ticket.ends[fingerprint], prefix)
+        if room and end > prefix.cached:
+            await room.wait(prefix, end)
         try:
             if end <= prefix.cached or not (pieces := list(_pieces(prefix.reserve(end), end, prefix, ticket))):
+                prefix.keep(prefix.cached)  # since the peer drops its own
                 self._decline(ticket, fingerprint)
                 return False
             for first in range(0, len(pieces), MAX_PIECES):

@@ -13,6 +13,7 @@ from ..service import Admitted, Model, Request
 from .fetching import Fetcher
 from .metrics import TransferMetrics, labels_of
 from .offers import Offer, Offers
+from .room import Room
 from .wire import Signer, Ticket, TransferError
 
 MAX_TICKET_CHARACTERS = 2**14
@@ -28,6 +29,7 @@ class Shared:
     signer: Signer
     offers: Offers
     fetcher: Fetcher
+    rooms: dict[Model, Room]
     metrics: TransferMetrics
     seconds: float
 
@@ -67,7 +69,7 @@ class PrefillLeg(Leg):
 
     def reply_fields(self) -> dict[str, Any]:
         for offer in self._offers.values():
-            offer.hold()  # a beam search does not say when it has read its prompt
+            offer.hold()  # a job that found all of its prompt cached never says that it has read it
         if not self._offers:
             return {}
         limits = self._model.engine.limits
@@ -114,6 +116,7 @@ class DecodeLeg(Leg):
 
     async def admit(self, model: Model, request: Request) -> Admitted:
         self._labels = labels_of(model)
+        self._room = self._shared.rooms.get(model)
         self._salt = request.cache_salt
         return replace(await model.admit(request), sources=[self._bring])
 
@@ -133,6 +136,7 @@ class DecodeLeg(Leg):
             logger.exception("request %s computes its own prompt (error)", self._request_id)
         seconds = time.monotonic() - started
         self._seconds_left -= seconds
+        self._room = None  # a later prompt could be waiting for the room that this one has
         metrics.fetches.labels(*self._labels, outcome).inc()
         metrics.seconds.labels(*self._labels).observe(seconds)
         metrics.queries.labels(*self._labels).inc(prefix.length - cached)
@@ -147,7 +151,7 @@ class DecodeLeg(Leg):
             raise TransferError("other_prompt", f"{ticket.url} had other tokens, images, adapter or cache_salt")
         received = self._shared.metrics.bytes.labels(*self._labels, "received").inc
         try:
-            fetching = self._shared.fetcher.fetch(ticket, fingerprint, prefix, received)
+            fetching = self._shared.fetcher.fetch(ticket, fingerprint, prefix, received, self._room)
             return await asyncio.wait_for(fetching, self._seconds_left)
         except asyncio.TimeoutError:
             raise TransferError("timeout", f"{ticket.url} took over {self._shared.seconds:g} s") from None

@@ -1,6 +1,7 @@
 """The prefill side: keeps prompts' KV for a while, and reads it out for the peer that comes with the ticket."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -16,6 +17,7 @@ from .wire import STATE, Order, Piece, Signer, TransferError
 
 MAX_OFFERS = 1024
 MAX_OFFERED_TOKENS = 2**22  # an offer keeps its prompt's tokens and digests in the host's memory
+AWAITED_SECONDS = 1.0  # how long a worker that stops waits for an offer's peer; most come in milliseconds
 _MARGIN = 1024  # tokens kept beyond a window and its sinks, for a peer whose blocks are larger
 _NO_EMBEDDINGS = np.zeros(0, np.float32)
 
@@ -77,12 +79,18 @@ class Offers:
         self._seconds = seconds
         self._open: dict[_Key, tuple[Offer, asyncio.TimerHandle]] = {}  # oldest first
         self._tokens = 0
+        self._last_added = 0.0
+
+    @property
+    def expects_peer(self) -> bool:
+        return bool(self._open) and time.monotonic() < self._last_added + AWAITED_SECONDS
 
     def add(self, key: _Key, offer: Offer) -> None:
         while self._open and (len(self._open) >= MAX_OFFERS or self._tokens + offer.size > MAX_OFFERED_TOKENS):
             self._lapse(next(iter(self._open)))
         self._open[key] = offer, asyncio.get_running_loop().call_later(self._seconds, self._lapse, key)
         self._tokens += offer.size
+        self._last_added = time.monotonic()
         self._metrics.offers.labels(*labels_of(offer.model)).inc()
 
     def close(self) -> None:

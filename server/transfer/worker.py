@@ -15,6 +15,7 @@ from .fetching import Fetcher
 from .legs import DecodeLeg, Leg, PrefillLeg, Shared
 from .metrics import TransferMetrics
 from .offers import Offers
+from .room import Room
 from .wire import Signer
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,8 @@ class Transfer:
         self.seconds = settings.kv_transfer_timeout
         self.offers = Offers(self.signer, metrics, self.seconds)
         fetcher = Fetcher(self.signer, _client_tls(settings), self.seconds)
-        self._shared = Shared(self.signer, self.offers, fetcher, metrics, self.seconds)
+        self.rooms: dict[Model, Room] = {}
+        self._shared = Shared(self.signer, self.offers, fetcher, self.rooms, metrics, self.seconds)
         self._url = settings.kv_transfer_url
         config = settings.kv_transfer_config or {}
         self._role = config.get("kv_role", "kv_both")
@@ -41,6 +43,7 @@ class Transfer:
             limits = model.engine.limits
             if limits.cache_identity:
                 self._shared.metrics.attach(model)
+                self.rooms[model] = Room(model.engine, self.seconds / 2)  # the fetch itself has the rest
             elif model.task == "generate":
                 raise StartupError(
                     f"--kv-transfer-secret: the KV of {model.name} cannot move: {limits.why_no_transfer}"

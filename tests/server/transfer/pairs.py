@@ -63,4 +63,5 @@ def fetches(api, outcome):
 
 
 def holds_nothing(api):
-    return not api.scheduler.cache.holds and not api.scheduler.cache.usage and not metric(api, "slotserve:kv_offers")
+    cache = api.scheduler.cache
+    return not (cache.holds or cache.claims or cache.usage or metric(api, "slotserve:kv_offers"))

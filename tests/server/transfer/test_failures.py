@@ -18,7 +18,6 @@ from slotserve.server.transfer import fetching, offers
 from slotserve.server.transfer.wire import PATH, TAG_BYTES, Order, Piece, Signer, Ticket
 from tests.support.http import COMPLETIONS, serving, until
 from tests.support.ledger import LedgerBackend
-from tests.support.moving import moving_ledger
 from tests.support.plain import save_plain
 
 from .pairs import (
@@ -230,19 +229,6 @@ async def test_offers_are_bounded_and_starve_nobody(plain_model, monkeypatch):
         assert prefiller.scheduler.preemptions == 0
 
 
-async def test_a_full_decoder_declines_and_the_offer_is_dropped(plain_model):
-    backends = [moving_ledger(blocks=32), moving_ledger(blocks=32)]
-    async with pair(plain_model, backends, kv_transfer_timeout=1000) as (prefiller, decoder):
-        running = asyncio.Event()
-        backends[1].wait = lambda batch: running.wait()
-        busy = asyncio.create_task(decoder.post(COMPLETIONS, **fresh_body(16, 5)))
-        await until(lambda: decoder.scheduler.running)
-        late = asyncio.create_task(split(prefiller, decoder, **fresh_body(120, 5)))
-        await until(lambda: fetches(decoder, "no_room") and holds_nothing(prefiller))
-        running.set()
-        await asyncio.gather(busy, late)
-
-
 async def test_only_a_signed_order_gets_data_and_it_needs_no_key(plain_model):
     async with worker(plain_model, api_key="key", allowed_hosts="api.example") as prefiller:
         headers = {"Authorization": "Bearer key", "Host": "api.example"}
@@ -260,6 +246,22 @@ async def test_only_a_signed_order_gets_data_and_it_needs_no_key(plain_model):
         prefiller.server.state.refusing = True  # a worker that drains still hands over what it has computed
         assert await ask(Signer(SECRET).seal(order)) == (200, PIECE)
         assert (await ask(Signer(SECRET).seal(order)))[0] == 410
+
+
+async def test_a_worker_that_drains_waits_for_a_new_offer_and_not_for_an_old_one(plain_model, monkeypatch):
+    monkeypatch.setattr(offers, "AWAITED_SECONDS", 1000)
+    async with pair(plain_model, kv_transfer_timeout=1000, drain_timeout=1000) as (prefiller, decoder):
+        body = fresh_body()
+        params = await ticket_from(prefiller, **body)
+        draining = asyncio.create_task(prefiller.server.drain())
+        await decoder.post(COMPLETIONS, **fresh_body())
+        assert not draining.done()
+        assert computed(await decoder.post(COMPLETIONS, **body, kv_transfer_params=params)) == 1
+        await until(draining.done)
+
+        await ticket_from(decoder, **fresh_body())
+        monkeypatch.setattr(offers, "AWAITED_SECONDS", 0.01)
+        await asyncio.wait_for(decoder.server.drain(), 100)
 
 
 async def test_a_worker_without_the_secret_ignores_the_field(plain_model, caplog, monkeypatch):
