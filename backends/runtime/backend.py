@@ -1,14 +1,11 @@
 """The base of every backend that runs the shared model and the shared sampler, a step at a time."""
 
 import asyncio
-import logging
-import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,47 +14,26 @@ from ...sampling import Arrays, HostSlots
 from ..batch import Batch, Ints, SlotResult
 from ..checkpoint import open_weights
 from ..errors import BackendError, StartupError
-from ..interface import GENERATION, Backend, BackendOptions, Capability, Limits, LoadConfig
+from ..interface import Backend, BackendOptions, Limits, LoadConfig
 from ..kv import Rows
 from ..machine import host
 from ..machine.threads import Worker
 from ..model import Architecture, Loader, Ops, Transformer, Window
-from . import embed, health, overlap, speculation, streaming
-from .allocation import allocate, host_cache_bytes
-from .generate import SCORED_AT_ONCE, Finish, Generator
-from .images import Vision, load_vision, plan_vision, with_images
-from .lora import AdaptedPass
+from . import health, overlap, speculation, streaming
+from .allocation import host_cache_bytes
+from .assembly import Loaded, StepSizes, assemble, rehearse
+from .generate import Finish
 from .plan import ModelPlan, plan_model
 from .runner import Runner
-from .sizing import CacheRoom, plan_cache
-from .transfer import Transfer, with_transfer
 
 R = TypeVar("R")
-
-logger = logging.getLogger(__name__)
 
 # Few frameworks have a type for it. Drivers, cuBLAS and torch's allocators each say it in words.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
 
 
-class StepSizes(NamedTuple):
-    """The most that a runner is asked for."""
-
-    length: int  # of a context
-    max_tokens: int
-    max_logit_rows: int
-
-
-class _Loaded(NamedTuple):
-    runners: Sequence[Runner]  # the model's, and then any draft model's
-    forward: AdaptedPass
-    launch: Callable[[Batch, HostSlots], Finish]
-    transfer: Transfer
-    vision: Vision | None = None
-
-
 class StepBackend(Backend):
-    """A subclass supplies `probe`, the model's ops and the sampler's arrays. Every feature is composed here."""
+    """A subclass supplies `probe`, the model's ops and the sampler's arrays. `assemble` adds every feature."""
 
     honours = frozenset(
         "dtype threads max_num_seqs max_num_batched_tokens max_model_len kv_cache_tokens logits_processors task "
@@ -76,7 +52,7 @@ class StepBackend(Backend):
         self._waiter = Worker("slotserve-results")  # waits for one step, while the device thread launches the next
         self._reader = Worker("slotserve-kv")  # waits for copies of the cache, and lays them out
         self._steps_in_flight = 1
-        self._loaded: _Loaded | None = None
+        self._loaded: Loaded | None = None
 
     @abstractmethod
     def create_ops(self, config: LoadConfig, architecture: Architecture) -> Ops:
@@ -130,11 +106,12 @@ class StepBackend(Backend):
             raise StartupError(f"--kv-offloading-size asks for {sizes}")
 
     async def check_config(self, config: LoadConfig) -> None:
-        await self._start_up(lambda: self._rehearse(config))
+        await self._start_up(lambda: rehearse(self, config, self._plan(config)))
 
     async def load(self, config: LoadConfig) -> Limits:
         # Not set on the device thread, which goes on loading after a cancellation, and may finish after `close`.
-        self._loaded, limits = await self._start_up(lambda: self._load(config))
+        self._loaded, limits = await self._start_up(lambda: assemble(self, config, self._plan(config)))
+        self._steps_in_flight = limits.steps_in_flight
         return limits
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
@@ -183,7 +160,7 @@ class StepBackend(Backend):
         self._loaded = None
 
     @property
-    def loaded(self) -> _Loaded:
+    def loaded(self) -> Loaded:
         assert self._loaded is not None, "the model is not loaded"
         return self._loaded
 
@@ -241,88 +218,8 @@ class StepBackend(Backend):
         overlap.check(config, plan)
         return plan
 
-    def _rehearse(self, config: LoadConfig) -> None:
-        """The steps of `_load` that need the device and no weights."""
-        plan = self._plan(config)
-        ops = self.create_ops(config, plan.architecture)
-        if config.gpu_weights_percent != 1:
-            streaming.require_mover(plan.architecture, ops, self.name)
-        # These flags may contradict each other. With several groups, that depends on the sizes of their blocks.
-        if config.kv_cache_tokens and (config.max_model_len or config.attention_window) and len(plan.held_windows) == 1:
-            plan_cache(
-                config,
-                windows=plan.held_windows,
-                length=plan.length,
-                sequences=1,
-                max_tokens=1,
-                block_size=ops.block_size,
-                rooms=[CacheRoom(sys.maxsize, (1,))],
-                share=1,
-            )
-
-    def _load(self, config: LoadConfig) -> tuple[_Loaded, Limits]:
-        plan = self._plan(config)
-        config = speculation.settled(config, plan.architecture)
-        max_sequences = config.max_num_seqs or self.default_max_num_seqs
-        max_tokens = config.max_num_batched_tokens or self.default_max_num_batched_tokens
-        if plan.whole_prompts and max_tokens < plan.length:
-            logger.info("this model takes each prompt in one step, so a step has up to %d tokens", plan.length)
-            max_tokens = plan.length
-        vision_spec = plan_vision(config, plan)
-        overrun = 0 if isinstance(vision_spec, str) else vision_spec.two_way_tokens
-        sizes = StepSizes(plan.length, max_tokens + overrun, min(max(max_sequences, SCORED_AT_ONCE), max_tokens))
-
-        def load_runner(config: LoadConfig, architecture: Architecture) -> Runner:
-            return self.load_runner(config, architecture, plan.architecture.windows, sizes)
-
-        spared = None
-        if (share := config.gpu_memory_utilization) is not None:
-            spared = int((1 - share) * self.free_memory(config, plan.architecture))
-        runner = load_runner(config, plan.architecture)
-        ops = runner.model.ops
-        arrays = self.create_arrays(ops)
-        vision_or_reason = load_vision(vision_spec, config, plan, ops)
-        vision = vision_or_reason if isinstance(vision_or_reason, Vision) else None
-        proposer = None if plan.pooling else speculation.create_proposer(config, runner, load_runner)
-        runners = [runner, *(proposer.runners if proposer else ())]
-        limits = allocate(config, plan, runners, max_sequences, spared)
-        self._steps_in_flight = overlap.steps_in_flight(config, plan, arrays, by_default=self.runs_ahead())
-        limits = replace(limits, steps_in_flight=self._steps_in_flight, pipelined=config.pipeline_parallel_size > 1)
-        limits = with_transfer(limits, config, plan, runner)
-        transfer = Transfer(runners, limits)
-        forward = AdaptedPass(runner, vision)
-        forward.load(dict(enumerate(config.adapters.values(), 1)))
-
-        if plan.pooling:
-            embed.warn_of_own_code(config)
-            launch = _at_once(embed.Pooler(plan.pooling, runner, forward, arrays))
-            capabilities = frozenset({Capability.POOLING, Capability.CACHE_SALT, Capability.ADAPTERS})
-            return _Loaded(runners, forward, launch, transfer), replace(limits, capabilities=capabilities)
-        generator = Generator(runner, forward, arrays, config.logits_processors)
-        launch = generator.launch
-        limits = with_images(
-            replace(limits, capabilities=GENERATION | {Capability.ADAPTERS, Capability.TOKEN_RULES}),
-            vision_or_reason,
-            max_tokens,
-        )
-        if proposer and config.speculation:
-            overhead, budget = ops.step_overhead_tokens, limits.max_num_batched_tokens - limits.image_overrun
-            launch = _at_once(speculation.Speculator(generator, proposer, overhead, budget))
-            limits = replace(limits, lookahead=config.speculation.max_draft)
-        return _Loaded(runners, forward, launch, transfer, vision), limits
-
     def _launch(self, batch: Batch, slots: HostSlots) -> Finish:
         if len(batch.block_copies):
             for runner in self.loaded.runners:
                 runner.copy_blocks(batch.block_copies)
         return self.loaded.launch(batch, slots)
-
-
-def _at_once(step: Callable[[Batch, HostSlots], Sequence[SlotResult]]) -> Callable[[Batch, HostSlots], Finish]:
-    """The launch of a step that does its own waiting."""
-
-    def launch(batch: Batch, slots: HostSlots) -> Finish:
-        results = step(batch, slots)
-        return lambda: results
-
-    return launch

@@ -19,7 +19,8 @@ from ...machine.ranks import RankInfo, torchrun_rank
 from ...machine.threads import Worker
 from ...model import Architecture, DecoderSpec, Window
 from ...model.families import read_architecture
-from ...runtime.backend import StepBackend, StepSizes
+from ...runtime.assembly import StepSizes
+from ...runtime.backend import StepBackend
 from ...runtime.runner import Runner
 from . import linking
 from .follower import Follower
