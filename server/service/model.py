@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...backends import Backend, BackendError, Capability, LoadConfig
 from ...backends.checkpoint.classifier import Classifier, read_classifier
 from ...backends.machine import host
-from ...sampling import InvalidParameterError, LogitsProcessor
+from ...sampling import LogitsProcessor
 from ..engine import Engine, Job, StoppedError, Stream
 from ..engine.beams import search_beams
 from ..engine.host_cache import HostCache
@@ -29,18 +29,14 @@ from . import loading
 from .adapters import Adapters
 from .admission import Admission, Ticket
 from .fields.call import Call, PromptOrMessages
-from .images.notes import with_notes
 from .jobs import Work, plan_work
+from .model_images import ModelImages
 from .policy import RequestPolicy
 from .pools import ThreadPools
 from .preparation import Preparer
 from .reply import Reply
 from .request import Delta, Generation, Request
 from .sources import Source, bring_in
-
-if TYPE_CHECKING:
-    from .image_encoding import ImageEncoder
-    from .image_prompts import ImagePrompter
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +96,6 @@ class Model:
         self.batches_for_itself = backend.batches_for_itself
         self._processors = logits_processors
         self._backend = WatchedBackend(backend, settings.stall_timeout)
-        self._images: ImageEncoder | None = None
         self.admission = Admission(settings.max_queue)
         self._pools = ThreadPools("text")
         self._tasks: list[asyncio.Task[None]] = []  # the engine's loop and the backend's watch, from `load` to `stop`
@@ -175,9 +170,12 @@ class Model:
             self.host_cache = HostCache(self.engine, self._backend, config.host_cache_bytes)
             self.sources.insert(0, self.host_cache.restore)
             self.metrics.attach_host_cache(self.name, self.backend_name, self.host_cache)
-        prompter = self._load_images(config) if Capability.IMAGES in limits.capabilities else None
+        self._images = ModelImages(
+            settings, config.model, self.text, self._backend, self.backend_name, limits, self._pools
+        )
+        template_kwargs = settings.default_chat_template_kwargs or {}
         self._preparer = Preparer(
-            self.text, limits, self.backend_name, settings.default_chat_template_kwargs or {}, prompter, self.classifier
+            self.text, limits, self.backend_name, template_kwargs, self._images.prompter, self.classifier
         )
         self._grammars = GrammarCompiler(self.text.tokenizer)
         if Capability.GRAMMAR in limits.capabilities:
@@ -227,16 +225,7 @@ class Model:
     @property
     def max_images(self) -> int:
         """In a request."""
-        return self.settings.max_images if self._images else 0
-
-    def check_images(self, count: int, field: str) -> None:
-        """Refuse a request with that many images, if this model cannot take them."""
-        if count > self.max_images:
-            problem = f"has {count} images, over the limit of {self.max_images} (--limit-mm-per-prompt)"
-            if not self._images:
-                model = f"this model, on the {self.backend_name} backend,"
-                problem = f"has an image, and {model} takes none: {self.engine.limits.why_no_images}"
-            raise InvalidParameterError(field, f"{field} {problem}")
+        return self._images.most
 
     async def admit(self, request: Request) -> Admitted:
         """Queue, tokenize and check a request, which can then be dropped. Only its grammar is left to be refused."""
@@ -248,10 +237,9 @@ class Model:
             adapter = scope.enter_context(self.adapters.using(request.model))
             sequences = request.n * len(request.inputs)
             ticket = scope.enter_context(self.admission.place(request.priority, request.caller, sequences))
-            request = await self._with_images(request, reading)
+            request = await self._images.read(request, reading)
             work = await self._pools.run(request.size, lambda: self._prepare(request, adapter))
-            if self._images and work.images:
-                scope.enter_context(self._images.waiting(work.images))
+            self._images.hold(work.images, scope)
             return Admitted(arrived, work, ticket, scope.pop_all())
 
     @asynccontextmanager
@@ -272,9 +260,8 @@ class Model:
             if work.grammar is not None:
                 grammar = await scope.enter_async_context(self._grammars.compiled(work.grammar))
                 jobs = [replace(job, grammar=grammar) for job in jobs]
-            if self._images and work.images:
-                await self._images.take_turn(scope.enter_context(ahead))
-                spans = await self._images.spans(work.images)
+            if work.images:
+                spans = await self._images.encode(work.images, scope.enter_context(ahead))
                 jobs = [replace(job, images=spans) for job in jobs]
             prefixes: list[Prefix] = []
             if sources := [*self.sources, *admitted.sources]:
@@ -295,30 +282,12 @@ class Model:
         """The prompts that a request would run, even where they do not fit the context."""
         self._check_running()
         with ExitStack() as reading:
-            request = await self._with_images(request, reading)
+            request = await self._images.read(request, reading)
             return await self._pools.run(request.size, lambda: self._preparer.tokenize(request))
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         self._check_running()
         return await self._pools.run(4 * len(tokens), lambda: self._preparer.detokenize(tokens))
-
-    def _load_images(self, config: LoadConfig) -> "ImagePrompter":
-        from .image_encoding import ImageEncoder  # with Pillow, which no other model needs
-        from .image_prompts import ImagePrompter
-        from .images.reader import ImageReader
-
-        prompter = ImagePrompter(config.model, self.text)
-        self._images = ImageEncoder(prompter.spec, self._backend, self._pools)
-        self._image_reader = ImageReader(self.settings.allowed_media_domains, self._pools, self._images.check_room)
-        return prompter
-
-    async def _with_images(self, request: Request, scope: ExitStack) -> Request:
-        """The request with its image parts read. Their memory counts until `scope` ends."""
-        parts = request.image_parts
-        if parts and not self.max_images and all(part.note for part in parts):
-            return await self._pools.run(request.size, lambda: with_notes(request))
-        self.check_images(len(parts or request.images), request.input_field)
-        return await self._image_reader.read(request, scope) if parts else request
 
     def _check_running(self) -> None:
         if self.failure is not None:

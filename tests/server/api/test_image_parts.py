@@ -243,7 +243,7 @@ async def test_a_download_is_bounded_in_bytes_and_time(api, host, monkeypatch):
 
 @slow
 async def test_decoding_waits_for_memory_and_holds_up_no_other_request(api, monkeypatch):
-    budget, decode, release = api.server.state.model._image_reader._pixels, decoding.decode, threading.Event()
+    budget, decode, release = api.server.state.model._images._reader._pixels, decoding.decode, threading.Event()
     url = data_url(saved(picture(3, 800, 800), "JPEG"))
     monkeypatch.setattr(budget, "limit", 800 * 800)
     monkeypatch.setattr(decoding, "decode", lambda file: release.wait(60) and decode(file))
