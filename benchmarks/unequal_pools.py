@@ -14,7 +14,7 @@ import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ import uvloop
 import yaml
 from numpy.typing import NDArray
 
-from slotserve.backends import Batch, SlotResult
+from slotserve.backends import Batch, Limits, LoadConfig, SlotResult
 from slotserve.sampling import HostSlots
 
 from .servers import slotserve
@@ -50,12 +50,19 @@ class Device(NamedTuple):
 
 
 class Sleeping(ZeroCost):
+    """Like an accelerator, it has its next step queued, so a busy host does not slow it."""
+
     def __init__(self, device: Device) -> None:
         super().__init__()
         self._device = device
+        self._free_at = 0.0
+
+    async def load(self, config: LoadConfig) -> Limits:
+        return replace(await super().load(config), steps_in_flight=2)
 
     async def step(self, batch: Batch, slots: HostSlots) -> Sequence[SlotResult]:
-        await asyncio.sleep(self._device.seconds(len(batch.slots)))
+        self._free_at = max(self._free_at, time.monotonic()) + self._device.seconds(len(batch.slots))
+        await asyncio.sleep(self._free_at - time.monotonic())
         return self.results(batch, slots)
 
 
