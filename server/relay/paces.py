@@ -19,7 +19,7 @@ _MAX_PASSED_ON = 32  # of all models', so that they fit in a header
 _PACE_SECONDS = 3.0
 _BACKLOG_SECONDS = 15.0
 _WORKER_SECONDS = 60.0
-# Exploring where there is nobody else shuts the fleet's last circuit breaker for a moment, so it is done ever less.
+# Exploring where there is nobody else opens the fleet's last circuit breaker for a moment, so it is done ever less.
 _FIRST_REST, _LONGEST_REST = 60.0, 3600.0
 # A request insists after this many declines by one worker, which is past vllm-router's default threshold of 10.
 MAX_DECLINES = 12
@@ -58,6 +58,8 @@ class Paces:
                 del self._reports[next(iter(self._reports))]
         if report.can_meet_target:
             self._rest = _FIRST_REST
+            if declined:  # for a worker that is known, which must not decline in turn to look for this one
+                self._explores_from = max(self._explores_from, self.clock() + _PACE_SECONDS)
 
     def forget(self) -> None:
         """A declined request found nobody else, so the workers that were heard of may be gone."""

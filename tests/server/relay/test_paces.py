@@ -45,7 +45,7 @@ def test_nobody_counts_on_a_worker_that_has_declined(paces):
     assert not Search(paces).was_declined(*answer(200, FAST))
     assert paces.outlook().reports == (FAST,)
     assert Search(paces).was_declined(*answer(DECLINED, FAST))
-    assert paces.outlook().reports == ()
+    assert paces.outlook() == Outlook(explores=False)  # or the last one left would decline too
 
 
 def test_a_large_fleet_fits_in_a_header_with_the_best_of_each_model(paces):
