@@ -58,7 +58,7 @@ class HostCache:
         self._entries: OrderedDict[_Key, Rows | _Saving] = OrderedDict()  # least recently used first
         self._saving_bytes = 0
         self._restoring: dict[_Key, asyncio.Event] = {}
-        self._at_head: dict[Sequence, asyncio.Task[None]] = {}
+        self._at_head: set[Sequence] = set()  # those whose prefixes are on their way
         self._tasks: set[asyncio.Task[Any]] = set()
         self._cache.observers.add(self)
         engine.scheduler.must_wait = self._restores_first
@@ -89,13 +89,18 @@ class HostCache:
         while self.used > self.capacity:
             self._drop([next(iter(self._entries))])
 
-    async def restore(self, prefix: Prefix) -> None:
-        """Bring back as much of a prefix as lets it resume further on. Raises only `NoRoomError`."""
+    async def restore(self, prefix: Prefix, *, is_next: bool = False) -> None:
+        """Bring back as much of a prefix as lets it resume further on. Raises only `NoRoomError`.
+
+        Until its sequence is next in the queue, it takes no room that was claimed for another.
+        """
         while wanted := self._wanted(prefix):
             keys = [key for of_pool in wanted.keys for key in of_pool.values()]
             if other := next((self._restoring[key] for key in keys if key in self._restoring), None):
                 await other.wait()  # requests that arrive together share one copy
                 continue
+            if not (is_next or prefix.claim(wanted.end)):
+                return
             done = asyncio.Event()
             self._restoring |= dict.fromkeys(keys, done)
             try:
@@ -117,10 +122,8 @@ class HostCache:
 
     def _restores_first(self, sequence: Sequence, cached: int) -> bool:
         """For the head of the queue, which may have lost its prefix while it waited, or by being preempted."""
-        if task := self._at_head.get(sequence):
-            if task.done():  # it has one try at admission with what that brought
-                del self._at_head[sequence]
-            return not task.done()
+        if sequence in self._at_head:
+            return True
         size = self._engine.limits.block_size
         if not self._has_any(self._cache.digests(sequence, range(cached // size, sequence.skippable // size))):
             return False
@@ -130,12 +133,16 @@ class HostCache:
                 return False
 
         async def restore() -> None:
-            with suppress(NoRoomError), self._engine.prefix_of(sequence, sequence.length) as prefix:
-                await self.restore(prefix)
+            """If another takes the room meanwhile, the next look at the queue starts this over."""
+            try:
+                with suppress(NoRoomError), self._engine.prefix_of(sequence, sequence.length) as prefix:
+                    await self.restore(prefix, is_next=True)
+            finally:
+                self._at_head.remove(sequence)
+                self._engine.wake()
 
-        self._at_head = {other: task for other, task in self._at_head.items() if not task.done()}
-        self._at_head[sequence] = self._start(restore())
-        self._at_head[sequence].add_done_callback(lambda _: self._engine.wake())
+        self._at_head.add(sequence)
+        self._start(restore())
         return True
 
     def _wanted(self, prefix: Prefix) -> _Wanted | None:

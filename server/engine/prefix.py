@@ -107,13 +107,14 @@ class Prefix:
         ]
         if self._cache.states:
             needs.append((self._states, [self.digest_at(end)], 1))
-        ahead = [hold for hold, priority in self._cache.claims.items() if priority <= self.job.priority]
+        claims = self._cache.claims
+        ahead = [hold for hold in claims if hold is not self._hold and claims[hold] <= self.job.priority]
         for pool, digests, spare in needs:
             unheld = len(digests) - int(pool.are_held(list(pool.find_all(digests))).sum())
             if pool.free < min(unheld + spare, pool.size) + sum(hold.lacking(pool) for hold in ahead):
                 return False
         self._hold.wanted = {pool: len(digests) + spare for pool, digests, spare in needs}
-        self._cache.claims[self._hold] = self.job.priority
+        claims[self._hold] = self.job.priority
         return True
 
     def reserve(self, end: int) -> Lack:

@@ -95,6 +95,23 @@ async def test_requests_that_arrive_together_share_one_copy():
         assert host.hit_tokens == 20
 
 
+@pytest.mark.parametrize(("apart", "steps_in_flight"), [(0, 1), (1, 2), (3, 1), (7, 2)])
+async def test_a_burst_that_does_not_fit_computes_nothing_again_and_copies_little_twice(apart, steps_in_flight):
+    backend = TierLedger(blocks=32, sequences=2, steps_in_flight=steps_in_flight)
+
+    async def ask_later(seed):
+        await pause(seed * apart)
+        return await ask(job_of(seed, 49, max_tokens=4))
+
+    async with tiered(backend) as (_, _, ask):
+        for seed in range(14):
+            await ask(job_of(seed, 49))
+        written, write = [], backend.write_blocks
+        backend.write_blocks = lambda group, blocks, rows: written.extend(blocks) or write(group, blocks, rows)
+        assert await asyncio.gather(*map(ask_later, range(10))) == [48] * 10
+        assert len(written) < 10 * 12 * 1.5
+
+
 async def test_a_preempted_sequence_gets_its_output_back_too():
     backend = TierLedger(blocks=12)
     async with tiered(backend) as (engine, _, ask):
