@@ -66,8 +66,9 @@ class EventStream:
             filling = asyncio.create_task(self._fill_silences())
             try:
                 yield
+                await self._stop(filling)
             except Exception as raised:
-                filling.cancel()
+                await self._stop(filling)
                 if not self.has_begun:
                     raise
                 if not isinstance(raised, ConnectionError):  # or the client has left
@@ -89,6 +90,10 @@ class EventStream:
                 if data:
                     await self._guard.write(self.response, data)
                     self._written_at = time.monotonic()
+
+    async def _stop(self, filling: "asyncio.Task[None]") -> None:
+        async with self._writing:  # a keep-alive can be a long event, and must not be cut short
+            filling.cancel()
 
     async def _fill_silences(self) -> None:
         with suppress(ConnectionError):

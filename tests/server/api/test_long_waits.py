@@ -10,6 +10,7 @@ from openai.types.responses import ResponseStreamEvent
 
 from slotserve.backends import SlotResult
 from slotserve.server.api import sse
+from slotserve.server.api.replies import StallGuard
 from slotserve.server.service import Model
 from tests.support.http import CHAT, COMPLETIONS, HI, serving
 from tests.support.scripted import Scripted, call_text
@@ -64,6 +65,28 @@ async def test_a_slow_first_token_brings_headers_and_pings(real_model, impatient
         for path, body in BODIES.items():
             backend.gate.clear()
             assert '"Yes"' in await with_pings(api, backend, path, **body)
+
+
+async def test_a_long_keep_alive_is_not_cut_short_when_the_wait_ends(plain_model, impatient, monkeypatch):
+    admit, write, writing = Model.admit, StallGuard.write, asyncio.Event()
+
+    async def admit_late(model, request):
+        admitted = await admit(model, request)
+        writing.clear()
+        await writing.wait()
+        return admitted
+
+    async def write_slowly(guard, response, data):
+        await write(guard, response, data)
+        if not data.endswith(b"\n\n"):
+            writing.set()
+            await asyncio.sleep(0.01)
+
+    monkeypatch.setattr(Model, "admit", admit_late)
+    monkeypatch.setattr(StallGuard, "write", write_slowly)
+    async with serving(plain_model, Scripted(plain_model, "a")) as api:
+        events = await api.named_events(RESPONSES, input="Hi", max_output_tokens=1, metadata={"a": "b" * 70_000})
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
 
 
 async def test_so_does_a_wait_to_be_tokenized_and_a_late_refusal_is_an_event(real_model, impatient, monkeypatch):
