@@ -14,7 +14,7 @@ from .journal import END, Journal, framed
 from .state import EXCHANGE, Answer, generate
 
 _REPLAYED_AT_ONCE = 128  # entries, portions and tokens
-_TRY_ELSEWHERE = (409, 429, 503)
+_TRY_ELSEWHERE = (429, 503)
 
 
 class EventWriter(ABC):
@@ -81,12 +81,14 @@ class _JournalSender(_Sender):
         self.stream.opening = journal.opening()
         self._journal = journal
         self._has_caught_up = journal.is_new
+        self._has_gone_on = journal.is_new  # with output of its own
         self._is_ending = False  # what is sent from here on waits for the end mark
 
     async def _send(self, reply: Reply) -> None:
         await self._replay(reply)
         reply.keep_portions(with_logprobs=self._writer.repeats_logprobs)
         async for deltas in reply:
+            self._has_gone_on = True
             self._is_ending = reply.is_beam_search  # its beams come all at once, and cannot be taken up in part
             entry = b"" if self._is_ending else self._journal.entry(reply.take_portions(), deltas)
             await self.stream.write(chain(self._writer.events(deltas, reply.usage), [entry]))
@@ -103,6 +105,7 @@ class _JournalSender(_Sender):
                 self._writer.events(deltas, reply.usage)
             else:
                 self._writer.keep_alive()
+                work = _REPLAYED_AT_ONCE  # it may repeat much of the request
             work += 1 + sum(1 + len(portion.tokens) for portion in entry.portions)
             if work >= _REPLAYED_AT_ONCE:
                 work = 0
@@ -110,7 +113,8 @@ class _JournalSender(_Sender):
         self._has_caught_up = True
 
     def _failed(self, error: ApiError) -> Iterable[bytes]:
-        if error.status in _TRY_ELSEWHERE or not self._has_caught_up:
+        is_unfit = error.status < 500 and not self._has_gone_on  # another worker took the same request
+        if error.status in _TRY_ELSEWHERE or is_unfit or not self._has_caught_up:
             return ()  # a stream without its end mark is one to ask for again
         return chain(super()._failed(error), [framed(END)])
 

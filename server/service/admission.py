@@ -43,11 +43,11 @@ class Admission:
         return self._waiting
 
     @contextmanager
-    def place(self, priority: int, caller: str, sequences: int) -> Iterator[Ticket]:
+    def place(self, priority: int, caller: str, sequences: int, *, resumes: bool = False) -> Iterator[Ticket]:
         """Give a request its place in the queue for the scope, or raise `OverloadedError`."""
         ticket = Ticket(priority, caller, sequences)
         while self._waiting >= self._limit and not ticket.over_limit:
-            self._make_room_for(ticket)
+            self._make_room_for(ticket, resumes)
         self._tickets[ticket] = None
         self._by_caller[caller] += sequences
         self._waiting += sequences
@@ -61,11 +61,11 @@ class Admission:
         ticket.stream = None
         self._leave(ticket, min(ticket.waiting, 1))
 
-    def _make_room_for(self, newcomer: Ticket) -> None:
+    def _make_room_for(self, newcomer: Ticket, resumes: bool) -> None:
         """Evict the weakest request that is weaker than the newcomer.
 
         One that is still being prepared, or has begun, cannot be evicted. If only such are weaker, the newcomer is let
-        in over the limit, and up to as many sequences again can be.
+        in over the limit, and up to as many sequences again can be. So is one that began on another worker.
         """
         claim = (newcomer.priority, self._by_caller[newcomer.caller] + newcomer.waiting)
         weaker = [ticket for ticket in reversed(self._tickets) if self._claim(ticket) > claim]
@@ -74,7 +74,7 @@ class Admission:
             victim.stream.fail(OverloadedError(self._limit))
             victim.stream.wake()
             self._leave(victim, victim.waiting)
-        elif weaker and sum(ticket.waiting for ticket in self._tickets if ticket.over_limit) < self._limit:
+        elif (weaker or resumes) and sum(one.waiting for one in self._tickets if one.over_limit) < self._limit:
             newcomer.over_limit = True
         else:
             raise OverloadedError(self._limit)

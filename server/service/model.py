@@ -236,7 +236,8 @@ class Model:
         with ExitStack() as scope, ExitStack() as reading:
             adapter = scope.enter_context(self.adapters.using(request.model))
             sequences = request.n * len(request.inputs)
-            ticket = scope.enter_context(self.admission.place(request.priority, request.caller, sequences))
+            place = self.admission.place(request.priority, request.caller, sequences, resumes=bool(request.progress))
+            ticket = scope.enter_context(place)
             request = await self._images.read(request, reading)
             work = await self._pools.run(request.size, lambda: self._prepare(request, adapter))
             self._images.hold(work.images, scope)
@@ -271,6 +272,8 @@ class Model:
                 stream.on_prompt_read = lambda index: admitted.on_prompt_read(prefixes[index // work.n])
             stream.on_scheduled = on_scheduled
             admitted.ticket.stream = stream
+            for _ in work.finished:  # they will never get a slot
+                self.admission.scheduled(admitted.ticket)
             reply = Reply(stream, work, self._recorder, admitted.arrived)
             try:
                 yield reply

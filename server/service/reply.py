@@ -141,7 +141,8 @@ class Reply:
                 self._metrics.more_tokens(len(output.tokens), now - last)
             else:
                 prompt_length = self._choices[index].prompt_length
-                self._metrics.first_tokens(len(output.tokens), now - self._arrived, prompt_length, output.cached_tokens)
+                cached = min(output.cached_tokens, prompt_length)  # a resumed job may find its output cached too
+                self._metrics.first_tokens(len(output.tokens), now - self._arrived, prompt_length, cached)
                 if index % self._n == 0 and not self._choices[index].has_begun:
                     self._cached_tokens += output.cached_tokens
             self._last_output[index] = now

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import random
+import re
 import secrets
 from itertools import chain
 
@@ -12,8 +13,11 @@ import openai
 import pytest
 import pytest_asyncio
 
+from slotserve.backends import SlotResult
 from slotserve.server.api import sse
 from slotserve.server.api.bodies import JOURNAL_FIELD
+from slotserve.server.api.journal import END, framed
+from tests.server.api.test_long_waits import Gated
 from tests.server.relay.rig import cut_relay
 from tests.support.http import CHAT, COMPLETIONS, HI, serving, until
 from tests.support.plain import save_plain
@@ -163,6 +167,15 @@ async def test_usage_counts_what_the_first_worker_had_cached(plain_model):
         assert cached == [0, (usages[0]["prompt_tokens"] - 1) // 16 * 16]
 
 
+async def test_a_workers_cache_hits_count_only_the_prompt(plain_model):
+    async with serving(plain_model, Scripted(plain_model, "abc", delay=0.005)) as worker, cut_relay(worker) as api:
+        api.cutter.cut = iter([(40, 0), (math.inf, 0)]).__next__
+        reply = await folded_reply(api.session, COMPLETIONS, asking(COMPLETIONS, prompt="a", max_tokens=80))
+        metrics = await (await worker.session.get("/metrics")).text()
+        hits = float(re.search(r"^vllm:prefix_cache_hits_total\S* (\S+)", metrics, re.MULTILINE)[1])
+        assert hits <= reply["usage"]["prompt_tokens"]
+
+
 async def test_beams_and_whole_replies_start_over(plain_model):
     async with serving(plain_model, threads=1, kv_cache_tokens=8192) as worker, cut_relay(worker) as api:
         beams = {"use_beam_search": True, "n": 3, "max_tokens": 6}
@@ -244,6 +257,41 @@ async def test_a_bad_journal_is_refused_and_harms_nothing(plain_model, journal, 
         assert (await api.error(CHAT, **asking(CHAT), **{JOURNAL_FIELD: 5}))["param"] == JOURNAL_FIELD
         async with api.session.post(CHAT, json=asking(CHAT)) as response:
             assert folded(CHAT, events_of(await response.text()))["usage"]["completion_tokens"] == 40
+
+
+def resuming(*portions, **fields):
+    """A chat whose journal has these portions. Their token 3 gives no text."""
+    return {**asking(CHAT, **fields), JOURNAL_FIELD: f"{ORIGIN} [0,[{','.join(portions)}]]"}
+
+
+async def test_a_full_queue_takes_a_stream_that_has_begun_and_counts_only_its_open_choices(plain_model):
+    backend = Gated(plain_model, "abc", max_num_seqs=1)
+    async with serving(plain_model, backend, max_queue=1) as api:
+        admission, readers = api.server.state.model.admission, []
+        for body, open_ones in ((asking(CHAT), 1), (asking(CHAT), 2), (resuming('[0,[3],"stop"]', "[1,[3]]", n=2), 3)):
+            readers.append(asyncio.create_task(api.session.post(CHAT, json=body)))
+            await until(lambda open_ones=open_ones: len(api.scheduler.running) + admission.waiting == open_ones)
+            await until(lambda: api.scheduler.running)
+        await api.error(CHAT, status=429, **asking(CHAT))
+        await api.error(CHAT, status=429, **resuming("[0,[3]]"))
+        backend.gate.set()
+        for response in await asyncio.gather(*readers):
+            assert "[DONE]" in await response.text()
+
+
+async def test_a_backend_that_refuses_to_go_on_after_a_keep_alive_leaves_it_to_another(plain_model, monkeypatch):
+    class Refusing(Gated):
+        async def step(self, batch, slots):
+            results = await super().step(batch, slots)
+            return [SlotResult(result.slot, error="no", caller_at_fault=True) for result in results]
+
+    monkeypatch.setattr(sse, "MAX_SILENCE", 0.01)
+    async with serving(plain_model, backend := Refusing(plain_model, "abc")) as api:
+        for body, is_final in ((resuming("[0,[3]]"), False), ({**asking(CHAT), JOURNAL_FIELD: ""}, True)):
+            backend.gate.clear()
+            async with api.session.post(CHAT, json=body) as response:
+                backend.gate.set()
+                assert (await response.read()).endswith(framed(END)) == is_final
 
 
 async def test_a_plugin_that_keeps_its_own_cache_is_given_no_output(plain_model):
