@@ -7,13 +7,15 @@ from aiohttp import web
 
 from ...sampling import InvalidParameterError
 from ..api import access
+from ..api.app import RELAYED
 from ..api.bodies import JOURNAL_FIELD, ORIGINALS_FIELD
 from ..api.state import EXCHANGE, STATE
 
 # Traces, and what routers keep a session together by. Any other header could steer the router itself.
 _PASSED_ON = ("traceparent", "tracestate", "X-Session-Id", "X-User-Id", "X-Tenant-Id", "X-Correlation-Id", "X-Trace-Id")
+_MAX_BAGGAGE = 4096  # characters of a client's; with ours, more could pass a worker's limit for a header
 
-
+_REWRITTEN = ("/v1/embeddings", "/v1/rerank")  # the router drops some of their fields, so they always go past it
 # The router drops these members of a completion's fields, so a field that has one is sent twice.
 _DROPPED = {"tools": b'"strict"', "stream_options": b'"continuous_usage_stats"'}
 
@@ -31,6 +33,9 @@ class Call:
         self.headers = _headers(http)
         self.streams = False
         self.has_failed = False
+        self.unanswered = 0  # asks in a row that timed out before their headers
+        self.bypasses = path in _REWRITTEN  # it goes under the prefix that the router only proxies
+        self.can_bypass = self.bypasses or path.endswith("/completions")
         self.journal = bytearray()  # the entries of all that the client has had, with a space between them
         self._body = b""
         self._originals: dict[str, msgspec.Raw] = {}
@@ -52,6 +57,10 @@ class Call:
         if self.path.endswith("/completions"):
             given = msgspec.structs.asdict(fields)
             self._originals = {name: given[name] for name, member in _DROPPED.items() if member in bytes(given[name])}
+
+    @property
+    def target(self) -> str:
+        return RELAYED + self.path if self.bypasses else self.path
 
     @property
     def size(self) -> int:
@@ -76,7 +85,7 @@ def _headers(http: web.Request) -> dict[str, str]:
     keys = [key for key in http.app[STATE].settings.api_key if key in offered] or offered
     baggage = [access.proof_of(key) for key in keys]
     given = http.headers.get("baggage", "")
-    if given and given.isascii() and "slotserve" not in given:  # our own members are not for clients to set
+    if 0 < len(given) <= _MAX_BAGGAGE and given.isascii() and "slotserve" not in given:  # clients may not set ours
         baggage.append(given)
     if baggage:
         headers["baggage"] = ",".join(baggage)

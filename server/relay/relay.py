@@ -26,7 +26,6 @@ _FORWARDED = (
     "/v1/chat/completions /v1/completions /v1/responses /v1/messages /v1/messages/count_tokens /v1/embeddings "
     "/v1/rerank /v1/score /classify /tokenize /detokenize /v1/models /v1/models/{name:.+}"
 ).split()
-_REWRITTEN_BY_THE_ROUTER = ("/v1/embeddings", "/v1/rerank")  # it drops some of their fields
 
 logger = logging.getLogger(__name__)
 
@@ -71,12 +70,8 @@ class Relay:
     async def _forward(self, route: Route, http: web.Request) -> Answer:
         if self.state.refusing:
             raise _shutting_down()
-        path = route.path
-        if "name" in http.match_info:
-            path = f"/v1/models/{quote(http.match_info['name'], safe='')}"
-        elif path in _REWRITTEN_BY_THE_ROUTER:
-            path = RELAYED + path
-        call = Call(http, path)
+        name = http.match_info.get("name")
+        call = Call(http, f"/v1/models/{quote(name, safe='')}" if name else route.path)
         if route.body:
             async with self.state.intake.receive(http) as data:
                 keep(http, len(data))

@@ -51,7 +51,6 @@ class Splitter:
 class RelayedStream:
     def __init__(self, http: web.Request, upstream: Upstream, call: Call) -> None:
         self._stream = sse.EventStream(http, self._failed, lambda: [sse.COMMENT])
-        self._path = call.path
         self._upstream = upstream
         self._call = call
         self._most_bytes = http.app[STATE].settings.max_body_bytes
@@ -78,6 +77,8 @@ class RelayedStream:
             else:
                 await self._pass_on(start, chunks)
         except BrokenError as error:
+            if is_last(b"".join(self._latest)):  # the client has had it all
+                return
             if self._obstacle:
                 raise self._upstream.lost(f"the reply broke off, and {self._obstacle}: {error}") from None
             raise
@@ -108,8 +109,7 @@ class RelayedStream:
             elif len(held) > MAX_RUN_BYTES:
                 raise ApiError(502, f"an event is over the relay's limit of {MAX_RUN_BYTES} bytes")
             chunk = await anext(chunks, b"")
-        if held or not is_last(b"".join(self._latest)):
-            raise BrokenError("the worker left it unfinished")
+        raise BrokenError("the worker left it unfinished")  # unless its last event has gone
 
     async def _write(self, events: list[bytes]) -> None:
         if any(events):
@@ -126,4 +126,4 @@ class RelayedStream:
                 journal.clear()
 
     def _failed(self, error: ApiError) -> Iterable[bytes]:
-        return error_events(self._path, error, b"".join(self._first), b"".join(self._latest))
+        return error_events(self._call.path, error, b"".join(self._first), b"".join(self._latest))

@@ -2,8 +2,10 @@
 
 import asyncio
 import gzip
+import io
 import json
 import math
+import socket
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -108,6 +110,7 @@ async def test_the_key_is_checked_first_and_only_chosen_headers_go_on():
         assert (sent["Authorization"], sent["X-Session-Id"], sent["X-Request-Id"]) == ("Bearer two", "s", "r")
         assert {proof_of("two"), "a=b"} <= set(sent["baggage"].split(","))
         assert not {"X-Prefiller-Host-Port", "Cookie"} & set(sent)
+        await api.post(CHAT, headers={"X-Api-Key": "two", "baggage": "a=" + "b" * 8150})
 
 
 async def test_a_worker_takes_a_proof_only_of_its_own_keys_and_never_from_a_client(plain_model):
@@ -191,10 +194,51 @@ async def test_a_chat_that_the_router_cannot_read_goes_past_it():
         assert [request.path for request, _ in api.seen] == [CHAT, f"/relayed{CHAT}"]
 
 
+@pytest.mark.parametrize("refusal", [workers_error(404, code=None), workers_error(401)])
+async def test_an_older_worker_is_asked_without_the_prefix(refusal):
+    async with scripted(refusal, (200, "{}"), refusal) as api:
+        await api.post("/v1/embeddings")
+        await api.error("/v1/embeddings", status=refusal[0])
+        assert [request.path for request, _ in api.seen] == ["/relayed/v1/embeddings", "/v1/embeddings"] * 2
+
+
+async def test_a_stream_that_a_worker_refuses_is_not_led_back_to_it():
+    """The router goes by a prompt's prefix, and a Service by the connection."""
+    answers = (OPENING + EVENT + framed(b"1"), workers_error(409), workers_error(409), framed(b"") + DONE + framed(END))
+    async with scripted(*answers) as api:
+        assert await streamed(api) == [{"n": 1}, "[DONE]"]
+        assert [request.path for request, _ in api.seen] == [CHAT] * 2 + [f"/relayed{CHAT}"] * 2
+        assert len({request.protocol for request, _ in api.seen}) == 4
+
+
+async def test_an_answer_that_is_slow_to_begin_is_given_longer():
+    async def prefill(request):
+        await asyncio.sleep(0.5)
+        return web.Response(body=OPENING + EVENT + DONE + framed(END))
+
+    async with upstream(prefill) as url, relaying(url, silence_timeout=0.4) as api:
+        assert await streamed(api) == [{"n": 1}, "[DONE]"]
+
+
+async def test_a_paused_worker_that_takes_no_body_is_given_up():
+    with socket.create_server(("127.0.0.1", 0)) as paused:
+        paused.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        async with relaying(f"http://127.0.0.1:{paused.getsockname()[1]}", silence_timeout=0.01) as api:
+            body = io.BytesIO(b'{"stream":true,"prompt":"%b"}' % (b"a" * 7 * 2**20))
+            async with api.session.post(CHAT, data=body) as response:
+                assert "no worker answered the request in 5 tries" in await response.text()
+
+
+async def test_a_break_after_the_last_event_needs_no_other_worker():
+    last = b'event: message_stop\ndata: {"type":"message_stop"}\n\n'
+    async with scripted(OPENING + last + framed(b"1"), max_resumes=0) as api:
+        assert await streamed(api, MESSAGES) == [{"type": "message_stop"}]
+
+
 async def test_the_wait_for_a_worker_is_bounded():
-    async with scripted((503, "No available workers"), retry_timeout=0.05) as api:
+    async with scripted((500, "Request failed for url (http://127.0.0.1:9/v1)"), retry_timeout=0.05) as api:
         error = await api.error(CHAT, status=503, stream=True)
-        assert (error["code"], "No available workers" in error["message"]) == ("reply_lost", True)
+        assert (error["code"], error["message"].endswith("failed for url (a worker)")) == ("reply_lost", True)
     async with upstream(None) as closed:
         pass
     async with relaying(closed, retry_timeout=0) as api:
