@@ -16,7 +16,10 @@ from ..engine.step_times import SAMPLES, StepTimes
 from ..pace import Outlook, Report
 from .admission import Admission
 
-_MARGIN = 1.25  # by which another worker must be faster, so that equals do not pass their work back and forth
+# By how much another worker must be faster. A decline keeps requests away for seconds, in which the worker may run
+# dry, so equals must not pass their work back and forth.
+_MARGIN = 1.25
+_SATURATED_MARGIN = 2.0  # if it misses the target too
 _PROBE_WIDTHS = (1, 4, 16, 64)
 _PROBE_INTERVAL = 5.0  # seconds
 _STANDING_SECONDS = 2.0  # a queue that clears sooner is a burst, and is not worth sending anyone to a slow worker
@@ -67,16 +70,15 @@ class Pacer:
     def declines(self, sequences: int, outlook: Outlook | None) -> bool:
         """Whether a request for that many sequences had better go elsewhere. With no relay, there is no `outlook`."""
         misses = self.between_tokens(sequences) > self.target
-        must_wait = self._sequences > 0 and self._sequences + sequences > self._slots
         if misses and not self._sequences:
             self._probe_again()
-        if not (misses or must_wait):
+        if outlook is None:
+            return misses or (self._sequences >= self._slots and self.report().backlog > 0)
+        if not misses:
             return False
         own = self.report()
-        if outlook is None:
-            return misses or own.backlog > 0
         others = [other for other in outlook.reports if other.model == own.model and other.worker != own.worker]
-        if any(_is_better(other, own) for other in others):
+        if any(self._is_better(other, own) for other in others):
             return True
         # While workers are idle the router keeps choosing one of them, so the relay may have heard of no other.
         is_idle = not self._sequences or self._is_probing
@@ -103,6 +105,11 @@ class Pacer:
     def close(self) -> None:
         if self._probing:
             self._probing.cancel()
+
+    def _is_better(self, other: Report, own: Report) -> bool:
+        """Of a faster worker's backlog, a slower one takes only as much as raises their throughput together."""
+        margin = _MARGIN if other.pace <= 1000 * self.target else _SATURATED_MARGIN
+        return other.pace * margin < own.pace and (not other.backlog or other.gain >= own.gain)
 
     def _after_step(self, _batch: object, _slots: object, _results: object, seconds: float, _since: float) -> None:
         self._excess.add(seconds, self._excess_now)
@@ -136,11 +143,6 @@ class Pacer:
     def _excess_now(self) -> int:
         """Its sequences, less as many as can run within the target."""
         return self._sequences - bisect_right(range(1, self._slots + 1), self.target, key=self._times.among)
-
-
-def _is_better(other: Report, own: Report) -> bool:
-    """Of a faster worker's backlog, a slower one takes only as much as raises their throughput together."""
-    return other.pace * _MARGIN < own.pace and (not other.backlog or other.gain >= own.gain)
 
 
 class _Standing:

@@ -174,11 +174,22 @@ async def test_a_slow_worker_takes_of_a_backlog_only_what_adds_throughput(workin
         assert worker.pacer.declines(1, behind)  # from 16 to 16.7
 
 
+async def test_a_full_worker_that_meets_the_target_keeps_its_queue(working):
+    async with working(10) as worker:
+        await worker.run(24, steps=20)
+        assert not worker.pacer.declines(1, None)
+        await worker.run(0, steps=200)
+        assert not worker.pacer.declines(1, worker.beside(10))  # an open breaker would leave it idle
+        assert worker.pacer.declines(1, None)  # with no relay, nothing else sends a slow pool its backlog
+
+
 async def test_a_crowded_worker_that_knows_of_no_other_takes_the_request(working):
     async with working(10, row_ms=4) as worker:
         await worker.run(6, steps=10)
         assert worker.ms() > TARGET_MS
         assert not worker.pacer.declines(1, EXPLORES)
+        assert not worker.pacer.declines(1, worker.beside(26))  # nor does it for one that is nearly as crowded
+        assert worker.pacer.declines(1, worker.beside(24))
 
 
 @pytest.mark.parametrize(
