@@ -171,7 +171,10 @@ class Engine:
             sequence.prompt_logprobs.extend(result.prompt_logprobs)
             sequence.scored += len(result.prompt_logprobs)
         computed = sequence.computed + count
-        ends_prompt = sequence.computed < sequence.prompt_length <= computed
+        # A job that brings output may have found all of its prompt cached, and then its first step counts.
+        ends_prompt = computed >= sequence.prompt_length and (
+            sequence.computed < sequence.prompt_length or sequence.computed == sequence.cached_tokens
+        )
         if result.tokens or result.finish_reason:
             self._report(sequence, result)
             # Accepted drafts were computed in this step too. Only the newest token has no keys and values yet.

@@ -266,7 +266,7 @@ class Model:
                 jobs = [replace(job, images=spans) for job in jobs]
             prefixes: list[Prefix] = []
             if sources := [*self.sources, *admitted.sources]:
-                jobs, prefixes = await bring_in(self.engine, jobs, work.n, sources, scope)
+                jobs, prefixes = await bring_in(self.engine, jobs, work.n, sources, scope, set(work.finished))
             stream = scope.enter_context(self._submit(work, jobs))
             if prefixes:
                 stream.on_prompt_read = lambda index: admitted.on_prompt_read(prefixes[index // work.n])

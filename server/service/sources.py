@@ -1,7 +1,7 @@
 """Before a request is submitted, brings into the prefix cache what is to be had of its prompts elsewhere."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence, Set
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
@@ -13,11 +13,17 @@ Source = Callable[[Prefix], Awaitable[None]]
 
 
 async def bring_in(
-    engine: Engine, jobs: list[Job], n: int, sources: Sequence[Source], scope: AsyncExitStack
+    engine: Engine,
+    jobs: list[Job],
+    n: int,
+    sources: Sequence[Source],
+    scope: AsyncExitStack,
+    finished: Set[int] = frozenset(),
 ) -> tuple[list[Job], list[Prefix]]:
     """Ask each source in turn, for each prompt of `n` jobs. What they bring is held until `scope` ends at the latest.
 
-    Gives the jobs to submit, which keep the digests that this has made, and each prompt's prefix.
+    Gives the jobs to submit, which keep the digests that this has made, and each prompt's prefix. Nothing is brought
+    for a prompt whose jobs are all `finished` already.
     """
     hashed: list[Job] = []
     prefixes = []
@@ -26,7 +32,7 @@ async def bring_in(
         hashed += [replace(job, digests=digests) for job in jobs[first : first + n]]
         prefix = scope.enter_context(engine.prefix(hashed[first]))
         prefixes.append(prefix)
-        for source in sources:
+        for source in () if finished >= set(range(first, first + n)) else sources:
             with suppress(NoRoomError):
                 await source(prefix)
         await asyncio.sleep(0)  # hashing a prompt is as much as one turn of the loop should do

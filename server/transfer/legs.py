@@ -68,8 +68,6 @@ class PrefillLeg(Leg):
         return replace(admitted, work=work, sources=[self._note], on_prompt_read=self._hold)
 
     def reply_fields(self) -> dict[str, Any]:
-        for offer in self._offers.values():
-            offer.hold()  # a job that found all of its prompt cached never says that it has read it
         if not self._offers:
             return {}
         limits = self._model.engine.limits

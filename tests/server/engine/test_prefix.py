@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from contextlib import ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
 
 import pytest
@@ -10,6 +10,7 @@ import pytest
 from slotserve.sampling import SamplingParams
 from slotserve.server.engine import Job
 from slotserve.server.engine.prefix import EvictedError, NoRoomError
+from slotserve.server.service.sources import bring_in
 from tests.support.engines import complete, running_engine
 from tests.support.ledger import VOCABULARY, expected_output
 from tests.support.moving import moving_ledger
@@ -143,3 +144,21 @@ async def test_a_job_that_brings_output_resumes_from_its_imported_prompt(states)
             await move(source, target)
         assert (await complete(receiver, resumed)).tokens == expected[7:]
     assert near.computed == 12
+
+
+async def test_no_claim_lasts_for_a_job_that_goes_on_or_has_finished():
+    job = job_of(prompt_of(0, 31), 12)
+    resumed = replace(job, output=expected_output(job.prompt, job.params)[:7])
+
+    async def source(prefix):
+        assert prefix.claim(prefix.length)
+
+    async with running_engine(moving_ledger()) as engine, AsyncExitStack() as scope:
+        await complete(engine, job)
+        jobs, prefixes = await bring_in(engine, [resumed, job], 1, [source], scope, finished={1})
+        assert len(engine.scheduler.cache.claims) == 1
+        with engine.submit(jobs[:1]) as stream:
+            stream.on_prompt_read = lambda index: prefixes[index].release()
+            (output,) = await anext(stream)
+            assert output.cached_tokens > len(job.prompt)
+            assert not engine.scheduler.cache.claims
