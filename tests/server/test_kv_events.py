@@ -27,8 +27,9 @@ from tests.server.engine.test_properties import pause, random_job
 from tests.support.engines import complete, cpu, running_engine
 from tests.support.http import COMPLETIONS, serving, until
 from tests.support.ledger import VOCABULARY, expected_output
+from tests.support.moving import moving_ledger
 from tests.support.plain import save_plain_adapter
-from tests.support.tiers import Picture, TierLedger, random_ledger
+from tests.support.tiers import Picture, random_ledger
 
 ON = {"enable_kv_cache_events": True, "endpoint": "tcp://127.0.0.1:*"}
 ADAPTERS = {"tuned": Adapter(1, b"tuned")}
@@ -120,7 +121,7 @@ async def test_a_subscribers_picture_equals_the_caches(monkeypatch):
 
 
 async def test_only_the_text_before_an_image_is_told():
-    async with running_engine(TierLedger()) as engine:
+    async with running_engine(moving_ledger()) as engine:
         follower = Follower(engine, None, 4)
         image = ImageSpan(10, (2, 2), b"pixels", np.zeros((1, 4, 1), np.float32))
         await complete(engine, Job([1] * 30, SamplingParams(max_tokens=8, seed=0), images=[image]))
@@ -128,7 +129,7 @@ async def test_only_the_text_before_an_image_is_told():
 
 
 async def test_with_no_observer_the_pools_record_nothing():
-    async with running_engine(TierLedger(blocks=4)) as engine:
+    async with running_engine(moving_ledger(blocks=4)) as engine:
         for token in range(3):
             await complete(engine, Job([token] * 15, SamplingParams(max_tokens=1, seed=0)))
         assert [pool.evictions for pool in engine.scheduler.cache.pools] == [None]

@@ -16,6 +16,7 @@ class Moves:
         super().__init__(**sizes)
         features = (2,) * len(self.limits.cache_groups)
         self.limits = replace(self.limits, cache_identity="ledger", cache_features=features, state_features=2)
+        self.fails = lambda: False
         self._after = {}  # by a batch's id, the calls that wait for it
 
     @property
@@ -42,9 +43,9 @@ class Moves:
         future = asyncio.get_running_loop().create_future()
 
         def run():
-            result = work()
+            result = RuntimeError("the copy failed") if self.fails() else work()
             if not future.cancelled():
-                future.set_result(result)
+                (future.set_exception if isinstance(result, Exception) else future.set_result)(result)
 
         if self.in_flight:
             self._after.setdefault(id(self.in_flight[-1]), []).append(run)

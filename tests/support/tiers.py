@@ -1,85 +1,8 @@
-"""A ledger whose blocks and states can be read and written, and a subscriber's picture of a cache."""
-
-import asyncio
-from dataclasses import replace
+"""Ledgers under pressure, and a subscriber's picture of a cache."""
 
 import msgspec
-import numpy as np
 
-from tests.server.engine.test_states import StateLedger
-from tests.support.ledger import LedgerBackend
-
-
-class _Moves:
-    """A row is its entry's fingerprint. Calls take effect in order with the steps, as `Backend` promises."""
-
-    def __init__(self, **sizes):
-        super().__init__(**sizes)
-        features = (1,) * len(self.limits.cache_groups)
-        self.limits = replace(self.limits, cache_identity="ledger", cache_features=features, state_features=1)
-        self.fails = lambda: False
-        self._turn = None
-
-    def _in_order(self, work):
-        async def run(before):
-            if before:
-                await asyncio.wait([before])
-            return await work()
-
-        self._turn = asyncio.ensure_future(run(self._turn))
-        return asyncio.shield(self._turn)
-
-    def _move(self, work):
-        async def run():
-            if self.fails():
-                raise RuntimeError("the copy failed")
-            return work()
-
-        return self._in_order(run)
-
-    async def step(self, batch, slots):
-        self._check_launch(batch)
-        self.batches.append(batch)
-        rows = slots.token_ids.copy()
-
-        async def run():
-            for _ in range(4):  # time to launch another
-                await asyncio.sleep(0)
-            return self._compute(batch, slots, rows)
-
-        return await self._in_order(run)
-
-    def _entries(self, group, blocks):
-        size = self.limits.block_size
-        return [(group, block * size + offset) for block in blocks.tolist() for offset in range(size)]
-
-    def read_blocks(self, group, blocks):
-        return self._move(lambda: _rows([self.cache[entry] for entry in self._entries(group, blocks)]))
-
-    def write_blocks(self, group, blocks, rows):
-        return self._move(lambda: self.cache.update(zip(self._entries(group, blocks), _values(rows), strict=True)))
-
-    def read_states(self, states):
-        return self._move(lambda: _rows([self.states[state] for state in states.tolist()]))
-
-    def write_states(self, states, rows):
-        return self._move(lambda: self.states.update(zip(states.tolist(), _values(rows), strict=True)))
-
-
-class TierLedger(_Moves, LedgerBackend):
-    pass
-
-
-class TierStateLedger(_Moves, StateLedger):
-    pass
-
-
-def _rows(values):
-    return np.array(values, np.uint32).view(np.float32)[:, None]
-
-
-def _values(rows):
-    return rows.view(np.uint32)[:, 0].tolist()
+from tests.support.moving import moving_ledger
 
 
 def random_ledger(rng):
@@ -94,8 +17,8 @@ def random_ledger(rng):
         "steps_in_flight": rng.choice([1, 1, 2]),
     }
     if rng.random() < 0.3:
-        return TierStateLedger(states=2 * sizes["sequences"] + rng.choice([0, 4]), **sizes)
-    return TierLedger(**sizes)
+        return moving_ledger(states=2 * sizes["sequences"] + rng.choice([0, 4]), **sizes)
+    return moving_ledger(**sizes)
 
 
 class Picture:

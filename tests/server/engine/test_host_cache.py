@@ -13,11 +13,12 @@ from slotserve.server.service.sources import bring_in
 from tests.support.engines import complete, running_engine
 from tests.support.http import until
 from tests.support.ledger import VOCABULARY, expected_output
-from tests.support.tiers import TierLedger, TierStateLedger, random_ledger
+from tests.support.moving import moving_ledger
+from tests.support.tiers import random_ledger
 
 from .test_properties import pause, random_job
 
-ENTRY = 416  # bytes that a block of four tokens counts for
+ENTRY = 432  # bytes that a block of four tokens counts for
 
 
 @asynccontextmanager
@@ -53,10 +54,10 @@ def computed(backend):
 @pytest.mark.parametrize(
     ("make_backend", "hit"),
     [
-        (lambda: TierLedger(blocks=20), 76),
-        (lambda: TierLedger(blocks=20, windows=(None, 6), window_spare=0, sinks=2), 76),
-        (lambda: TierLedger(blocks=20, windows=(6,)), 76),
-        (lambda: TierStateLedger(blocks=20, sequences=1, states=2), 68),  # where its snapshot is
+        (lambda: moving_ledger(blocks=20), 76),
+        (lambda: moving_ledger(blocks=20, windows=(None, 6), window_spare=0, sinks=2), 76),
+        (lambda: moving_ledger(blocks=20, windows=(6,)), 76),
+        (lambda: moving_ledger(blocks=20, sequences=1, states=2), 68),  # where its snapshot is
     ],
 )
 async def test_an_evicted_prefix_is_not_computed_again(make_backend, hit, on_arrival):
@@ -71,7 +72,7 @@ async def test_an_evicted_prefix_is_not_computed_again(make_backend, hit, on_arr
 
 
 async def test_nothing_is_copied_until_it_is_evicted_and_then_only_once():
-    async with tiered(TierLedger(blocks=8)) as (_, host, ask):
+    async with tiered(moving_ledger(blocks=8)) as (_, host, ask):
         await ask(job_of(0, 29))
         assert host.used == 0
         for seed in (1, 0, 1, 0, 1):
@@ -80,7 +81,7 @@ async def test_nothing_is_copied_until_it_is_evicted_and_then_only_once():
 
 
 async def test_a_full_tier_drops_the_oldest_prompt_from_its_end():
-    async with tiered(TierLedger(blocks=8, budget=32), capacity=10 * ENTRY) as (_, host, ask):
+    async with tiered(moving_ledger(blocks=8, budget=32), capacity=10 * ENTRY) as (_, host, ask):
         for seed in range(3):
             await ask(job_of(seed, 29))
         assert host.used == 10 * ENTRY
@@ -88,7 +89,7 @@ async def test_a_full_tier_drops_the_oldest_prompt_from_its_end():
 
 
 async def test_requests_that_arrive_together_share_one_copy():
-    async with tiered(TierLedger(blocks=32)) as (_, host, ask):
+    async with tiered(moving_ledger(blocks=32)) as (_, host, ask):
         await ask(job_of(0, 21))
         await ask(job_of(1, 127))
         assert await asyncio.gather(*(ask(job_of(0, 21)) for _ in range(4))) == [20] * 4
@@ -97,7 +98,7 @@ async def test_requests_that_arrive_together_share_one_copy():
 
 @pytest.mark.parametrize(("apart", "steps_in_flight"), [(0, 1), (1, 2), (3, 1), (7, 2)])
 async def test_a_burst_that_does_not_fit_computes_nothing_again_and_copies_little_twice(apart, steps_in_flight):
-    backend = TierLedger(blocks=32, sequences=2, steps_in_flight=steps_in_flight)
+    backend = moving_ledger(blocks=32, sequences=2, steps_in_flight=steps_in_flight)
 
     async def ask_later(seed):
         await pause(seed * apart)
@@ -113,7 +114,7 @@ async def test_a_burst_that_does_not_fit_computes_nothing_again_and_copies_littl
 
 
 async def test_a_preempted_sequence_gets_its_output_back_too():
-    backend = TierLedger(blocks=12)
+    backend = moving_ledger(blocks=12)
     async with tiered(backend) as (engine, _, ask):
         await asyncio.gather(*(ask(job_of(seed, 9, max_tokens=39)) for seed in range(2)))
     assert engine.scheduler.preemptions == 1
@@ -121,7 +122,7 @@ async def test_a_preempted_sequence_gets_its_output_back_too():
 
 
 async def test_streams_go_on_while_a_restore_hangs():
-    backend = TierLedger(blocks=16)
+    backend = moving_ledger(blocks=16)
     async with tiered(backend) as (_, host, ask):
         await ask(job_of(0, 21))
         await ask(job_of(1, 63))
