@@ -66,6 +66,11 @@ class Prefix:
         """How many of its tokens a job would not compute, if it began now."""
         return min(self._cache.cached_prefix(self._probe), self.length)
 
+    @property
+    def gave_way(self) -> bool:
+        """Since `reserve`, which must then be called again before anything more is written."""
+        return self._hold.gave_way
+
     def digest_at(self, end: int) -> bytes:
         """What the recurrent state after `end` tokens is published under."""
         return self.digests[(end - 1) // self.block_size]

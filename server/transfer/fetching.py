@@ -11,7 +11,8 @@ from itertools import groupby
 import aiohttp
 import numpy as np
 
-from ...backends.kv import KV_DTYPES
+from ...backends import Limits
+from ...backends.kv import KV_DTYPES, Rows
 from ..engine.prefix import Lack, NoRoomError, Prefix
 from .room import Room
 from .wire import MAX_PIECES, PATH, STATE, TAG_BYTES, Order, Piece, Signer, Ticket, TransferError
@@ -61,7 +62,11 @@ class Fetcher:
                 order = Order(ticket.id, fingerprint, secrets.token_bytes(16), pieces[first:last], last >= len(pieces))
                 async with self._ask(ticket, order) as content:
                     for number in range(len(order.pieces)):
-                        received(await self._take(content, ticket, order, number, prefix))
+                        rows = await self._receive(content, ticket, order, number, prefix.limits)
+                        if prefix.gave_way:  # the sequence that was short may have taken little, or still be waiting
+                            prefix.reserve(end)
+                        await _write(prefix, order.pieces[number], rows, ticket)
+                        received(rows.nbytes)
         except NoRoomError as error:
             self._decline(ticket, fingerprint)
             raise TransferError("no_room", str(error)) from None
@@ -83,30 +88,22 @@ class Fetcher:
             cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
             raise TransferError("unreachable", f"no answer from {ticket.url}: {cause}") from None
 
-    async def _take(
-        self, content: aiohttp.StreamReader, ticket: Ticket, order: Order, number: int, prefix: Prefix
-    ) -> int:
-        """Receive, check and write one piece. Gives its size, which only this side has a say in."""
+    async def _receive(
+        self, content: aiohttp.StreamReader, ticket: Ticket, order: Order, number: int, limits: Limits
+    ) -> Rows:
+        """One piece, checked. Only this side has a say in its size."""
         piece = order.pieces[number]
         if piece.group == STATE:
-            rows = np.empty((1, prefix.limits.state_features), np.float32)
+            rows = np.empty((1, limits.state_features), np.float32)
         else:
-            shape = piece.end - piece.start, prefix.limits.cache_features[piece.group]
+            shape = piece.end - piece.start, limits.cache_features[piece.group]
             rows = np.empty(shape, KV_DTYPES[ticket.dtype])
         data = rows.reshape(-1).view(np.uint8).data
         await _fill(data, content)
         tag = await content.readexactly(TAG_BYTES)
         if not hmac.compare_digest(tag, await asyncio.to_thread(self._signer.piece_tag, order, number, data)):
             raise TransferError("corrupt", f"the data from {ticket.url} does not match its signature")
-        try:
-            if piece.group == STATE:
-                await prefix.write_state(piece.end, rows)
-            else:
-                size = prefix.block_size
-                await prefix.write_blocks(piece.group, range(piece.start // size, -(-piece.end // size)), rows)
-        except ValueError as error:
-            raise TransferError("corrupt", f"the backend refused the data from {ticket.url}: {error}") from None
-        return len(data)
+        return rows
 
     def _decline(self, ticket: Ticket, fingerprint: bytes) -> None:
         """Tell the peer that it can drop an offer. Nothing waits for that, since the offer would lapse anyway."""
@@ -143,6 +140,17 @@ def _pieces(lack: Lack, end: int, prefix: Prefix, ticket: Ticket) -> Iterator[Pi
             yield from (Piece(group, start, min(start + step, stop)) for start in range(run[0] * size, stop, step))
     if lack.state:
         yield Piece(STATE, 0, end)
+
+
+async def _write(prefix: Prefix, piece: Piece, rows: Rows, ticket: Ticket) -> None:
+    try:
+        if piece.group == STATE:
+            await prefix.write_state(piece.end, rows)
+        else:
+            size = prefix.block_size
+            await prefix.write_blocks(piece.group, range(piece.start // size, -(-piece.end // size)), rows)
+    except ValueError as error:
+        raise TransferError("corrupt", f"the backend refused the data from {ticket.url}: {error}") from None
 
 
 async def _fill(buffer: memoryview, content: aiohttp.StreamReader) -> None:

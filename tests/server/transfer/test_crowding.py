@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from slotserve.server.transfer import fetching
 from tests.support.http import COMPLETIONS, until
 from tests.support.ledger import VOCABULARY
 from tests.support.moving import moving_ledger
@@ -53,6 +54,16 @@ async def test_no_fetch_evicts_a_prompt_that_gave_way_while_it_waited_for_a_slot
             await until(lambda: decoder.scheduler.waiting.peek().prompt_length == 8)
             assert len(decoder.scheduler.waiting) == 2
         assert list(map(computed, await asyncio.gather(first, second, urgent))) == [1, 1, 1]
+
+
+async def test_a_fetch_that_gives_way_goes_on_if_there_is_still_room(plain_model, monkeypatch):
+    monkeypatch.setattr(fetching, "PIECE_BYTES", 1)
+    backends = [moving_ledger(), moving_ledger()]
+    async with pair(plain_model, backends) as (prefiller, decoder):
+        write, gave_way = backends[1].write_blocks, []
+        backends[1].write_blocks = lambda *call: gave_way.append(decoder.scheduler.cache.give_way()) or write(*call)
+        assert computed(await split(prefiller, decoder, **fresh_body(33))) == 1
+        assert any(gave_way)
 
 
 async def test_a_decoder_that_stays_full_declines_and_the_offer_is_dropped(plain_model):
