@@ -101,9 +101,9 @@ async def measure_cost(seconds: float) -> None:
         os.sched_setaffinity(0, cores - {max(cores)} or cores)
         for streams, rate in ((1, 100), (100, 5_000), (400, 20_000), (400, 30_000)):
             _, direct = await carry(url, sources, streams, rate, seconds)
-            before = processor_seconds(relay.pid)
+            before, start = processor_seconds(relay.pid), time.monotonic()
             carried, relayed = await carry(relay.url, sources, streams, rate, seconds)
-            busy = (processor_seconds(relay.pid) - before) / seconds
+            busy = (processor_seconds(relay.pid) - before) / (time.monotonic() - start)
             print(
                 f"{streams:7}{rate:11}{carried:11.0f}{direct:11.2f}{relayed:12.2f}{relayed - direct:10.2f}{busy:14.0%}"
             )
