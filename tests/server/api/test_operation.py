@@ -20,7 +20,8 @@ async def test_every_route_but_the_probes_needs_a_key(real_model):
                 answered |= set() if response.status == 401 else {route.path}
         for headers in ({"Authorization": "bearer one"}, {"X-Api-Key": "twö"}):
             await api.post(CHAT, messages=HI, max_tokens=1, headers=headers)
-    assert answered == {"/", "/health", "/livez", "/metrics", "/openapi.json", "/version"}
+    probes = {"/health", "/livez", "/metrics", "/get_server_info", "/kv_event_sources"}
+    assert answered == probes | {"/", "/openapi.json", "/version"}
 
 
 async def test_cors_is_off_unless_asked_for(api, real_model):
