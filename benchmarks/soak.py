@@ -61,6 +61,7 @@ async def run_round(server: Running, clients: Clients, streams: int, idle_files:
 
 
 async def soak(server: Running, clients: Clients, flags: argparse.Namespace) -> list[Round]:
+    await clients.warm_up()
     idle_files = scrape(server.url)["process_open_fds"]
     await clients.learn_answers()
     rounds = []

@@ -60,6 +60,12 @@ class Clients:
         self.ledger: Counter[str] = Counter()
         self.faults: list[str] = []
 
+    async def warm_up(self) -> None:
+        """Have the server open what it opens only on demand, such as the pipes to its trial of grammars."""
+        for _, request in BAD_REQUESTS:
+            with await self._send(request) as connection:
+                await _read(connection)
+
     async def learn_answers(self) -> None:
         """The cpu backend gives one answer for one seed, whatever the load, so every later reply must equal these."""
         for question in (*self._short, self._middling, self._long):
