@@ -70,18 +70,28 @@ async def long_json_response(http: web.Request, body: Any) -> web.StreamResponse
 
 async def paced(pieces: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
     """Join pieces into chunks, of which only the last is short, letting other tasks run in between."""
-    chunk: list[bytes] = []
+    chunk = b""
+    for number, turn in enumerate(turns_of(pieces)):
+        if number:
+            await asyncio.sleep(0)
+        if len(chunk := chunk + turn) >= CHUNK_BYTES:
+            yield chunk
+            chunk = b""
+    yield chunk
+
+
+def turns_of(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Join as many pieces as are a turn's work for the event loop."""
+    turn: list[bytes] = []
     size = 0
     for piece in pieces:
-        chunk.append(piece)
+        turn.append(piece)
         size += len(piece)
-        if size >= CHUNK_BYTES:
-            yield b"".join(chunk)
-            chunk = []
+        if size >= CHUNK_BYTES or len(turn) == _PIECES_PER_TURN:
+            yield b"".join(turn)
+            turn = []
             size = 0
-        if len(chunk) % _PIECES_PER_TURN == 0:
-            await asyncio.sleep(0)
-    yield b"".join(chunk)
+    yield b"".join(turn)
 
 
 def _skeleton(value: Any, trim: int = 0) -> tuple[list[bytes], list[LazyArray]]:

@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 
 from .errors import ApiError, as_api_error
-from .replies import StallGuard, paced, pieces_of
+from .replies import StallGuard, pieces_of, turns_of
 from .request_log import failure_fields
 from .state import EXCHANGE
 
@@ -86,7 +86,9 @@ class EventStream:
                 self.has_begun = True
                 pieces = chain([self.opening], pieces)
                 await self.response.prepare(self._request)
-            async for data in paced(pieces):
+            for number, data in enumerate(turns_of(pieces)):  # an async generator for each token costs too much
+                if number:
+                    await asyncio.sleep(0)
                 if data:
                     await self._guard.write(self.response, data)
                     self._written_at = time.monotonic()

@@ -34,6 +34,7 @@ class Reply:
         self._metrics = metrics
         self._arrived = arrived
         self._last_output = [0.0] * len(work.choices)
+        self._prompt_tokens = sum(choice.prompt_length for choice in work.choices[:: work.n])
         self._cached_tokens = 0
         self._unread: deque[Output] = deque()
         self._position = 0  # in the tokens of the first of those
@@ -45,10 +46,11 @@ class Reply:
 
     @property
     def usage(self) -> Usage:
-        prompt_tokens = sum(choice.prompt_length for choice in self._choices[:: self._n])
-        completion_tokens = sum(choice.token_count for choice in self._choices)
-        reasoning_tokens = sum(choice.reasoning_tokens for choice in self._choices)
-        return Usage(prompt_tokens, self._cached_tokens, completion_tokens, reasoning_tokens)
+        usage = Usage(self._prompt_tokens, self._cached_tokens)
+        for choice in self._choices:
+            usage.completion_tokens += choice.token_count
+            usage.reasoning_tokens += choice.reasoning_tokens
+        return usage
 
     def __aiter__(self) -> "Reply":
         return self
