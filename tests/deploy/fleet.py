@@ -7,12 +7,13 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.http import connect
 from tests.support.processes import ROOT, ServerProcess, environment, server_process
 
 CHART = ROOT / "deploy/chart"
@@ -34,6 +35,13 @@ def get(url, headers=None):
         return error.code, error.read().decode()
     except OSError:
         return 0, ""
+
+
+@asynccontextmanager
+async def authorized(url):
+    async with connect(url) as api:
+        api.session.headers.update(AUTHORIZED)
+        yield api
 
 
 def wait_until(condition, seconds=90, explain=lambda: ""):

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 import pytest
 
-from tests.deploy.fleet import AUTHORIZED, Fleet, get
+from tests.deploy.fleet import AUTHORIZED, Fleet, authorized, get
 from tests.support.checkpoints import add_text_files, save_tiny
 from tests.support.http import CHAT, COMPLETIONS, HI, connect, until
 
@@ -26,13 +26,6 @@ def fleet(tmp_path_factory, real_model):
     with Fleet(folder) as fleet:
         fleet.open()
         yield fleet
-
-
-@asynccontextmanager
-async def authorized(url):
-    async with connect(url) as api:
-        api.session.headers.update(AUTHORIZED)
-        yield api
 
 
 @pytest.fixture

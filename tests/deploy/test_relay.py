@@ -5,12 +5,21 @@ import itertools
 import random
 import signal
 import sys
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
-from tests.deploy.fleet import AUTHORIZED, KEY, background, get, router_process, samples, shipped_router_flags
+from tests.deploy.fleet import (
+    AUTHORIZED,
+    KEY,
+    authorized,
+    background,
+    get,
+    router_process,
+    samples,
+    shipped_router_flags,
+)
 from tests.server.relay.test_resuming import BASES, FORMAT, SCHEMA, TOOLS, without_cached
 from tests.support.http import CHAT, COMPLETIONS, HI, connect, serving, until
 from tests.support.plain import save_plain
@@ -62,13 +71,6 @@ def fleet_of(model, *backends, **how):
     with Fleet(model) as fleet:
         fleet.open(*backends, **how)
         yield fleet
-
-
-@asynccontextmanager
-async def authorized(url):
-    async with connect(url) as api:
-        api.session.headers.update(AUTHORIZED)
-        yield api
 
 
 def running(worker):

@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from slotserve.server.transfer.wire import PATH
-from tests.deploy.fleet import AUTHORIZED, KEY, router_process, samples
+from tests.deploy.fleet import KEY, authorized, router_process, samples
 from tests.server.relay.rig import cut_relay
 from tests.server.transfer.pairs import SECRET, fetches, pair, stand_in, worker
 from tests.support.http import CHAT, COMPLETIONS, connect, until
@@ -61,8 +61,7 @@ async def api(split):
 @pytest.fixture
 async def alone(split):
     """The decoder, by itself. Its callers set a salt, so that it computes everything."""
-    async with connect(split.decoder.url) as api:
-        api.session.headers.update(AUTHORIZED)
+    async with authorized(split.decoder.url) as api:
         yield api
 
 
