@@ -47,6 +47,11 @@ class PromptTooLongError(ApiError):
         self.limit = error.limit
 
 
+class DrainingError(ApiError):
+    def __init__(self, who: str = "server") -> None:
+        super().__init__(503, f"the {who} is shutting down", code="draining")
+
+
 class DeclinedError(ApiError):
     """Another worker would serve the request better. Nothing has failed."""
 

@@ -19,7 +19,7 @@ from ...sampling import InvalidParameterError
 from ..service import Delta, Request
 from ..service.resumption import Portion, Progress, ResumeError, ids_from, new_nonce
 from .bodies import JOURNAL_FIELD, translate
-from .errors import ApiError
+from .errors import DrainingError
 from .state import EXCHANGE, STATE, keep
 
 # An entry travels as a comment. The empty line before it makes it quick to find, and ends no event.
@@ -113,7 +113,7 @@ async def open_journal(http: web.Request, streams: bool | None) -> Journal:
     exchange.is_relayed = True
     state = http.app[STATE]
     if state.handing_over:
-        raise ApiError(503, "the server is shutting down", code="draining")
+        raise DrainingError
     exchange.scope.enter_context(state.relayed(http))
     if not (streams and text):  # the router makes a prefill worker's copy of a stream a whole reply
         return Journal()

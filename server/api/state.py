@@ -15,7 +15,7 @@ from ..service.group import ModelGroup
 from ..service.pools import ThreadPools
 from ..settings import HttpSettings
 from .declines import Gate
-from .errors import ApiError
+from .errors import ApiError, DrainingError
 from .intake import Intake
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ def group_for(http: web.Request) -> ModelGroup:
     if state.failure is not None:
         raise ApiError(503, state.failure, code="backend_failed")
     if state.refusing:
-        raise ApiError(503, "the server is shutting down", code="draining")
+        raise DrainingError
     if state.group is None:
         raise ApiError(503, "the model is still loading", code="loading")
     return state.group

@@ -7,7 +7,7 @@ from aiohttp import web
 from prometheus_client import generate_latest
 
 from ..service import Model
-from .errors import ApiError
+from .errors import ApiError, DrainingError
 from .replies import json_response
 from .state import STATE, group_for, model_for
 
@@ -18,7 +18,7 @@ async def health(http: web.Request) -> web.Response:
     """Readiness: 200 only when every model is loaded and making progress, and the server is not draining."""
     group_for(http)
     if http.app[STATE].draining:
-        raise ApiError(503, "the server is shutting down", code="draining")
+        raise DrainingError
     return json_response({"status": "ok"})
 
 

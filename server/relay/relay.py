@@ -9,7 +9,7 @@ from urllib.parse import quote
 from aiohttp import web
 
 from ..api.app import RELAYED, ROUTES, create_app
-from ..api.errors import ApiError
+from ..api.errors import DrainingError
 from ..api.intake import Intake
 from ..api.listener import listen
 from ..api.openapi import Route
@@ -69,7 +69,7 @@ class Relay:
 
     async def _forward(self, route: Route, http: web.Request) -> Answer:
         if self.state.refusing:
-            raise _shutting_down()
+            raise DrainingError("relay")
         name = http.match_info.get("name")
         call = Call(http, f"/v1/models/{quote(name, safe='')}" if name else route.path)
         if route.body:
@@ -84,9 +84,5 @@ class Relay:
 async def health(http: web.Request) -> web.Response:
     """Readiness: 200 unless the relay is draining."""
     if http.app[STATE].draining:
-        raise _shutting_down()
+        raise DrainingError("relay")
     return json_response({"status": "ok"})
-
-
-def _shutting_down() -> ApiError:
-    return ApiError(503, "the relay is shutting down", code="draining")
