@@ -116,7 +116,7 @@ def stateless(batch: Batch, discard: int = EMPTY_STATE) -> Batch:
 def through_a_state(model: Transformer, run: Pass, discard: int = EMPTY_STATE) -> Pass:
     """Runs a recurrent model's trial twice: first to leave a state, and then with every sequence going on from that.
 
-    So the result shows that states are written and read, and does not depend on what earlier trials left.
+    So the result shows that states are written and read.
     """
 
     def twice(batch: Batch) -> Tensor:
@@ -137,7 +137,9 @@ def replay_mismatch(
     """
     problems = []
     for batch in trials:
-        replayed = download(replay(batch))  # first, so that it cannot lean on what the eager step caches
+        # A warm-up, or memory used before, may hold just what the replay should write. Other tokens overwrite that.
+        eager(replace(batch, tokens=np.abs(batch.tokens - 1)))
+        replayed = download(replay(batch))
         expected = download(eager(batch))
         error = (np.abs(replayed - expected).max(axis=1) / (np.abs(expected).max(axis=1) + 1e-6)).max()
         if not error <= _TOLERANCE:

@@ -37,6 +37,20 @@ def test_a_trial_fits_the_cache_and_shares_entries_only_if_it_must(blocks):
     assert len(set(zip(entries, batch.tokens, batch.positions, strict=True))) == len(set(entries))
 
 
+@pytest.mark.parametrize("tokens", [[0], [1], [98], [0, 1, 98]])
+def test_a_replay_cannot_pass_on_what_the_cache_held_before(tokens):
+    trial = replace(trial_batch([(0, len(tokens))], 4), tokens=np.array(tokens, np.int32))
+    embedding = np.eye(99)
+    cache = embedding[trial.tokens]
+
+    def writing(batch):
+        cache[:] = embedding[batch.tokens]
+        return cache
+
+    assert graphs.replay_mismatch([trial], writing, writing, np.array) is None
+    assert "is off by" in graphs.replay_mismatch([trial], lambda batch: cache, writing, np.array)
+
+
 @pytest.mark.parametrize(
     ("factor", "others_pass", "said"),
     [(1, True, None), (1.1, True, "off by 10"), (np.nan, True, "nan"), (None, True, "raised"), (1, False, "another")],

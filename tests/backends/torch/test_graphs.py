@@ -12,11 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slotserve.backends import Speculation
+from slotserve.backends.runtime.graphs import NO_ENTRY
 from slotserve.backends.runtime.lora import AdaptedPass
 from slotserve.backends.runtime.runner import Runner
 from slotserve.backends.runtime.synthetic import synthetic_batch, trial_batch
 from slotserve.backends.torch.cuda import graphs
 from slotserve.backends.torch.cuda.buckets import Bucket, Buckets
+from slotserve.backends.torch.cuda.buffers import StepBuffers
 from slotserve.backends.torch.cuda.graphs import GraphRunner
 from slotserve.backends.torch.cuda.recorder import Recorder
 from slotserve.backends.torch.ops import TorchOps
@@ -211,6 +213,17 @@ def test_a_bad_graph_falls_back(folder, kernel_device, stand_in, fault, said, wa
     replays = stand_in.replays
     assert runner.forward(batch_of([(0, 1)])).isfinite().all()
     assert (stand_in.replays, stand_in.current_stream) == (replays, None)
+
+
+def test_a_graph_that_writes_no_cache_fails_though_its_warm_up_did(folder, kernel_device, cuda, monkeypatch, warnings):
+    fill = StepBuffers.fill
+    monkeypatch.setattr(
+        StepBuffers, "fill", lambda self, *args: (fill(self, *args), self.per_token[3:].fill_(NO_ENTRY))
+    )
+    runner = graph_runner(folder, kernel_device, tokens=1, sequences=1)
+    runner.allocate([4])
+    assert not runner.graphs
+    assert "is off by" in warnings()[0]
 
 
 def test_decoding_keeps_its_graphs_if_those_for_prompts_fail(folder, kernel_device, stand_in, warnings):

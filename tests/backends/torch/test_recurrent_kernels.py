@@ -18,6 +18,7 @@ from slotserve.backends.torch.cuda.buffers import StepBuffers
 from slotserve.backends.torch.cuda.chunks import CHUNK, ChunkTable
 from slotserve.backends.torch.cuda.graphs import GraphRunner
 from slotserve.backends.torch.ops import TorchOps
+from slotserve.backends.torch.recurrence import TorchFramework
 from slotserve.backends.torch.runner import AcceleratorRunner
 from tests.support.agreement import assert_matches_transformers
 from tests.support.checkpoints import FAMILIES, save_tiny
@@ -155,9 +156,14 @@ def test_replays_equal_portable_steps_and_touch_no_other_state(qwen, kernel_devi
 
 @pytest.mark.parametrize("column", [2, 3], ids=["sources", "targets"])
 def test_a_graph_with_stale_states_fails_its_check(qwen, kernel_device, cuda, monkeypatch, warnings, column):
+    """Its tables are those that a sound graph's check has left, as memory that is used again may be."""
+    bucket = Bucket(1, 1, only_decodes=True)
+    sound = graph_runner(qwen, kernel_device, monkeypatch, bucket)
+    tables = (layer.states for _, layer in sound.model.recurrences)
+    monkeypatch.setattr(TorchFramework, "state_table", lambda *args: next(tables))
     fill = StepBuffers.fill
     monkeypatch.setattr(StepBuffers, "fill", lambda self, *args: (fill(self, *args), self.chunks[:, column].zero_()))
-    assert not graph_runner(qwen, kernel_device, monkeypatch, Bucket(1, 1, only_decodes=True)).graphs
+    assert not graph_runner(qwen, kernel_device, monkeypatch, bucket).graphs
     assert "is off by" in warnings()[0]
 
 
