@@ -1,6 +1,7 @@
 """What the checks work with: an engine over the backend, prompts, and a judge of what comes back."""
 
 import asyncio
+import itertools
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -61,6 +62,7 @@ class Rig:
         self.tolerance = TOLERANCES[engine.limits.precision]
         self.largest_error = 0.0
         self._random = random.Random(0)
+        self._drawn_seeds = itertools.count()  # for jobs without a seed, so that no verdict is left to chance
 
     def prompt(self, length: int = 12) -> list[int]:
         """A new random prompt. It repeats itself, so that a real model has something to continue."""
@@ -91,7 +93,7 @@ class Rig:
         self.need(*Capability.needed_by(params))
         if params.max_tokens > longest:
             raise NotApplicableError(f"at most {longest} output tokens")
-        return Job(prompt or self.prompt(), params)
+        return Job(prompt or self.prompt(), params, drawn_seed=next(self._drawn_seeds))
 
     def sampled(self, prompt: list[int] | None = None, **values: Any) -> Job:
         seed = {"seed": self._random.getrandbits(31)} if Capability.SEED in self.limits.capabilities else {}

@@ -60,6 +60,18 @@ class Planted(CpuBackend):
         return await super().step(self.plant(batch, self.seen) or batch, self.seen)
 
 
+async def test_every_run_draws_the_same_noise_even_for_a_request_without_a_seed(model):
+    async def seeds_of_a_run():
+        seeds = set()
+        watching = Planted(lambda batch, slots: seeds.update(slots.seed[batch.slots].tolist()))
+        assert not (await verify_backend(watching, LoadConfig(model=model), only=["seeds"])).failures
+        return seeds
+
+    first = await seeds_of_a_run()
+    assert first > {7, 8}
+    assert await seeds_of_a_run() == first
+
+
 def ignores(field, value):
     return lambda batch, slots: getattr(slots, field).fill(value)
 
