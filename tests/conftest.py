@@ -1,4 +1,8 @@
 import os
+import random
+import secrets
+import sys
+from unittest import mock
 
 import hypothesis
 import pytest
@@ -22,6 +26,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         shared = item.path.parent.name in ("clients", "deploy")
         item.add_marker(pytest.mark.xdist_group(item.path.parent.name + ("" if shared else f".{item.path.stem}")))
+
+
+@pytest.fixture(autouse=True)
+def same_draws_in_any_order(request):
+    """Seeds torch, and the requests without a seed that this process serves."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+    with mock.patch.object(secrets, "randbits", random.Random(request.node.name).getrandbits):
+        yield
 
 
 @pytest.fixture(scope="session")
