@@ -1,4 +1,4 @@
-"""The sampler's primitives, on a torch device."""
+"""Uploads, downloads, new caches and the sampler's primitives, on a torch device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,9 +10,17 @@ from torch import Tensor
 
 from ...sampling import Arrays
 from ..kv import Rows
+from ..machine import host
 from ..model.stores import Reading
 
 _WITHOUT_PINNED_MEMORY = ("cpu", "mps")
+
+
+def new_cache(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros, since padding and trials read what nothing has written. On the host, only written pages take memory."""
+    if device.type == "cpu":
+        return torch.from_numpy(host.untouched(shape, f"i{dtype.itemsize}")).view(dtype)
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -14,7 +14,7 @@ from ..model import AttentionShape
 from ..model.stores import Reading
 from ..runtime.context_share import WHOLE
 from ..runtime.padding import plan_padded
-from .arrays import start_download_rows, upload, upload_rows
+from .arrays import new_cache, start_download_rows, upload, upload_rows
 from .step import TorchStep
 
 NO_KEYS = -1e30  # the score of a key that is not seen; finite, so that a query which sees none gives no NaN
@@ -45,11 +45,9 @@ class PortableAttention:
     def allocate(self, blocks: int) -> None:
         size = (blocks, self.block_size, self.shape.kv_heads, self.shape.head_size)
         self.keys = self.values = torch.empty(0)
-        # On the host, pages that are never written take no memory, and nothing reads an entry before it is written.
-        make = torch.empty if self.device.type == "cpu" else torch.zeros
-        self.keys = make(size, dtype=self._stored, device=self.device)
+        self.keys = new_cache(size, self._stored, self.device)
         part = self.shape.value_size
-        self.values = self.keys[..., -part:] if part else make(size, dtype=self._stored, device=self.device)
+        self.values = self.keys[..., -part:] if part else new_cache(size, self._stored, self.device)
 
     def encode(self, tensor: Tensor) -> Tensor:
         """As the cache stores it."""

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ..batch import EMPTY_STATE
 from ..model.stores import Reading
 from ..runtime.recurrence import Framework
-from .arrays import start_download_rows, upload
+from .arrays import new_cache, start_download_rows, upload
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,7 @@ class TorchFramework(Framework):
         return start_download_rows(tensor, self.device, "float32")
 
     def state_table(self, states: int, size: int) -> Tensor:
-        make = torch.empty if self.device.type == "cpu" else torch.zeros  # on the host, only written pages take memory
-        table = make((states, size), dtype=torch.float32, device=self.device)
-        table[EMPTY_STATE] = 0
-        return table
+        return new_cache((states, size), torch.float32, self.device)
 
     def take(self, tensor: Tensor, rows: Tensor) -> Tensor:
         return tensor.index_select(0, rows)

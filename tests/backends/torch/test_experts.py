@@ -13,9 +13,6 @@ from tests.support.waits import waits_per_step
 from .helpers import backend, download, triton_ops
 from .kernel_cases import PRECISIONS, assert_experts_match, beyond_int32, random_choices, random_experts
 
-# On the stand-in, the steps that measure memory read a cache that was never written.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
 SMALL = {
     "dtype": "float32",
     "max_num_batched_tokens": 4,
@@ -143,6 +140,7 @@ def test_router(kernel_device, experts, per_token, normalise, warnings):
     assert warnings() == []
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy meets the NaN
 def test_the_router_breaks_ties_by_number_and_keeps_nan_to_its_row(kernel_device):
     ops = triton_ops(kernel_device)
     logits = ops.weight(np.float32([[1, 2, 1, 2, 1], [np.nan] * 5]))

@@ -130,3 +130,16 @@ def test_the_profile_leaves_room_for_real_steps(tmp_path, monkeypatch, vocab_siz
             sampler.sample(runner.head(runner.forward(batch), batch.draw_at), some, slots.length[some])
     room = memory.total - free
     assert memory.total - room // 4 < memory.peak <= memory.total
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_cache_on_the_host_starts_as_zeros_like_an_accelerators(tmp_path, precision):
+    """The allocator hands back what has just been freed, and the stand-ins for accelerators would read that."""
+    save_tiny(tmp_path, "qwen3_5_text", **FAMILIES["qwen3_5_text"])
+    model = load_decoder(tmp_path, TorchOps(CPU, precision), 48)
+    for _ in range(3):
+        model.allocate([4, 4])
+        caches = [cache for _, attention in model.attentions for cache in attention.caches]
+        for cache in [*caches, *(layer.states for _, layer in model.recurrences)]:
+            assert not cache.any()
+            cache.fill_(torch.nan)
