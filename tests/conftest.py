@@ -1,6 +1,7 @@
 import os
 import random
 import secrets
+import socket
 import sys
 from unittest import mock
 
@@ -35,6 +36,14 @@ def same_draws_in_any_order(request):
         torch.manual_seed(0)
     with mock.patch.object(secrets, "randbits", random.Random(request.node.name).getrandbits):
         yield
+
+
+@pytest.fixture
+def closed_port():
+    """Bound, so that it is nobody else's, and not listening."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield unused.getsockname()[1]
 
 
 @pytest.fixture(scope="session")

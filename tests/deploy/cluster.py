@@ -7,7 +7,8 @@ import subprocess
 from contextlib import contextmanager
 
 from tests.deploy.chart import helm, variables
-from tests.deploy.fleet import background, free_port, wait_until
+from tests.deploy.fleet import background, wait_until
+from tests.support.ports import free_port
 
 # KEDA and the Prometheus operator define their own kinds, which a bare API server lacks.
 WITHOUT_OPERATORS = "--set=pools[0].autoscaling.enabled=false,monitoring.podMonitor=false"

@@ -1,9 +1,10 @@
-"""`slotserve serve`, which sends itself the signal in $SIGNAL once a sequence has 80 tokens."""
+"""`slotserve serve`, which sends itself the signal in $SIGNAL once a sequence has 80 tokens and $BEGUN exists."""
 
 import asyncio
 import os
 import sys
 import time
+from pathlib import Path
 
 from slotserve.server import Server, ServeSettings
 from slotserve.server.flags import read_settings
@@ -13,6 +14,8 @@ from slotserve.server.serve import serve_until_signalled
 
 def die(logits, draws):
     if draws.lengths.max() == 80:
+        while not Path(os.environ["BEGUN"]).exists():  # a reply of which the client has nothing would start over
+            time.sleep(0.01)
         os.kill(os.getpid(), int(os.environ["SIGNAL"]))
     if draws.lengths.max() >= 80:
         time.sleep(0.1)  # so that the reply does not end before the signal is seen

@@ -1,6 +1,5 @@
 """The real router and real workers, on loopback."""
 
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,16 +13,12 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.http import connect
+from tests.support.ports import free_port
 from tests.support.processes import ROOT, ServerProcess, environment, server_process
 
 CHART = ROOT / "deploy/chart"
 KEY = "fleet-key"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def get(url, headers=None):
@@ -105,7 +100,7 @@ class Fleet(ExitStack):
 
     def start(self, backend):
         """A worker that has run before comes back at the same address."""
-        port = self.workers[backend].url.rpartition(":")[2] if backend in self.workers else 0
+        port = self.workers[backend].url.rpartition(":")[2] if backend in self.workers else free_port()
         flags = ("--backend", backend, "--port", port, "--served-model-name", "tiny", "--dtype", "float32")
         flags += ("--threads", 1, "--kv-cache-tokens", 65536, "--max-num-seqs", 32)
         process = server_process(self.model, *flags, env={"SLOTSERVE_API_KEY": KEY}, ready=False)

@@ -2,9 +2,10 @@
 
 from contextlib import ExitStack
 
-from tests.deploy.fleet import AUTHORIZED, background, free_port, get, samples, wait_until
+from tests.deploy.fleet import AUTHORIZED, background, get, samples, wait_until
 from tests.support.http import CHAT, COMPLETIONS, HI, connect
 from tests.support.plain import save_plain
+from tests.support.ports import free_port
 from tests.support.processes import COMMAND
 
 SMALL = {"SLOTSERVE_BACKEND": "cpu", "SLOTSERVE_THREADS": 1, "SLOTSERVE_KV_CACHE_TOKENS": 16384}

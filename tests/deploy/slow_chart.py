@@ -22,9 +22,10 @@ from tests.deploy.chart import (
     selected,
     variables,
 )
-from tests.deploy.fleet import CHART, background, free_port, get, wait_until
+from tests.deploy.fleet import CHART, background, get, wait_until
 from tests.deploy.programs import Programs
 from tests.support.http import COMPLETIONS, connect
+from tests.support.ports import free_port
 
 STANDBY = {"relay": {**RELAY["relay"], "standby": True}}
 GUARDED = {"networkPolicy": {"enabled": True}}

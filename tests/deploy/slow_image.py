@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.fleet import background, free_port, get, shipped_router_flags, wait_until
+from tests.deploy.fleet import background, get, shipped_router_flags, wait_until
 from tests.support.http import COMPLETIONS, connect
+from tests.support.ports import free_port
 from tests.support.processes import ROOT
 
 BASE_FILES = ROOT / "build/deploy/base.tar"

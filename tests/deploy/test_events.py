@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.deploy.fleet import AUTHORIZED, KEY, free_port, get, router_process, samples, wait_until
+from tests.deploy.fleet import AUTHORIZED, KEY, get, router_process, samples, wait_until
+from tests.support.ports import free_port
 from tests.support.processes import server_process
 
 seeds = itertools.count()

@@ -23,6 +23,7 @@ from tests.deploy.fleet import (
 from tests.server.relay.test_resuming import BASES, FORMAT, SCHEMA, TOOLS, without_cached
 from tests.support.http import CHAT, COMPLETIONS, HI, connect, serving, until
 from tests.support.plain import save_plain
+from tests.support.ports import free_port
 from tests.support.processes import COMMAND, server_process
 from tests.support.streams import GENERATING, MESSAGES, RESPONSES, events_of, folded, folded_reply
 
@@ -41,7 +42,7 @@ class Fleet(ExitStack):
         self.model, self.workers = model, []
 
     def open(self, *backends, **how):
-        self.workers = [self.started(backend, **how) for backend in backends]
+        self.workers = [self.started(backend, free_port(), **how) for backend in backends]
         for worker in self.workers:
             worker.wait_for_log("ready: ")
         urls = [worker.url for worker in self.workers]
@@ -50,7 +51,7 @@ class Fleet(ExitStack):
         self.relay = self.enter_context(background(*COMMAND, "relay", router.url, *flags))
         self.relay.url = self.relay.wait_for_log(r"ready: .* at (\S+)/v1")[1]
 
-    def started(self, backend, port=0, **how):
+    def started(self, backend, port, **how):
         flags = ("--backend", backend, "--port", port, "--served-model-name", "tiny", "--dtype", "float32")
         flags += ("--threads", 1, "--kv-cache-tokens", 65536, "--max-num-seqs", 32, "--api-key", KEY)
         return self.enter_context(server_process(self.model, *flags, ready=False, **how))
@@ -113,7 +114,9 @@ async def kill_under_load(model, times):
             turns = itertools.cycle(itertools.product(cases, (True, False)))
             clients = asyncio.gather(*(client(api, turns) for _ in range(4)))
             kills = 0
-            while kills < times and not clients.done():
+            # A kill breaks no stream if its request has just ended or is not streamed, so more may be needed.
+            while (kills < times or fleet.breaks < times / 4) and not clients.done():
+                assert kills < times + 20, "the kills break no streams"
                 ready = [worker for worker in fleet.workers if "ready: " in worker.log]
                 victim = draws.choice(ready)
                 if len(ready) > 1 and await asyncio.to_thread(running, victim):
@@ -126,21 +129,23 @@ async def kill_under_load(model, times):
             await until(lambda: answered >= 2 * len(cases) or clients.done(), seconds=120)
             is_killing = False
             await clients
-        assert fleet.breaks >= times / 4  # a request may just have ended
 
 
 @pytest.mark.parametrize(("backend", "how"), [("torch", signal.SIGKILL), ("paddle", signal.SIGTERM)])
-async def test_a_stream_begun_on_cpu_ends_with_the_same_text_on_another_backend(model, backend, how):
+async def test_a_stream_begun_on_cpu_ends_with_the_same_text_on_another_backend(model, tmp_path, backend, how):
     """The second worker takes the first's address, once that has stopped."""
     body = {"messages": HI, "stream": True, "seed": 3, "frequency_penalty": 0.5, "max_tokens": 200, "ignore_eos": True}
     async with serving(model, served_model_name="tiny", dtype="float32", kv_cache_tokens=8192) as undisturbed:
         expected = await folded_reply(undisturbed.session, CHAT, body)
-    with fleet_of(model, "cpu", command=DYING, env={"SIGNAL": int(how)}) as fleet:
+    begun = tmp_path / "begun"
+    with fleet_of(model, "cpu", command=DYING, env={"SIGNAL": int(how), "BEGUN": begun}) as fleet:
         (first,) = fleet.workers
         async with authorized(fleet.relay.url) as api, api.session.post(CHAT, json=body) as response:
+            text = await response.content.readuntil(b"slotserve-cpu")
+            begun.touch()
             assert await asyncio.to_thread(first.process.wait, 60) == (0 if how == signal.SIGTERM else -how)
             await asyncio.to_thread(fleet.started, backend, first.url.rpartition(":")[2])
-            text = await response.read()
+            text += await response.read()
         assert text.index(b"slotserve-cpu") < text.index(f"slotserve-{backend}".encode())
         assert folded(CHAT, events_of(text.decode())) == expected
         assert ("handed_over=True" in first.log) == (how == signal.SIGTERM)

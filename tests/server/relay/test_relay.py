@@ -235,13 +235,11 @@ async def test_a_break_after_the_last_event_needs_no_other_worker():
         assert await streamed(api, MESSAGES) == [{"type": "message_stop"}]
 
 
-async def test_the_wait_for_a_worker_is_bounded():
+async def test_the_wait_for_a_worker_is_bounded(closed_port):
     async with scripted((500, "Request failed for url (http://127.0.0.1:9/v1)"), retry_timeout=0.05) as api:
         error = await api.error(CHAT, status=503, stream=True)
         assert (error["code"], error["message"].endswith("failed for url (a worker)")) == ("reply_lost", True)
-    async with upstream(None) as closed:
-        pass
-    async with relaying(closed, retry_timeout=0) as api:
+    async with relaying(f"http://127.0.0.1:{closed_port}", retry_timeout=0) as api:
         assert "cannot connect" in (await api.error(CHAT, status=503))["message"]
 
 

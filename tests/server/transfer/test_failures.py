@@ -4,7 +4,6 @@ import asyncio
 import base64
 import logging
 import random
-import socket
 
 import msgspec
 import pytest
@@ -50,14 +49,6 @@ def opened(params):
 def altered(params, secret=SECRET, **changes):
     sealed = Signer(secret).seal(msgspec.structs.replace(opened(params), **changes))
     return {**params, "ticket": base64.b64encode(sealed).decode()}
-
-
-@pytest.fixture
-def closed_port():
-    """Bound, so that it is nobody else's, and not listening."""
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        yield unused.getsockname()[1]
 
 
 async def refuse(http, order):

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import pytest
 from slotserve.server.engine.job import StoppedError
 from tests.support.engines import generate, running_engine
 from tests.support.http import COMPLETIONS, connect, serving, until
+from tests.support.ports import free_port
 from tests.support.processes import COMMAND, environment, server_process
 
 from .helpers import TENSOR, children, followers, listening_addresses, on_cpu, running
@@ -103,8 +103,7 @@ def second_host(port, model, env):
 async def test_two_hosts_under_torchrun(tiny_model):
     async with serving(tiny_model) as api:
         expected = (await api.post(COMPLETIONS, **GREEDY))["choices"][0]["text"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     env = {"GLOO_SOCKET_IFNAME": "lo", "SLOTSERVE_SHUTDOWN_DELAY": 0}
     with second_host(port, tiny_model, env) as second:
         with server_process(tiny_model, *FLAGS, command=torchrun(0, port), env=env) as server:

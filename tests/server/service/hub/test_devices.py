@@ -1,7 +1,5 @@
 """What a framework's device would refuse costs no download either, and ranks agree on the commit."""
 
-import socket
-
 import pytest
 import torch
 
@@ -11,6 +9,7 @@ from slotserve.backends.torch.options import TorchOptions
 from tests.backends.torch.parallel.helpers import on_cpu
 from tests.backends.torch.parallel.test_lifecycle import FLAGS, second_host, torchrun
 from tests.support.http import COMPLETIONS, serving
+from tests.support.ports import free_port
 from tests.support.processes import server_process
 
 from .repositories import NAME, configured
@@ -50,8 +49,7 @@ async def test_a_device_that_was_tried_then_serves(hub, plain, backend, ranks):
 def test_hosts_with_different_commits_are_refused(hub, plain, tmp_path):
     old = hub.push(NAME, plain)
     new = hub.push(NAME, configured(plain, rope_theta=5.0))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     env = {"GLOO_SOCKET_IFNAME": "lo"}
     with (
         second_host(port, NAME, {**env, "HF_HOME": tmp_path / "other", "SLOTSERVE_REVISION": old}),
