@@ -46,11 +46,15 @@ def slotserve(
                 process.terminate()
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return int(free.getsockname()[1])
+
+
 @contextmanager
 def answering(command: Sequence[str]) -> Iterator[Running]:
     """Any server that takes `--port`, once it has given a first token."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.NamedTemporaryFile() as log:
         start = time.perf_counter()

@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from slotserve.backends import Batch, Limits, LoadConfig, SlotResult
 from slotserve.sampling import HostSlots
 
-from .servers import slotserve
+from .servers import free_port, slotserve
 from .tiny_model import save_tiny_model
 from .zero_cost import ZeroCost, serve
 
@@ -133,16 +133,11 @@ def _counts(workers: Sequence[str], name: bytes = b"vllm:generation_tokens_total
     return np.array(counts)
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return int(free.getsockname()[1])
-
-
 @contextmanager
 def _router(workers: Sequence[str], more_flags: Sequence[str]) -> Iterator[str]:
     flags = [f"--{name}={value}" for name, value in yaml.safe_load(_VALUES.read_text())["router"]["flags"].items()]
-    port = _free_port()
-    flags += ["--host=127.0.0.1", f"--port={port}", "--prometheus-host=127.0.0.1", f"--prometheus-port={_free_port()}"]
+    port = free_port()
+    flags += ["--host=127.0.0.1", f"--port={port}", "--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
     command = [sys.executable, "-m", "vllm_router.launch_router", *flags, *more_flags, "--worker-urls", *workers]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:

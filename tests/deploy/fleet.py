@@ -81,6 +81,20 @@ def router_process(*flags, env=None):
         yield router
 
 
+def worker_process(model, backend, port, env=None, **how):
+    """It listens, and may still be loading."""
+    flags = ("--backend", backend, "--port", port, "--served-model-name", "tiny", "--dtype", "float32")
+    flags += ("--threads", 1, "--kv-cache-tokens", 65536, "--max-num-seqs", 32)
+    return server_process(model, *flags, env={"SLOTSERVE_API_KEY": KEY, **(env or {})}, ready=False, **how)
+
+
+def shipped_router(workers):
+    """With the chart's flags, once the workers are ready."""
+    for worker in workers:
+        worker.wait_for_log("ready: ")
+    return router_process(*shipped_router_flags(), "--worker-urls", *(worker.url for worker in workers))
+
+
 class Fleet(ExitStack):
     """One worker for each backend, behind a router that has the chart's flags."""
 
@@ -93,18 +107,12 @@ class Fleet(ExitStack):
     def open(self):
         for backend in self.BACKENDS:
             self.start(backend)
-        for worker in self.workers.values():
-            worker.wait_for_log("ready: ")
-        urls = [worker.url for worker in self.workers.values()]
-        self.router = self.enter_context(router_process(*shipped_router_flags(), "--worker-urls", *urls))
+        self.router = self.enter_context(shipped_router(self.workers.values()))
 
     def start(self, backend):
         """A worker that has run before comes back at the same address."""
         port = self.workers[backend].url.rpartition(":")[2] if backend in self.workers else free_port()
-        flags = ("--backend", backend, "--port", port, "--served-model-name", "tiny", "--dtype", "float32")
-        flags += ("--threads", 1, "--kv-cache-tokens", 65536, "--max-num-seqs", 32)
-        process = server_process(self.model, *flags, env={"SLOTSERVE_API_KEY": KEY}, ready=False)
-        self.workers[backend] = self.enter_context(process)
+        self.workers[backend] = self.enter_context(worker_process(self.model, backend, port))
 
     def metric(self, backend, name, **labels):
         found = [one for one in samples(self.workers[backend].url) if one.name == name]

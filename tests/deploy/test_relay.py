@@ -16,15 +16,15 @@ from tests.deploy.fleet import (
     authorized,
     background,
     get,
-    router_process,
     samples,
-    shipped_router_flags,
+    shipped_router,
+    worker_process,
 )
 from tests.server.relay.test_resuming import BASES, FORMAT, SCHEMA, TOOLS, without_cached
 from tests.support.http import CHAT, COMPLETIONS, HI, connect, serving, until
 from tests.support.plain import save_plain
 from tests.support.ports import free_port
-from tests.support.processes import COMMAND, server_process
+from tests.support.processes import COMMAND
 from tests.support.streams import GENERATING, MESSAGES, RESPONSES, events_of, folded, folded_reply
 
 DYING = (sys.executable, Path(__file__).with_name("dying_worker.py"))
@@ -43,18 +43,13 @@ class Fleet(ExitStack):
 
     def open(self, *backends, **how):
         self.workers = [self.started(backend, free_port(), **how) for backend in backends]
-        for worker in self.workers:
-            worker.wait_for_log("ready: ")
-        urls = [worker.url for worker in self.workers]
-        router = self.enter_context(router_process(*shipped_router_flags(), "--worker-urls", *urls))
+        router = self.enter_context(shipped_router(self.workers))
         flags = ("--port", 0, "--api-key", KEY, "--retry-timeout", 110)  # a framework can be slow to import
         self.relay = self.enter_context(background(*COMMAND, "relay", router.url, *flags))
         self.relay.url = self.relay.wait_for_log(r"ready: .* at (\S+)/v1")[1]
 
     def started(self, backend, port, **how):
-        flags = ("--backend", backend, "--port", port, "--served-model-name", "tiny", "--dtype", "float32")
-        flags += ("--threads", 1, "--kv-cache-tokens", 65536, "--max-num-seqs", 32, "--api-key", KEY)
-        return self.enter_context(server_process(self.model, *flags, ready=False, **how))
+        return self.enter_context(worker_process(self.model, backend, port, **how))
 
     @property
     def breaks(self):
