@@ -32,8 +32,9 @@ async def bring_in(
         hashed += [replace(job, digests=digests) for job in jobs[first : first + n]]
         prefix = scope.enter_context(engine.prefix(hashed[first]))
         prefixes.append(prefix)
-        for source in () if finished >= set(range(first, first + n)) else sources:
-            with suppress(NoRoomError):
-                await source(prefix)
+        if any(index not in finished for index in range(first, first + n)):
+            for source in sources:
+                with suppress(NoRoomError):
+                    await source(prefix)
         await asyncio.sleep(0)  # hashing a prompt is as much as one turn of the loop should do
     return hashed, prefixes
