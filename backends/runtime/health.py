@@ -15,8 +15,10 @@ async def await_check(worker: Worker, check: Callable[[], None], device_name: st
     answer = worker.run(check)
     try:
         await turn  # the time that earlier steps take does not count
-        await asyncio.wait_for(answer, _ANSWER_SECONDS)
-    except asyncio.TimeoutError:
-        raise BackendError(f"{device_name} has not answered for {_ANSWER_SECONDS} s") from None
+        # Before Python 3.12, `wait_for` swallows a cancellation that comes with the answer.
+        await asyncio.wait([answer], timeout=_ANSWER_SECONDS)
+        if not answer.done():
+            raise BackendError(f"{device_name} has not answered for {_ANSWER_SECONDS} s")
+        answer.result()
     finally:
         answer.cancel()
